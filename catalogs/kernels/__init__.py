@@ -1,0 +1,1 @@
+"""Catalog files and kernel sources. Only the build imports them."""

@@ -1,0 +1,24 @@
+"""Flags and output that commands share."""
+
+import argparse
+import json
+from collections.abc import Mapping
+
+
+def add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", metavar="DIR", help="default: $KERNELRANK_STORE, else ./kernelrank-store")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def emit(args: argparse.Namespace, result: Mapping[str, object], text: str) -> None:
+    """Print a command's result: `result` under --json, else `text`."""
+    print(json.dumps(result, allow_nan=False) if args.json else text)

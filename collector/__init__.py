@@ -1,0 +1,1 @@
+"""Timing a catalog: runners, checks, workers and Slurm."""

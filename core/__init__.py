@@ -1,0 +1,1 @@
+"""Problems, expressions, catalogs, tree ensembles, revisions and the parquet store."""

@@ -1,0 +1,1 @@
+"""Feature expressions for a catalog."""

@@ -1,0 +1,1 @@
+"""hipDNN's descriptors, graphs and model files."""

@@ -1,0 +1,88 @@
+"""The model file: a zip of `model.json` and the trees' little-endian arrays. Nothing in it is executed."""
+
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.device import DeviceInfo
+from kernelrank.core.errors import InputError
+from kernelrank.core.expressions import validate
+from kernelrank.core.files import check_format, digest, read_bytes, write_bytes
+from kernelrank.core.trees import Ensemble
+from kernelrank.models.model import Model
+
+FORMAT = "kernelrank-model"
+VERSION = 1
+SUFFIX = ".krm"
+
+_ARRAYS = {"roots": "<i4", "feature": "<i4", "value": "<f8", "left": "<i4", "right": "<i4"}
+_PLAIN_FIELDS = ("transform", "calibrated", "ranges", "shortlist_gap", "training", "evaluation")
+
+
+def encode(model: Model) -> bytes:
+    """The file's bytes: the same model always gives the same ones."""
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "catalog": model.catalog.to_json(),
+        "features": list(model.features.items()),
+        "base": model.trees.base,
+        "revisions": model.revisions,
+        "devices": [asdict(device) for device in model.devices],
+        "trained_on": None if model.trained_on is None else sorted(model.trained_on),
+        "unmeasured": model.unmeasured,
+        **{name: getattr(model, name) for name in _PLAIN_FIELDS},
+    }
+    members = {"model.json": json.dumps(header, sort_keys=True, allow_nan=False).encode()}
+    members |= {name: getattr(model.trees, name).astype(kind).tobytes() for name, kind in _ARRAYS.items()}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)  # ZipInfo: no time stamp
+    return buffer.getvalue()
+
+
+def save(model: Model, path: Path) -> Model:
+    """Write the file, and return the model with its id."""
+    data = encode(model)
+    write_bytes(path, data)
+    return replace(model, id=digest(data))
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """Open a model file."""
+    data = read_bytes(Path(path))
+    damaged = f"{path} is damaged or is not a model file ({{}}): restore it from a copy, or train again"
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            header = json.loads(archive.read("model.json"))
+            members = {name: archive.read(name) for name in _ARRAYS if name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError, OSError) as error:
+        raise InputError(damaged.replace("{}", str(error))) from error
+    check_format(header, FORMAT, VERSION, path)
+    try:
+        arrays = {name: np.frombuffer(members[name], kind) for name, kind in _ARRAYS.items()}
+        model = Model(
+            catalog=Catalog.from_json(header["catalog"]),
+            features=dict(header["features"]),
+            trees=Ensemble(**arrays, base=header["base"]),
+            revisions=tuple(header["revisions"]),
+            devices=tuple(DeviceInfo(**device) for device in header["devices"]),
+            trained_on=None if header["trained_on"] is None else frozenset(header["trained_on"]),
+            unmeasured=tuple(header["unmeasured"]),
+            id=digest(data),
+            **{name: header[name] for name in _PLAIN_FIELDS},
+        )
+        model.trees.validate(len(model.features))
+        for expr in model.features.values():
+            validate(expr)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(damaged.replace("{}", str(error))) from error
+    return model

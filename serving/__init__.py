@@ -1,0 +1,1 @@
+"""The endpoint, its client and the dispatcher."""

@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tests never touch the user's cache, unless KERNELRANK_CACHE names one for them."""
+    base = tmp_path_factory.getbasetemp()
+    common = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return Path(os.environ.setdefault("KERNELRANK_CACHE", str(common / "cache")))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The reference material beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return folder
+
+
+class Command:
+    """Runs the real command in a scratch folder, whose store is ./kernelrank-store."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *args, code=0, env=None):
+        clean = {name: value for name, value in os.environ.items() if name != "KERNELRANK_STORE"}
+        done = subprocess.run(
+            [sys.executable, "-m", "kernelrank.cli", *map(str, args)],
+            cwd=self.folder,
+            env=clean | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def json(self, *args, **options):
+        return json.loads(self(*args, "--json", **options).stdout)
+
+    def error(self, *args, code=2, **options):
+        """The one line that a refused command prints."""
+        (line,) = [x for x in self(*args, code=code, **options).stderr.splitlines() if x.startswith("error:")]
+        return line
+
+
+@pytest.fixture
+def kernelrank(tmp_path):
+    return Command(tmp_path)
