@@ -1,1 +1,5 @@
-"""The endpoint, its client and the dispatcher."""
+"""The endpoint, its client, and the dispatcher."""
+
+from kernelrank.serving.client import Client, EndpointError
+
+__all__ = ["Client", "EndpointError"]
