@@ -1,0 +1,148 @@
+"""Users' files as bytes and as text: compression, encodings, line ends and the limit on size."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import logging
+import lzma
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelrank.core.errors import InputError, brief
+
+MAX_BYTES = 2**30  # a CSV of five million measurements; parquet has no such limit
+PARQUET_MAGIC = b"PAR1"
+
+_OPENERS: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
+    b"SQLite format 3": "an SQLite database: export the table as CSV",
+    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A part of a file that was not read. `place` is, for example, `line 7` or `row 12`."""
+
+    source: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source}, {self.place}: {self.reason}"
+
+
+def read_data(path: Path) -> bytes:
+    """The file's content, unpacked if it is gzip, bzip2 or xz. `-` is standard input."""
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+        else:
+            with path.open("rb") as file:
+                if file.peek(4).startswith(PARQUET_MAGIC):
+                    return file.read()
+                _check_size(path.stat().st_size, path)
+                data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path") from error
+    for magic, opener in _OPENERS.items():
+        if data.startswith(magic):
+            try:
+                data = opener(io.BytesIO(data)).read(MAX_BYTES + 1)
+            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                raise InputError(f"{path} is a damaged archive ({error}): copy it again") from error
+    _check_size(len(data), path)
+    return data
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {MAX_BYTES >> 20:,} MiB of text: split it, or use parquet"
+        )
+
+
+def decode(data: bytes, source: object) -> str:
+    """`data` as text without byte-order marks, and with `\\n` for every line end."""
+    for magic, what in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise InputError(f"{source} is {what}")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8":
+            raise InputError(
+                f"{source} is damaged {encoding.upper()} text: save it again as UTF-8"
+            ) from error
+        text = data.decode("cp1252", errors="replace")
+        if "\0" not in text:
+            log.warning("%s is not UTF-8, so it was read as Windows-1252", source)
+    if "\0" in text:
+        raise InputError(f"{source} is neither text nor parquet. Check the path")
+    # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:400:2], data[1:400:2]
+    if odd.count(0) > 0.8 * len(odd) and 0 not in even:
+        return "utf-16-le"
+    if even.count(0) > 0.8 * len(even) and 0 not in odd:
+        return "utf-16-be"
+    return "utf-8"
+
+
+def read_text(path: Path) -> str:
+    return decode(read_data(path), path)
+
+
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for name, value in pairs:
+        if record.setdefault(name, value) is not value and record[name] != value:
+            raise InputError(f"the key {brief(name)} is given twice, with different values: remove one")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_distinct_keys)
+
+
+def parse_json(text: str) -> Any:
+    """Like `json.loads`, but a key with two values is an error, and every error is an InputError."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, " * ("\n" in text.strip()) + f"column {error.colno}"
+        raise InputError(f"invalid JSON at {place}: {error.msg}") from None
+    except RecursionError:
+        raise InputError("the JSON nests too deeply: flatten it") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError("the JSON holds a number of thousands of digits: correct it") from None
