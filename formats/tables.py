@@ -47,6 +47,13 @@ class Column:
     def map(self, function: Callable[[Any], Any]) -> "Column":
         return Column.of(self.codes, [function(value) for value in self.values])
 
+    def take(self, rows: Codes) -> "Column":
+        """These rows, in order, with only the values that they hold."""
+        if len(rows) == len(self.codes):
+            return self
+        used = pc.dictionary_encode(self.codes[rows])
+        return Column(used.indices.to_numpy(), [self.values[code] for code in used.dictionary.to_pylist()])
+
     def at(self, rows: Codes) -> list[Any]:
         return [self.values[code] for code in self.codes[rows].tolist()]
 

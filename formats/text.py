@@ -9,7 +9,7 @@ import logging
 import lzma
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -146,3 +146,17 @@ def parse_json(text: str) -> Any:
         raise
     except ValueError:
         raise InputError("the JSON holds a number of thousands of digits: correct it") from None
+
+
+def report_unread(unread: Sequence[Unread], limit: int | None = 20) -> None:
+    """Warn of what was not read: a line for each reason, with its places. None lists every reason."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for entry in unread:
+        places.setdefault((entry.source, entry.reason), []).append(entry.place)
+    for (source, reason), where in list(places.items())[:limit]:
+        shown = where[:limit]
+        more = f" and {len(where) - len(shown):,} more" * (len(where) > len(shown))
+        log.warning("%s, %s%s: not read: %s", source, ", ".join(shown), more, reason)
+    if limit is not None and len(places) > limit:
+        rest = sum(map(len, list(places.values())[limit:]))
+        log.warning("%s more were not read, for other reasons", f"{rest:,}")

@@ -32,7 +32,8 @@ class Imported:
 class Options:
     """`device`, `op`, `dtype` and `layout` fill in what a file leaves out.
 
-    `columns` maps a column's name to how it must be taken. A row whose error is over `max_error_pct` is wrong.
+    `columns` maps a column's name to how it must be taken, and `unit` is that of times whose heading has none.
+    A row whose error is over `max_error_pct` is wrong.
     """
 
     device: DeviceInfo | None = None
@@ -40,4 +41,5 @@ class Options:
     dtype: str | None = None
     layout: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
+    unit: str | None = None
     max_error_pct: float = 5.0

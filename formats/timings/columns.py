@@ -1,0 +1,280 @@
+"""Decide how each column of a long table is taken: by the user's word, by its heading, then by its values."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.formats import spellings
+from kernelrank.formats.cells import squash
+from kernelrank.formats.tables import Codes, Column, Sheet, group
+from kernelrank.formats.timings import headings
+from kernelrank.formats.timings.record import Options
+
+CONDITIONS = ("device", "arch", "cu_count", "partition", "compiler", "runtime", "protocol", "cache", "inputs")
+VERDICTS = ("status", "ran", "correct", "wrong", "failed", "err_pct", "err_ratio")
+# What an export holds beside the above, under the store's own names.
+CARRIED = (
+    "samples", "spread", "lower_bound", "candidates", "reason", "flags", "run", "host", "card", "toolchain",
+    "measured_at",
+)  # fmt: skip
+_CHOICES = ("instance", "knob", "problem", "ignore", *VERDICTS, *CONDITIONS, "samples", "reason", "revision")
+
+
+@dataclasses.dataclass
+class Roles:
+    """`role` has each column's role, `field` the problem's field for those that hold one, `why` any reason."""
+
+    role: dict[str, str] = dataclasses.field(default_factory=dict)
+    field: dict[str, str] = dataclasses.field(default_factory=dict)
+    why: dict[str, str] = dataclasses.field(default_factory=dict)
+    unit: str = ""
+
+    def of(self, *roles: str) -> list[str]:
+        return [name for name, role in self.role.items() if role in roles]
+
+    def ignore(self, name: str, why: str) -> None:
+        self.role[name], self.why[name] = "ignore", why
+
+    def describe(self) -> dict[str, str]:
+        described = dict(self.role)
+        for name, role in self.role.items():
+            if role == "time":
+                described[name] = self.unit if self.unit in headings.FLOPS_PER_US else f"time_{self.unit}"
+            elif role == "problem" and self.field.get(name, name) != name:
+                described[name] = f"problem ({self.field[name]})"
+            elif name in self.why:
+                described[name] = f"{role} ({self.why[name]})"
+        return described
+
+
+def doubt(name: str, cause: str, *choices: str) -> InputError:
+    flags = " or ".join(f"--column {brief(f'{name}={choice}')}" for choice in choices)
+    return InputError(f"column {brief(name)} {cause}: pass {flags}", name)
+
+
+def chosen(names: Sequence[str], options: Options) -> dict[str, str]:
+    """The user's choices, under the file's own spelling of each name."""
+    spelled = {squash(name): name for name in names} | {name: name for name in names}
+    found = {spelled.get(name, spelled.get(squash(name))): role for name, role in options.columns.items()}
+    return {name: role for name, role in found.items() if name is not None}
+
+
+def is_export(names: Sequence[str]) -> bool:
+    return {"revision", "instance", "status", "time_us", "lower_bound", "measured_at"} <= set(names)
+
+
+def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
+    """Roles from flags and headings. Columns that neither settles have an empty role."""
+    roles, stated = Roles(), chosen(sheet.names, options)
+    if is_export(sheet.names):
+        roles.role = {name: name for name in (*CONDITIONS, *CARRIED) if name in sheet.names}
+    labelled = [name for name in sheet.names if squash(name) in headings.INSTANCE_NAMES]
+    free = tuple(name for name in sheet.names if name not in stated and name not in roles.role)
+    fields = spellings.fields_of(tuple(map(headings.bare, free)), family)
+    for name in sheet.names:
+        role = roles.role.get(name) or headings.role_of(name)
+        if name in stated:
+            role = _choice(name, stated[name], family, roles)
+        elif role not in ("knob", *CONDITIONS, *CARRIED) and (held := fields.get(headings.bare(name))):
+            # `kernel` is a filter's size only if another column labels the instances, and none gives the filter.
+            if role != "instance" or (len(labelled) > 1 and not {"y", "x"} & set(fields.values())):
+                role = "bookkeeping" if held == "count" else "problem" if held != "op" else "op"
+                roles.field[name] = held if family else headings.bare(name)
+        elif role in ("time", "device", "failed", "") and len(sheet):
+            role = _by_type(name, role, sheet)
+        roles.role[name] = role
+    roles.role = {name: roles.role[name] for name in sheet.names}
+    for name in roles.of("outcome", "bookkeeping"):
+        roles.ignore(name, roles.role[name])
+    _keep_one(roles, "instance", [n for n in stated if roles.role[n] == "instance"])
+    return roles
+
+
+def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
+    if unit := headings.unit_of(choice.removeprefix("time_")):
+        roles.unit = unit
+        return "chosen time"
+    if choice in _CHOICES:
+        if choice == "problem" and (held := spellings.fields_of((name,), family).get(name)) and family:
+            roles.field[name] = held
+        return choice
+    if held := spellings.fields_of((choice,), family).get(choice):
+        roles.field[name] = held
+        return "op" if held == "op" else "problem"
+    known = ", ".join([*_CHOICES[:4], *headings.UNITS, *_CHOICES[4:]])
+    raise InputError(
+        f"--column cannot take {brief(name)} as {brief(choice)}: use a problem's field or {known}"
+    )
+
+
+def _by_type(name: str, role: str, sheet: Sheet) -> str:
+    """Headings that mean one thing over numbers and another over text."""
+    if role == "" and squash(name) != "cache":
+        return role
+    values = [value for value in sheet.column(name).values if value is not None]
+    numbers = any(type(value) in (int, float) for value in values)
+    if role == "":
+        return "cache" if set(values) <= {"warm", "cold"} else role
+    if role == "device":  # an ordinal, such as 0 or cuda:0, names no product
+        return "bookkeeping" if numbers or any(str(v).startswith(("cuda:", "hip:")) for v in values) else role
+    if role == "failed":
+        return "error_size" if any(isinstance(v, float) and not v.is_integer() for v in values) else role
+    if numbers or not values or (headings.time_heading(name) or ("", 0))[0]:
+        return role
+    with_unit = any(headings.unit_of(str(value).lstrip("0123456789.,")) for value in values[:100])
+    return role if with_unit else "runtime" if squash(name) == "runtime" else "bookkeeping"
+
+
+def _keep_one(roles: Roles, role: str, preferred: list[str]) -> None:
+    names = roles.of(role)
+    if names:
+        keep = (
+            preferred[0] if preferred else min(names, key=lambda n: headings.INSTANCE_NAMES.index(squash(n)))
+        )
+        for name in names:
+            if name != keep:
+                roles.ignore(name, "another label")
+
+
+def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
+    """Leave one column with the role `time`."""
+    headed = {name: found for name in roles.of("time") if (found := headings.time_heading(name))}
+    best = roles.of("chosen time")
+    if not best:
+        if not headed:
+            raise InputError(
+                f"no column holds times ({brief(', '.join(sheet.names), 100)}): name one, as in --column NAME=us"
+            )
+        first = min(rank for _, rank in headed.values())
+        best = [name for name, (_, rank) in headed.items() if rank == first]
+        best = best[:1] if all(_agree(sheet, headed, best[0], other) for other in best[1:]) else best
+        roles.unit = headed[best[0]][0] or options.unit or ""
+    if len(best) > 1:
+        raise doubt(best[0], f"and {brief(best[1])} may both be the time", roles.unit or "us", "ignore")
+    for name in headed:
+        roles.ignore(name, "another time")
+    roles.role[best[0]] = "time"
+    roles.why.pop(best[0], None)
+
+
+def _agree(sheet: Sheet, headed: Mapping[str, tuple[str, int]], *names: str) -> bool:
+    """Whether two columns are one measurement in two units, but for rounding."""
+    scales, series = headings.US_PER_UNIT | headings.FLOPS_PER_US, []
+    for name in names:
+        column = sheet.column(name)
+        numbers = np.array([v if type(v) in (int, float) else np.nan for v in column.values], dtype=float)
+        series.append(numbers[column.codes] * scales.get(headed[name][0], np.nan))
+    return bool(np.isclose(series[0], series[1], rtol=0.05, equal_nan=True).mean() > 0.9)
+
+
+def _constant_within(column: Column, groups: tuple[Codes, Codes]) -> bool:
+    numbers, firsts = groups
+    return bool((column.codes == column.codes[firsts][numbers]).all())
+
+
+def _measured(column: Column) -> bool:
+    """Many distinct fractions are a reading of something, not a setting."""
+    return sum(isinstance(value, float) and not value.is_integer() for value in column.values) > 8
+
+
+def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
+    """Settle the remaining columns of one operation on one device. A knob is constant within an instance."""
+    for name in roles.of("error_size"):
+        if any(columns[name].values):
+            raise doubt(
+                name, "may mark wrong results, in a unit it does not state", "err_pct", "err_ratio", "ignore"
+            )
+        roles.ignore(name, "outcome")
+    if family and (extra := [name for name in roles.of("problem") if name not in roles.field]):
+        raise InputError(
+            f"a {family} has no field {brief(extra[0])}: rank it as named scalars, with --op NAME"
+        )
+    if not roles.of("instance"):
+        _knobs_without_labels(columns, roles, family)
+    instances = group(*(columns[name].codes for name in roles.of("instance") or roles.of("knob")))
+    for name in roles.of("knob", ""):
+        column, leans = columns[name], headings.leaning(name)
+        if not _constant_within(column, instances):
+            if roles.role[name] == "knob" or (leans == "knob" and family):
+                cause = "is not constant within an instance, so it is not a knob"
+                raise doubt(
+                    name, f"{cause}. To make it part of the label, ignore the labels' column; else", "ignore"
+                )
+        elif roles.role[name] == "knob":
+            continue
+        elif column.values == [None]:
+            roles.ignore(name, "empty")
+        elif leans == "knob" or (leans == "" and len(column.values) > 1):
+            roles.role[name] = "knob"
+        elif family:
+            roles.ignore(name, "constant" if len(column.values) == 1 else "describes the problem")
+        else:
+            roles.role[name] = "problem"
+    if family:
+        _leftovers(columns, roles, instances[0], family)
+    else:
+        _named_scalars(columns, roles, instances[0])
+
+
+def _knobs_without_labels(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
+    for name in roles.of(""):
+        leans = headings.leaning(name)
+        if leans == "knob" or (family and not leans and len(columns[name].values) > 1):
+            if _measured(columns[name]):
+                raise doubt(name, "may be a knob or an outcome", "knob", "ignore")
+            roles.role[name] = "knob"
+        elif not leans and len(columns[name].values) > 1:
+            raise doubt(name, "may be a knob or part of the problem", "knob", "problem", "ignore")
+    if not roles.of("knob"):
+        raise InputError("no column labels the instances: name one, as in --column NAME=instance")
+
+
+def _grouped(columns: Mapping[str, Column], names: Sequence[str], *more: Codes) -> tuple[Codes, Codes]:
+    blank = np.zeros(len(next(iter(columns.values())).codes), dtype=np.int32)
+    return group(blank, *more, *(columns[name].codes for name in names))
+
+
+def _leftovers(columns: Mapping[str, Column], roles: Roles, instances: Codes, family: str) -> None:
+    """Columns of a convolution or a GEMM that are neither its fields nor knobs."""
+    if not roles.of(""):
+        return
+    problems = _grouped(columns, roles.of("problem"))
+    pairs = group(problems[0], instances)
+    for name in roles.of(""):
+        if not _constant_within(columns[name], pairs) and not _measured(columns[name]):
+            cause = "tells apart rows of one problem and instance. If it belongs to the problem, add --op NAME and"
+            raise doubt(name, cause, "problem", "ignore")
+        if not _constant_within(columns[name], problems):
+            roles.ignore(name, "outcome")
+        elif family == "conv" and spellings.may_be_geometry(name):
+            raise doubt(name, "may change the convolution", "FIELD", "ignore")
+        else:
+            roles.ignore(name, "describes the problem")
+
+
+def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes) -> None:
+    """A column belongs to the problem unless it varies among the instances of what the others call one."""
+    for name in roles.of(""):
+        if headings.leaning(name) == "problem":
+            roles.role[name] = "problem"
+    settled, kept = roles.of("problem"), [name for name in roles.of("") if not _measured(columns[name])]
+    pairs = len(_grouped(columns, settled + kept, instances)[1])
+    for name in sorted(kept, key=lambda name: -len(columns[name].values)):
+        others = [other for other in kept if other != name]
+        if len(_grouped(columns, settled + others, instances)[1]) == pairs:
+            kept = others
+    problems = _grouped(columns, settled + kept)
+    for name in roles.of(""):
+        if name in kept and headings.leaning(name) == "knob":
+            raise doubt(name, "sounds like a knob, but varies within an instance", "problem", "ignore")
+        if _constant_within(columns[name], problems):
+            roles.role[name] = "problem"
+        else:
+            roles.ignore(name, "outcome")
+    if not roles.of("problem"):
+        raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
+    if kept and len(problems[1]) > len(instances) / 1.5 and instances.max() > 0:
+        widest = max(kept, key=lambda name: len(columns[name].values))
+        raise doubt(widest, "leaves most problems with one row, so it may be an outcome", "ignore", "problem")
