@@ -1,0 +1,117 @@
+"""From a catalog file to a built catalog for one architecture."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelrank.catalogs.compile_pool import Compiled, compile_all, compiler_version
+from kernelrank.catalogs.object_cache import object_path
+from kernelrank.catalogs.targets import Target
+from kernelrank.core.built import OBJECTS, BuiltCatalog
+from kernelrank.core.catalog import Instance
+from kernelrank.core.catalog_file import CatalogFile, read_catalog_file
+from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.files import digest, write_bytes
+from kernelrank.core.plan import Kernel, Plan
+
+KERNELS = Path(__file__).parent / "kernels"
+
+# Past this the accumulators themselves live in memory. In our H100 table no winner spills as much.
+MAX_SPILL_BYTES = 1024
+
+_RESOURCES = ("shared_bytes", "registers", "spill_bytes")
+
+log = logging.getLogger(__name__)
+
+
+class Build(NamedTuple):
+    """`compiled` counts kernels that were not in the cache. `failed` lists instances that do not compile."""
+
+    built: BuiltCatalog
+    compiled: int
+    failed: list[str]
+
+
+def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = None) -> Build:
+    if file.references is None or sum(tensor.output for tensor in file.tensors.values()) != 1:
+        raise InputError(
+            f"catalog {file.catalog.name} needs one tensor with output = true, and [[references]] to check it"
+        )
+    checks = read_catalog_file(KERNELS / ("checks.cpu.toml" if target.kind == "cpu" else "checks.gpu.toml"))
+    compiler = compiler_version(target)
+    compiled = compile_all({**file.sources, **checks.sources}.values(), target, jobs)
+
+    helpers = {label: file.plans[label] for label in file.references.labels}
+    helpers |= {f"check:{label}": plan for label, plan in checks.plans.items()}
+    for label, plan in helpers.items():
+        if failure := _failure(plan, compiled):
+            raise KernelrankError(f"nothing can be checked without {label}: {failure}")
+
+    dropped, failed, plans = dict(file.excluded), [], {}
+    for label in file.catalog.labels:
+        plan = file.plans[label]
+        if failure := _failure(plan, compiled):
+            log.warning("%s: %s", label, failure)
+            failed.append(label)
+        if reason := failure or _unfit(plan, compiled.kernels, target):
+            dropped[label] = reason
+        else:
+            plans[label] = plan
+    if not plans:
+        raise KernelrankError(f"no instance is left for {target.arch}: {dropped[file.catalog.labels[0]]}")
+
+    # Source keys hold paths of this machine, so the built catalog names kernels by their content.
+    names = {key: digest(astuple(kernel)) for key, kernel in compiled.kernels.items()}
+    plans, helpers = (
+        {
+            label: tuple(s._replace(kernel=names.get(s.kernel, "")) for s in plan)
+            for label, plan in group.items()
+        }
+        for group in (plans, helpers)
+    )
+    used = {step.kernel for plan in (*plans.values(), *helpers.values()) for step in plan}
+    kernels = {
+        names[k]: compiled.kernels[k] for k in sorted(names, key=names.__getitem__) if names[k] in used
+    }
+    instances = tuple(_described(file.catalog[label], plan, kernels, target) for label, plan in plans.items())
+    built = BuiltCatalog(
+        folder=folder.resolve(),
+        arch=target.arch,
+        compiler=compiler,
+        catalog=replace(file.catalog, instances=instances),
+        references=file.references,
+        tensors=file.tensors,
+        kernels=kernels,
+        plans=plans,
+        helpers=helpers,
+        tolerance=file.tolerance,
+        dropped=dropped,
+    )
+    for kernel in kernels.values():
+        path, image = folder / OBJECTS / kernel.file, object_path(kernel.file).read_bytes()
+        if not path.is_file() or path.read_bytes() != image:
+            write_bytes(path, image)
+    built.save()  # last, so that an interrupted build leaves the old catalog whole
+    return Build(built, compiled.fresh, failed)
+
+
+def _failure(plan: Plan, compiled: Compiled) -> str | None:
+    return next((compiled.failures[s.kernel] for s in plan if s.kernel in compiled.failures), None)
+
+
+def _unfit(plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> str | None:
+    for kernel in (kernels[step.kernel] for step in plan if step.kernel):
+        if kernel.shared_bytes > target.lds_bytes:
+            return f"it needs {kernel.shared_bytes} bytes of LDS and {target.arch} has {target.lds_bytes}"
+        if kernel.spill_bytes > MAX_SPILL_BYTES:
+            return f"it spills {kernel.spill_bytes} bytes a thread, and the limit is {MAX_SPILL_BYTES}"
+    return None
+
+
+def _described(instance: Instance, plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> Instance:
+    """The instance with its digest, and with what its kernels use as further knobs."""
+    own = [kernels[step.kernel] for step in plan if step.kernel]
+    resources = {name: max(getattr(k, name) for k in own) for name in _RESOURCES if target.kind != "cpu"}
+    return replace(instance, knobs={**instance.knobs, **resources}, digest=digest([plan, instance.workspace]))

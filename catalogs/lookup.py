@@ -1,0 +1,70 @@
+"""Finding the catalog that a user means: a built-in name, a catalog file or a built folder."""
+
+import logging
+from os import PathLike
+from pathlib import Path
+
+from kernelrank.catalogs.build import KERNELS, build
+from kernelrank.catalogs.compile_pool import compiler_version
+from kernelrank.catalogs.targets import find_target
+from kernelrank.core import built as built_format
+from kernelrank.core.built import MANIFEST, BuiltCatalog, load_built
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.catalog_file import read_catalog_file
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import cache_dir, digest
+
+log = logging.getLogger(__name__)
+
+
+def builtin_names() -> list[str]:
+    return sorted({path.name.partition(".")[0] for path in KERNELS.glob("*.toml")} - {"checks"})
+
+
+def catalog_file(name: str | PathLike[str], arch: str) -> Path:
+    """The catalog file for a built-in name, or the path itself."""
+    if name in builtin_names():
+        return KERNELS / f"{name}.{'cpu' if find_target(arch).kind == 'cpu' else 'gpu'}.toml"
+    if not Path(name).is_file():
+        raise InputError(
+            f"there is no catalog {brief(str(name), 200)}: give a catalog file, a built folder, "
+            f"or one of {', '.join(builtin_names())}"
+        )
+    return Path(name)
+
+
+def _is_built(name: str | PathLike[str]) -> bool:
+    return name not in builtin_names() and Path(name).is_dir()
+
+
+def read_catalog(name: str | PathLike[str], arch: str) -> Catalog:
+    """The instances and their rules, without compiling anything."""
+    if _is_built(name):
+        return load_built(Path(name)).catalog
+    return read_catalog_file(catalog_file(name, arch)).catalog
+
+
+def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
+    """The catalog, ready to launch on `arch`. A name or a file is built first, in the cache."""
+    if _is_built(name):
+        built = load_built(Path(name))
+        if built.arch != arch:
+            raise InputError(
+                f"{name} was built for {built.arch} and the device is {arch}: "
+                f"build it with --arch {arch}, or choose another device"
+            )
+        return built
+    path, target = catalog_file(name, arch).resolve(), find_target(arch)
+    if path.parent == KERNELS.resolve():
+        # Every ingredient of a built-in catalog is in this package, so a finished build can be trusted.
+        files = sorted(p for p in KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
+        key = digest(
+            [built_format.VERSION, compiler_version(target), [digest(p.read_bytes()) for p in files]]
+        )
+        folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{key}"
+        if (folder / MANIFEST).is_file():
+            return load_built(folder)
+        log.info("building %s for %s, once", name, target.arch)
+    else:
+        folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{digest(str(path))}"
+    return build(read_catalog_file(path), target, folder).built
