@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import zipfile
 import zlib
 from dataclasses import asdict, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.device import DeviceInfo
-from kernelrank.core.errors import InputError
+from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expressions import validate
 from kernelrank.core.files import check_format, digest, read_bytes, write_bytes
 from kernelrank.core.trees import Ensemble
@@ -38,6 +39,7 @@ def encode(model: Model) -> bytes:
         "devices": [asdict(device) for device in model.devices],
         "trained_on": None if model.trained_on is None else sorted(model.trained_on),
         "unmeasured": model.unmeasured,
+        "choices": model.choices,
         **{name: getattr(model, name) for name in _PLAIN_FIELDS},
     }
     members = {"model.json": json.dumps(header, sort_keys=True, allow_nan=False).encode()}
@@ -57,14 +59,29 @@ def save(model: Model, path: Path) -> Model:
 
 
 def load(path: str | PathLike[str]) -> Model:
-    """Open a model file."""
+    """Open a model file, or the model that was shipped into a folder of hipDNN descriptors."""
+    if Path(path).is_dir():
+        from kernelrank.models.shipped import (
+            load_shipped,
+        )  # it needs flatbuffers, which a model file does not
+
+        return load_shipped(Path(path))
     data = read_bytes(Path(path))
     damaged = f"{path} is damaged or is not a model file ({{}}): restore it from a copy, or train again"
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             header = json.loads(archive.read("model.json"))
             members = {name: archive.read(name) for name in _ARRAYS if name in archive.namelist()}
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError, OSError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        KeyError,
+        ValueError,
+        EOFError,
+        RuntimeError,
+        OSError,
+        struct.error,
+    ) as error:
         raise InputError(damaged.replace("{}", str(error))) from error
     check_format(header, FORMAT, VERSION, path)
     try:
@@ -77,12 +94,25 @@ def load(path: str | PathLike[str]) -> Model:
             devices=tuple(DeviceInfo(**device) for device in header["devices"]),
             trained_on=None if header["trained_on"] is None else frozenset(header["trained_on"]),
             unmeasured=tuple(header["unmeasured"]),
+            choices=header.get("choices", {}),
             id=digest(data),
             **{name: header[name] for name in _PLAIN_FIELDS},
         )
-        model.trees.validate(len(model.features))
-        for expr in model.features.values():
-            validate(expr)
-    except (LookupError, TypeError, ValueError) as error:
+        _check(model)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(damaged.replace("{}", str(error))) from error
     return model
+
+
+def _check(model: Model) -> None:
+    """Refuse now whatever would otherwise fail in the middle of a request."""
+    model.trees.validate(len(model.features))
+    for expr in [*model.features.values(), *(instance.workspace for instance in model.catalog.instances)]:
+        validate(expr)
+    if not model.revisions or not model.devices:
+        raise ValueError("it names no revision or no device")
+    if model.transform not in ("identity", "log"):
+        raise ValueError(f"its transform is {brief(model.transform)}")
+    numbers = [model.shortlist_gap or 0, *(end for low, high in model.ranges.values() for end in (low, high))]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise ValueError("a range or the shortlist's gap is not a number")

@@ -1,24 +1,31 @@
 """A trained ranker: from a problem to the catalog's instances, best first."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import logging
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import Expr
+from kernelrank.core.expressions import KERNEL, Expr, evaluate, references
 from kernelrank.core.problem import Problem, parse_problem
 from kernelrank.core.program import Floats, Indices, Program
 from kernelrank.core.trees import Ensemble
+from kernelrank.models import ranking, scorer, targets
+from kernelrank.models.ranking import Notice, Ranking
+from kernelrank.models.scorer import Ranked
 
+if TYPE_CHECKING:
+    from kernelrank.models.native import Machine
+    from kernelrank.models.policy import Policy
 
-class Ranked(NamedTuple):
-    instance: str
-    score: float
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +35,8 @@ class Model:
     The score is the trees' raw sum, or its exponential if `transform` is `log`; it is TFLOPS if `calibrated`.
     `devices` are those of the training rows, and the first is assumed where a request names none.
     `trained_on` holds the id of every problem that it learned from, or is None if that is unknown.
-    `ranges` gives the least and greatest training value of each numeric problem variable.
+    `ranges` gives the least and greatest training value of each numeric problem variable, and `choices` the
+    training values of each text one.
     `unmeasured` lists the instances that no training row timed.
     `shortlist_gap` is the distance in raw score from the top pick within which instances are worth timing.
     `id` is a hash of the file's content, set on saving and on loading.
@@ -48,10 +56,66 @@ class Model:
     training: Mapping[str, Any] = field(default_factory=dict)
     evaluation: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)}  # the native form cannot be pickled
 
     @cached_property
     def _program(self) -> Program:
         return Program(self.features.values())
+
+    @cached_property
+    def _native(self) -> tuple[str, "Machine | None"]:
+        if type(self).raw_scores is not Model.raw_scores or type(self).feature_rows is not Model.feature_rows:
+            return scorer.NUMPY, None
+        return scorer.build(self.catalog, list(self.features.values()), self.trees, self.transform == "log")
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, float, float]]:
+        return [(name, low, high) for name, (low, high) in self.ranges.items()]
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        """A candidate is named by its label, or by hipDNN's id for it."""
+        ids = {it.kernel_id: i for i, it in enumerate(self.catalog.instances) if it.kernel_id}
+        return ids | self.catalog.index
+
+    @cached_property
+    def _unrepeatable(self) -> dict[int, str]:
+        reason = "its result can differ from run to run, and the request is deterministic"
+        return {i: reason for i, instance in enumerate(self.catalog.instances) if not instance.deterministic}
+
+    @cached_property
+    def _logged(self) -> set[str]:
+        return set()
+
+    @property
+    def scorer(self) -> str:
+        """The path that scores this model here, such as `avx2`. Asking prepares it."""
+        return self._native[0]
+
+    def with_catalog(self, catalog: Catalog) -> "Model":
+        """This model over another catalog's instances and rules. New and rebuilt ones count as unmeasured."""
+        if catalog.op != self.catalog.op:
+            raise InputError(f"the model ranks {self.catalog.op}, but the catalog is for {catalog.op}")
+        known, instances, unmeasured = self.catalog.index, [], []
+        for new in catalog.instances:
+            old = self.catalog[new.label] if new.label in known else None
+            rebuilt = old is None or bool(old.digest and new.digest and old.digest != new.digest)
+            if rebuilt or new.label in self.unmeasured:
+                unmeasured.append(new.label)
+            # A catalog that is not built lacks the knobs that are read from binaries.
+            instances.append(new if old is None else replace(new, knobs={**old.knobs, **new.knobs}))
+        read = set().union(*map(references, self.features.values()))
+        needed = {knob for knob in self.catalog.knob_names if KERNEL + knob in read}
+        if needed and not any(needed & instance.knobs.keys() for instance in instances):
+            raise InputError(
+                f"catalog {catalog.name} shares no instance and no knob with the model: name its own catalog"
+            )
+        return replace(
+            self, catalog=replace(catalog, instances=tuple(instances)), unmeasured=tuple(unmeasured)
+        )
 
     def feature_rows(
         self,
@@ -73,23 +137,172 @@ class Model:
         device: DeviceInfo | None = None,
     ) -> Floats:
         """The raw score of each (problem, instance) pair. Equal scores go by the catalog's `tie_rank`."""
+        if (machine := self._native[1]) is not None:
+            device_values = (device or self.devices[0]).variables
+            order = np.argsort(problem_index, kind="stable")
+            present, starts = np.unique(np.asarray(problem_index)[order], return_index=True)
+            instances, grouped = np.asarray(instance_index)[order].astype(np.int32), np.empty(len(order))
+            parts = map(slice, starts.tolist(), [*starts[1:].tolist(), len(order)])
+            if all(
+                machine.score(problems[number].variables, device_values, instances[part], grouped[part])
+                for number, part in zip(present.tolist(), parts, strict=True)
+            ):
+                scores = np.empty_like(grouped)
+                scores[order] = grouped
+                return scores
         return self.trees.predict(self.feature_rows(problems, problem_index, instance_index, device))
 
     def sort(
         self,
         problem: Mapping[str, Any] | Problem,
-        candidates: Sequence[str] | None = None,
+        candidates: Iterable[str] | None = None,
         limit: int | None = None,
-    ) -> Sequence[Ranked]:
-        """The instances that serve `problem`, or those among `candidates` that do, best first."""
-        parsed = parse_problem(problem)
-        if parsed.op != self.catalog.op:
-            raise InputError(f"this model ranks {self.catalog.op}, not {brief(parsed.op)}", "op")
-        served = self.catalog.serves([parsed])[0]
-        if candidates is not None:
-            served &= np.isin(self.catalog.labels, candidates)
-        indices = np.flatnonzero(served)
-        raw = self.raw_scores([parsed], np.zeros_like(indices), indices)
-        order = np.lexsort((self.catalog.tie_rank[indices], -raw))[:limit]
-        scores = np.exp(raw) if self.transform == "log" else raw
-        return [Ranked(self.catalog.labels[indices[i]], float(scores[i])) for i in order]
+        *,
+        workspace_limit: int | None = None,
+        deterministic: bool = False,
+        device: DeviceInfo | Mapping[str, Any] | str | None = None,
+        policy: "Policy | None" = None,
+    ) -> Ranking:
+        """The instances that serve `problem`, or those among `candidates` that do, best first.
+
+        `workspace_limit` is in bytes. Each kind of warning is also logged, the first time that it occurs.
+        """
+        parsed, catalog = parse_problem(problem), self.catalog
+        if parsed.op != catalog.op:
+            raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
+        if type(deterministic) is not bool:
+            raise InputError(
+                f"deterministic must be true or false, not {brief(deterministic)}", "deterministic"
+            )
+        most = sys.maxsize if limit is None else ranking.whole_number(limit, "limit", 1)
+        room = (
+            math.inf
+            if workspace_limit is None
+            else ranking.whole_number(workspace_limit, "workspace_limit", 0)
+        )
+        asked = None if device is None else targets.parse_device(device)
+        card, card_values, mismatch = targets.resolve(asked, self.devices)
+        named, unknown = (
+            (None, []) if candidates is None else ranking.find_candidates(candidates, self._index)
+        )
+
+        barred, pins = self._unrepeatable if deterministic else {}, ()
+        if policy is not None:
+            banned, pins = policy.effects(catalog, parsed, card)
+            barred = barred | {i: f"it is banned ({why})" for i, why in banned.items()}
+        allowed = named
+        if barred:
+            allowed = [
+                i for i in (range(len(catalog.instances)) if named is None else named) if i not in barred
+            ]
+
+        machine, query = (
+            self._native[1],
+            (allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0),
+        )
+        native = machine and machine.sort(parsed.variables, card_values, *query)
+        ranked, served, near, declared = native or self._sort_with_numpy(parsed, card, *query)
+
+        result, warnings = Ranking(ranked), []
+        if declared:
+            warnings.append(ranking.DECLARED_ORDER)
+        if outside := ranking.range_notice(parsed, self._ranges, self.choices):
+            warnings.append(outside)
+        if mismatch:
+            warnings.append(Notice("device_mismatch", mismatch))
+        if warnings:
+            result.shortlist = served if declared else min(served, max(near, ranking.WIDE_SHORTLIST))
+        elif self.shortlist_gap is not None or served <= 1:
+            result.shortlist = near
+        if pins:
+            _lift(result, [catalog.labels[i] for i in pins], most)
+        if unknown:
+            result.unknown = unknown
+            warnings.append(ranking.unknown_notice(unknown))
+        if not catalog.checked:
+            warnings += self._unchecked(candidates is None, deterministic or workspace_limit is not None)
+        if not served:
+            result.reason = self._why_none(parsed, named, barred, room)
+        if warnings:
+            result.warnings = warnings
+            for code, message in warnings:
+                if code not in self._logged:
+                    self._logged.add(code)
+                    log.warning("%s", message)
+        return result
+
+    def _unchecked(self, whole_catalog: bool, constrained: bool) -> list[Notice]:
+        notices = [ranking.UNCHECKED] if whole_catalog else []
+        if constrained:
+            message = (
+                "the model's catalog may not state each instance's workspace or determinism, so "
+                "workspace_limit and deterministic may have had no effect: attach a catalog that does"
+            )
+            notices.append(Notice("unchecked_constraints", message))
+        return notices
+
+    def _fits(self, problem: Problem, index: int, room: float) -> bool:
+        instance = self.catalog.instances[index]
+        size = evaluate(instance.workspace, {**problem.variables, **instance.variables})
+        return isinstance(size, int | float) and size <= room
+
+    def _sort_with_numpy(
+        self,
+        problem: Problem,
+        device: DeviceInfo,
+        allowed: list[int] | None,
+        room: float,
+        limit: int,
+        gap: float,
+    ) -> tuple[list[Ranked], int, int, bool]:
+        """What `Machine.sort` does: the records, how many are served, how many are near, and any null."""
+        indices = self.catalog.declared_order
+        keep = self.catalog.serves([problem])[0][indices]
+        indices = indices[keep if allowed is None else keep & np.isin(indices, allowed)]
+        if room < math.inf:
+            indices = np.array([i for i in indices if self._fits(problem, i, room)], dtype=np.intp)
+        if not len(indices):
+            return [], 0, 0, False
+        pairs = [problem], np.zeros_like(indices), indices, device
+        declared = bool(np.isnan(self.feature_rows(*pairs)).any())
+        raw = np.zeros(len(indices)) if declared else self.raw_scores(*pairs)
+        order = np.argsort(-raw, kind="stable")[:limit]
+        scores = map(_exponential if self.transform == "log" and not declared else float, raw[order])
+        ranked = [
+            Ranked(self.catalog.labels[i], score) for i, score in zip(indices[order], scores, strict=True)
+        ]
+        return ranked, len(indices), int((raw.max() - raw <= gap).sum()), declared
+
+    def _why_none(
+        self, problem: Problem, named: list[int] | None, barred: Mapping[int, str], room: float
+    ) -> str:
+        if named == []:
+            return "the request names no candidate that the model's catalog has"
+        indices = np.flatnonzero(self.catalog.serves([problem])[0]).tolist()
+        if named is not None:
+            indices = sorted(set(indices) & set(named))
+        if not indices:
+            # Rules are slow to explain one instance at a time, and a sample finds the common reasons.
+            pool = self.catalog.labels if named is None else [self.catalog.labels[i] for i in named]
+            return f"no instance serves this problem: {self.catalog.why_none(problem, pool[:: len(pool) // 32 + 1])}"
+        reasons = dict.fromkeys(
+            barred.get(i, f"it needs more than {room} bytes of workspace") for i in indices
+        )
+        return f"each instance that serves this problem is ruled out: {'; or '.join(list(reasons)[:3])}"
+
+
+def _exponential(raw: float) -> float:
+    try:
+        return math.exp(raw)
+    except OverflowError:
+        return sys.float_info.max
+
+
+def _lift(result: Ranking, pins: Sequence[str], limit: int) -> None:
+    """Move the pinned instances that are in the list to its front, and cut it to `limit`."""
+    place = {label: number for number, label in enumerate(pins)}
+    result.sort(key=lambda entry: place.get(entry.instance, len(place)))
+    result.pinned = [entry.instance for entry in result[: len(place)] if entry.instance in place]
+    if result.pinned:
+        result.shortlist = 1
+    del result[limit:]

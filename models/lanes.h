@@ -1,0 +1,98 @@
+/* The expression machine. machine.c includes this once for each path, and once for a single lane.
+ *
+ * Each loop is plain C, which the compiler turns into vector code for TARGET. The meanings are those of
+ * core/operators.py: a result that is not finite is null, and null spreads.
+ */
+
+#define EACH(value) \
+    for (int i = 0; i < padded; i++) to[i] = (value); \
+    break
+
+TARGET static inline void NAME(compute)(int op, double *restrict to, const double *restrict a,
+                                        const double *restrict b, const double *restrict c, int padded)
+{
+    switch (op) {
+    case OP_ADD: EACH(finite_or_null(a[i] + b[i]));
+    case OP_SUB: EACH(finite_or_null(a[i] - b[i]));
+    case OP_MUL: EACH(finite_or_null(a[i] * b[i]));
+    case OP_DIV: EACH(finite_or_null(a[i] / b[i]));
+    case OP_MOD: EACH(modulo(a[i], b[i]));
+    case OP_CEIL: EACH(ceil(a[i]));
+    case OP_MIN: EACH(unless_null(a[i], b[i], a[i] < b[i] ? a[i] : b[i]));
+    case OP_MAX: EACH(unless_null(a[i], b[i], a[i] > b[i] ? a[i] : b[i]));
+    case OP_ABS: EACH(fabs(a[i]));
+    case OP_POW: EACH(unless_null(a[i], b[i], finite_or_null(pow(a[i], b[i]))));
+    case OP_LOG2: EACH(finite_or_null(log2(a[i])));
+    case OP_SQRT: EACH(sqrt(a[i]));
+    case OP_LT: EACH(unless_null(a[i], b[i], a[i] < b[i] ? 1.0 : 0.0));
+    case OP_LE: EACH(unless_null(a[i], b[i], a[i] <= b[i] ? 1.0 : 0.0));
+    case OP_EQ: EACH(unless_null(a[i], b[i], a[i] == b[i] ? 1.0 : 0.0));
+    case OP_IS_NULL: EACH(isnan(a[i]) ? 1.0 : 0.0);
+    case OP_DEFAULT: EACH(choose(isnan(a[i]), b[i], a[i]));
+    case OP_SELECT: EACH(unless_null(a[i], a[i], choose(a[i] != 0, b[i], c[i])));
+    }
+}
+
+/* How many of the `size` cuts lie below each value. Searches go side by side, to hide their latency. */
+TARGET static inline void NAME(rank)(double *restrict to, const double *restrict a, const double *cuts, int size,
+                                     int padded)
+{
+    for (int i = 0; i < padded; i += STEP) {
+        const double *at[STEP];
+        for (int j = 0; j < STEP; j++) at[j] = cuts;
+        for (size_t half = size / 2; half; half /= 2)
+            for (int j = 0; j < STEP; j++) at[j] = at[j][half - 1] < a[i + j] ? at[j] + half : at[j];
+        for (int j = 0; j < STEP; j++) to[i + j] = (int)(at[j] - cuts);
+    }
+    for (int i = 0; i < padded; i++) to[i] = unless_null(a[i], a[i], to[i]);
+}
+
+TARGET static inline int NAME(store)(int8_t *restrict column, const double *restrict ranks, int first, int padded)
+{
+    int64_t nulls = 0;
+    for (int i = 0; i < padded; i++) column[i] = as_byte(ranks[i], first);
+    for (int i = 0; i < padded; i++) nulls |= isnan(ranks[i]) ? 1 : 0;
+    return nulls != 0;
+}
+
+TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, const int32_t *instances, int count)
+{
+    double *const file = STEP == 1 ? s->scalars : s->registers;
+    const size_t stride = STEP == 1 ? 1 : LANES;
+    const int padded = STEP == 1 ? 1 : (count + STEP - 1) / STEP * STEP;
+    for (const Instruction *in = m->code + start; in < m->code + end; in++) {
+        double *to = in->op == OP_STORE || in->op == OP_FILL ? NULL : file + in->to * stride;
+        switch (in->op) {
+        case OP_SPREAD: {
+            const double value = s->scalars[in->a];
+            EACH(value);
+        }
+        case OP_GATHER: {
+            const double *table = m->tables + (size_t)in->a * m->instance_count;
+            for (int i = 0; i < count; i++) to[i] = table[instances[i]];
+            for (int i = count; i < padded; i++) to[i] = to[0]; /* spare lanes must not invent a null */
+            break;
+        }
+        case OP_GIVE_UP:
+            for (int i = 0; i < padded; i++) {
+                s->gave_up |= file[in->a * stride + i] == 1;
+                to[i] = file[in->b * stride + i];
+            }
+            break;
+        case OP_RANK:
+            NAME(rank)(to, file + in->a * stride, m->cuts + in->b, in->c, padded);
+            break;
+        case OP_STORE:
+            s->saw_null |= NAME(store)(s->columns + (size_t)in->to * LANES, file + in->a * stride, in->b, padded);
+            break;
+        case OP_FILL:
+            s->saw_null |= isnan(s->scalars[in->a]) != 0;
+            memset(s->columns + (size_t)in->to * LANES, as_byte(s->scalars[in->a], in->b), LANES);
+            break;
+        default:
+            NAME(compute)(in->op, to, file + in->a * stride, file + in->b * stride, file + in->c * stride, padded);
+        }
+    }
+}
+
+#undef EACH

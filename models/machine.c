@@ -1,0 +1,213 @@
+/* Rules, features and trees for one query, on each vector path. */
+#include "machine.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SWAP(a, b) \
+    do { \
+        __typeof__(a) held = a; \
+        a = b; \
+        b = held; \
+    } while (0)
+
+static inline double finite_or_null(double x) { return fabs(x) < INFINITY ? x : NAN; }
+static inline double unless_null(double a, double b, double x) { return isunordered(a, b) ? NAN : x; }
+static inline double choose(int yes, double a, double b) { return yes ? a : b; }
+
+/* fmod takes a hundred cycles or more in some C libraries, and nearly every operand is a whole number. */
+static inline double modulo(double a, double b)
+{
+    if (a >= 0 && a <= 0x1p53 && b >= 1 && b <= 0x1p53 && a == (double)(int64_t)a && b == (double)(int64_t)b)
+        return (double)((int64_t)a % (int64_t)b);
+    return fmod(a, b);
+}
+
+/* A column holds 255 of a feature's cuts, from number `first` on. Null is above them all, so it goes right. */
+static inline int8_t as_byte(double rank, int first)
+{
+    const double over = rank - first, capped = over < 255 ? over : 255;
+    return (int8_t)((int32_t)(capped > 0 ? capped : 0) - 128);
+}
+
+/* In float64 and in tree order, so that the sum has the very bits of LightGBM's. */
+__attribute__((noinline)) static void add_leaves(const uint8_t *restrict labels, const double *restrict reached,
+                                                 int trees, int count, double *restrict scores)
+{
+    int t = 0;
+    for (; t + 8 <= trees; t += 8, labels += 8 * LANES, reached += 8 * LANES)
+        for (int i = 0; i < count; i++) {
+            double sum = scores[i];
+            for (int u = 0; u < 8; u++) sum += reached[u * LANES + labels[u * LANES + i]];
+            scores[i] = sum;
+        }
+    for (; t < trees; t++, labels += LANES, reached += LANES)
+        for (int i = 0; i < count; i++) scores[i] += reached[labels[i]];
+}
+
+#define NAME(name) name##_scalar
+#define TARGET
+#define STEP 1
+#include "lanes.h"
+#undef NAME
+#undef STEP
+#define STEP 8
+
+#define NAME(name) name##_portable
+#define LABEL "portable"
+#define WIDTH 16
+#include "lanes.h"
+#include "walk.h"
+
+/* The AVX-512 path's source and width in portable instructions, so that any machine can test it. */
+#define NAME(name) name##_emulated
+#define LABEL "avx512-emulated"
+#define TARGET
+#define WIDTH 64
+#define run_emulated run_portable
+#include "walk.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define NAME(name) name##_avx2
+#define LABEL "avx2"
+#define TARGET __attribute__((target("avx2")))
+#define WIDTH 32
+#define ANY(set) !_mm256_testz_si256((__m256i)(set), (__m256i)(set))
+#define BLEND(set, yes, no) (Bytes) _mm256_blendv_epi8((__m256i)(no), (__m256i)(yes), (__m256i)(set))
+/* An average with 0 or 255 shifts right and sets the top bit, in one instruction. */
+#define SHIFT_IN(set, bits) (Bytes) _mm256_avg_epu8((__m256i)(set), (__m256i)(bits))
+#include "lanes.h"
+#include "walk.h"
+
+#define NAME(name) name##_avx512
+#define LABEL "avx512"
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define WIDTH 64
+#define ANY(set) (_mm512_test_epi64_mask((__m512i)(set), (__m512i)(set)) != 0)
+#include "lanes.h"
+#include "walk.h"
+#endif
+
+int machine_paths(const Path *paths[4])
+{
+    int count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        paths[count++] = &path_avx512;
+    if (__builtin_cpu_supports("avx2")) paths[count++] = &path_avx2;
+#endif
+    paths[count++] = &path_portable;
+    paths[count++] = &path_emulated;
+    return count;
+}
+
+/* Lay the arrays out from `base` on, and return the bytes used. */
+static size_t lay_out(const Machine *m, Scratch *s, uintptr_t base)
+{
+    /* A candidate is at one node of each tree, which bounds the queues. A push may write one entry further. */
+    const size_t queue = GROUP * LANES + 1, instances = m->instance_count;
+    size_t used = 0;
+#define TAKE(field, count) \
+    s->field = (void *)(base + used); \
+    used += ((count) * sizeof *s->field + WIDEST - 1) / WIDEST * WIDEST
+    used = (sizeof *s + WIDEST - 1) / WIDEST * WIDEST;
+    TAKE(scalars, (size_t)m->scalar_count);
+    TAKE(registers, (size_t)m->register_count * LANES);
+    TAKE(columns, (size_t)m->column_count * LANES);
+    TAKE(labels, GROUP * LANES);
+    TAKE(reached, GROUP * LANES);
+    for (int i = 0; i < 3; i++) {
+        TAKE(masks[i], queue * WIDEST);
+        TAKE(nodes[i], queue);
+    }
+    TAKE(scores, instances);
+    TAKE(allowed, instances);
+    TAKE(selected, instances);
+    TAKE(sorted, instances);
+    TAKE(spare, instances);
+#undef TAKE
+    return used;
+}
+
+Scratch *machine_scratch(const Machine *m)
+{
+    Scratch sizing, *s = aligned_alloc(WIDEST, lay_out(m, &sizing, 0));
+    if (!s) return NULL;
+    lay_out(m, s, (uintptr_t)s);
+    memcpy(s->scalars, m->scalars, m->scalar_count * sizeof(double));
+    memset(s->columns, 0, (size_t)m->column_count * LANES);
+    memset(s->labels, 0, GROUP * LANES);
+    return s;
+}
+
+void machine_begin(const Machine *m, Scratch *s)
+{
+    s->saw_null = s->gave_up = 0;
+    run_scalar(m, s, 0, m->problem_end, NULL, 1);
+}
+
+static void apply_rule(const Machine *m, const Path *path, Scratch *s, const Rule *rule)
+{
+    if (rule->start == rule->end) {
+        if (s->scalars[rule->result] != 1)
+            for (int i = rule->first; i < rule->last; i++) s->allowed[m->members[i]] = 0;
+        return;
+    }
+    const double *holds = s->registers + (size_t)rule->result * LANES;
+    for (int i = rule->first; i < rule->last;) {
+        int32_t block[LANES];
+        int count = 0;
+        for (; i < rule->last && count < LANES; i++) {
+            block[count] = m->members[i];
+            count += s->allowed[m->members[i]];
+        }
+        if (count) path->run(m, s, rule->start, rule->end, block, count);
+        for (int j = 0; j < count; j++) s->allowed[block[j]] = holds[j] == 1;
+    }
+}
+
+int machine_select(const Machine *m, const Path *path, Scratch *s, int rule_count)
+{
+    for (int r = 0; r < rule_count; r++) apply_rule(m, path, s, m->rules + r);
+    int count = 0;
+    for (int i = 0; i < m->instance_count; i++) {
+        s->selected[count] = m->declared[i];
+        count += s->allowed[m->declared[i]];
+    }
+    return count;
+}
+
+void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t *instances, size_t count, double *scores)
+{
+    for (size_t done = 0; done < count; done += path->block) {
+        const int some = count - done < (size_t)path->block ? (int)(count - done) : path->block;
+        path->run(m, s, m->problem_end, m->features_end, instances + done, some);
+        path->walk(m, s, some, scores + done);
+    }
+}
+
+const Scored *machine_sort(Scratch *s, int count)
+{
+    Scored *from = s->sorted, *to = s->spare;
+    for (int i = 0; i < count; i++) from[i] = (Scored){s->scores[i], s->selected[i]};
+    for (int run = 1; run < count; run *= 2) {
+        for (int start = 0; start < count; start += 2 * run) {
+            const int middle = start + run < count ? start + run : count;
+            const int end = middle + run < count ? middle + run : count;
+            int a = start, b = middle, out = start;
+            while (a < middle && b < end) {
+                const int second = from[b].score > from[a].score;
+                to[out++] = from[second ? b : a];
+                b += second;
+                a += !second;
+            }
+            while (a < middle) to[out++] = from[a++];
+            while (b < end) to[out++] = from[b++];
+        }
+        SWAP(from, to);
+    }
+    return from;
+}

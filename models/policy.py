@@ -1,0 +1,179 @@
+"""Bans and pins: a TOML file that overrules a model for some devices and shapes, without retraining."""
+
+import logging
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import finalize
+
+import numpy as np
+
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.device import DeviceInfo
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expressions import KERNEL, Evaluator, evaluator, references
+from kernelrank.core.files import check_format, read_bytes
+from kernelrank.core.infix import parse
+from kernelrank.core.problem import Problem
+from kernelrank.core.program import Floats, Indices
+from kernelrank.models.targets import differences, parse_device
+
+FORMAT = "kernelrank-policy"
+VERSION = 1
+
+_KEYS = ("instance", "when", "device", "op", "reason")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`patterns` are labels, kernel ids or shell patterns. `name` says where in the file the entry is."""
+
+    name: str
+    pins: bool
+    patterns: tuple[str, ...]
+    when: Evaluator
+    reads: frozenset[str]
+    device: DeviceInfo | None
+    op: str
+    reason: str
+
+    def covers(self, device: DeviceInfo) -> bool:
+        if self.device is None:
+            return True
+        stated = all(getattr(device, key) for key in ("arch", "partition") if getattr(self.device, key))
+        return stated and not differences(self.device, device)
+
+
+class Effects(NamedTuple):
+    """Instances by their index: why each banned one is banned, and the pinned ones in the file's order."""
+
+    banned: Mapping[int, str]
+    pinned: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    entries: tuple[Entry, ...]
+    _matched: dict[int, list[list[int]]] = field(default_factory=dict, repr=False)
+    _warned: set[str] = field(default_factory=set, repr=False)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+    def matches(self, catalog: Catalog) -> list[list[int]]:
+        """For each entry, the instances that it names. One that names none is probably a typo, and warns."""
+        if id(catalog) not in self._matched:
+            found = [_instances(entry, catalog) for entry in self.entries]
+            for entry, indices in zip(self.entries, found, strict=True):
+                if not indices and entry.op in ("", catalog.op):
+                    self._warn_once(f"{entry.name} names no instance of {catalog.name}: check its spelling")
+            self._matched[id(catalog)] = found
+            finalize(catalog, self._matched.pop, id(catalog))
+        return self._matched[id(catalog)]
+
+    def effects(self, catalog: Catalog, problem: Problem, device: DeviceInfo) -> Effects:
+        """A ban beats a pin."""
+        banned: dict[int, str] = {}
+        pinned: list[int] = []
+        for entry, indices in zip(self.entries, self.matches(catalog), strict=True):
+            if not indices or not entry.covers(device):
+                continue
+            applies = entry.when(problem.variables)
+            if applies is None and (unknown := sorted(entry.reads - problem.variables.keys())):
+                self._warn_once(f"{entry.name} has no effect: a {catalog.op} problem has no {unknown[0]}")
+            if applies and entry.pins:
+                pinned += indices
+            elif applies:
+                banned |= dict.fromkeys(indices, entry.reason or entry.name)
+        return Effects(banned, [i for i in dict.fromkeys(pinned) if i not in banned])
+
+    def adjust(
+        self,
+        raw: Floats,
+        catalog: Catalog,
+        problems: Sequence[Problem],
+        problem_index: Indices,
+        instance_index: Indices,
+        device: DeviceInfo,
+    ) -> Floats:
+        """Raw scores that order the pairs as a sort under this policy does. A banned pair gets -inf."""
+        adjusted, top = raw.copy(), raw.max(initial=0)
+        order = np.argsort(problem_index, kind="stable")
+        bounds = np.searchsorted(problem_index[order], np.arange(len(problems) + 1))
+        for problem, start, end in zip(problems, bounds, bounds[1:], strict=False):
+            banned, pinned = self.effects(catalog, problem, device)
+            rows = order[start:end]
+            if banned:
+                adjusted[rows[np.isin(instance_index[rows], list(banned))]] = -np.inf
+            for lift, index in enumerate(reversed(pinned), 1):
+                adjusted[rows[instance_index[rows] == index]] = top + lift
+        return adjusted
+
+
+def _instances(entry: Entry, catalog: Catalog) -> list[int]:
+    if entry.op not in ("", catalog.op):
+        return []
+    found = []
+    for pattern in entry.patterns:
+        # A label may itself hold brackets, which a pattern would misread.
+        exact = [i for i, it in enumerate(catalog.instances) if pattern in (it.label, it.kernel_id)]
+        found += exact or [int(i) for i in catalog.declared_order if fnmatchcase(catalog.labels[i], pattern)]
+    return found
+
+
+def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
+    if unknown := sorted(table.keys() - set(_KEYS)):
+        raise InputError(f"it has no key {brief(unknown[0])}: its keys are {', '.join(_KEYS)}")
+    named = table.get("instance")
+    patterns = tuple(named) if isinstance(named, list) else (named,)
+    if not patterns or not all(isinstance(pattern, str) and pattern for pattern in patterns):
+        raise InputError("instance must be a label, a pattern such as `igemm_*`, or a list of them")
+    if not all(isinstance(table.get(key, ""), str) for key in ("when", "op", "reason")):
+        raise InputError("when, op and reason must be text: put them in quotes")
+    when = parse(table.get("when", "true"))
+    if any(read.startswith((KERNEL, "device.")) for read in references(when)):
+        raise InputError("when reads only the problem: name kernels with instance, and cards with device")
+    return Entry(
+        name=name,
+        pins=pins,
+        patterns=patterns,
+        when=evaluator(when),
+        reads=frozenset(references(when)),
+        device=parse_device(table["device"]) if "device" in table else None,
+        op=table.get("op", ""),
+        reason=table.get("reason", ""),
+    )
+
+
+def load_policy(path: str | PathLike[str]) -> Policy:
+    data = read_bytes(Path(path))
+    try:
+        stored = tomllib.loads(
+            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        )
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8 ({error}): correct it") from error
+    check_format({"format": FORMAT, "version": VERSION} | stored, FORMAT, VERSION, path)
+    entries = []
+    for kind, tables in stored.items():
+        if kind in ("format", "version"):
+            continue
+        if kind not in ("ban", "pin") or not (
+            isinstance(tables, list) and all(type(t) is dict for t in tables)
+        ):
+            raise InputError(f"{path} has {brief(kind)}: start each entry with [[ban]] or [[pin]]")
+        for number, table in enumerate(tables, 1):
+            name = f"{kind} {number} of {Path(path).name}"
+            try:
+                entries.append(_entry(name, kind == "pin", table))
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from error
+    return Policy(tuple(entries))

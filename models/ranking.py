@@ -1,0 +1,97 @@
+"""What a sort returns, the checks on what it is asked, and the doubts that go with an order."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.problem import Problem
+from kernelrank.models.scorer import Ranked
+
+# The least shortlist where the model's own estimate cannot be trusted.
+WIDE_SHORTLIST = 8
+
+
+class Notice(NamedTuple):
+    code: str
+    message: str
+
+
+UNCHECKED = Notice(
+    "unchecked",
+    "applicability was not checked, because the model's catalog has no rules: "
+    "send `candidates`, or attach a catalog that has rules",
+)
+DECLARED_ORDER = Notice(
+    "declared_order",
+    "a feature is null for this problem, so this is the catalog's declared order and every score is 0",
+)
+
+
+class Ranking(list[Ranked]):
+    """The instances, best first.
+
+    `shortlist` is how many leading ones are worth timing, whatever the limit, or None if the model cannot say.
+    `unknown` holds the candidates that the model's catalog lacks. `reason` says why the list is empty.
+    """
+
+    shortlist: int | None = None
+    warnings: Sequence[Notice] = ()
+    unknown: Sequence[str] = ()
+    pinned: Sequence[str] = ()
+    reason: str = ""
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    if type(value) is not int and not isinstance(value, bool):
+        integral = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+        value = int(value) if integral else value  # type: ignore[call-overload]
+    if type(value) is not int or value < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {brief(value)}", name)
+    return min(value, 2**62)
+
+
+def find_candidates(candidates: object, index: Mapping[str, int]) -> tuple[list[int], list[str]]:
+    """The indices of the known labels, and the unknown labels."""
+    if type(candidates) is not list:
+        if isinstance(candidates, str | bytes | Mapping) or not hasattr(candidates, "__iter__"):
+            raise InputError(f"candidates must be a list of labels, not {brief(candidates)}", "candidates")
+        candidates = list(candidates)
+    try:
+        return list(map(index.__getitem__, candidates)), []
+    except (KeyError, TypeError):
+        for label in candidates:
+            if not isinstance(label, str):
+                raise InputError(
+                    f"each candidate must be a label, not {brief(label)}", "candidates"
+                ) from None
+    unknown = dict.fromkeys(label for label in candidates if label not in index)
+    return [index[label] for label in candidates if label in index], list(unknown)
+
+
+def unknown_notice(unknown: Sequence[str]) -> Notice:
+    shown = ", ".join(map(brief, unknown[:3])) + (f" and {len(unknown) - 3} more" if unknown[3:] else "")
+    return Notice("unknown_candidates", f"left out, because the model's catalog lacks them: {shown}")
+
+
+def range_notice(
+    problem: Problem, ranges: Sequence[tuple[str, float, float]], choices: Mapping[str, Sequence[str]]
+) -> Notice | None:
+    values, outside = problem.variables, []
+    for name, low, high in ranges:
+        value = values.get(name)
+        if value is None or isinstance(value, str) or not low <= value <= high:
+            shown = "missing" if value is None else brief(value)
+            outside.append(f"{name} is {shown}, trained on {low:.15g} to {high:.15g}")
+    for name, seen in choices.items():
+        if values.get(name) not in seen:
+            outside.append(f"{name} is {brief(values.get(name))}, trained on {', '.join(seen[:5])}")
+    if not outside:
+        return None
+    outside.sort(key=lambda text: text.split()[0] not in problem.fields)  # the caller's own words first
+    more = f"; {len(outside) - 3} more" if outside[3:] else ""
+    return Notice(
+        "out_of_range",
+        f"outside the training range ({'; '.join(outside[:3])}{more}): "
+        f"it is ranked like the nearest trained shapes, and the shortlist is widened to {WIDE_SHORTLIST}",
+    )
