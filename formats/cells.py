@@ -65,11 +65,24 @@ def parse_cells(texts: Sequence[str], mark: str) -> list[Scalar | None]:
 
 def guard(text: str) -> str:
     """`text` as a CSV cell that no spreadsheet runs as a formula. `unguard` undoes it."""
-    return "'" + text if _FORMULA.match(text) else text
+    return "'" + text if _FORMULA.match(text) or unguard(text) != text else text
+
+
+def spell(value: Scalar) -> str:
+    """A cell that `parse_cells` and `unguard` read back as `value`: text such as `1` is marked as text."""
+    if not isinstance(value, str):
+        return str(value)
+    return "'" + value if _needs_mark(value) else value
 
 
 def unguard(text: str) -> str:
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+    return text[1:] if text.startswith("'") and _needs_mark(text[1:]) else text
+
+
+def _needs_mark(text: str) -> bool:
+    bare = text.lstrip("'")
+    special = bare.lower() in MISSING or bare.lower() in _BOOLEANS or _FORMULA.match(text)
+    return bool(special) or parse_number(bare) is not None or parse_number(bare, ",") is not None
 
 
 @lru_cache(maxsize=4096)

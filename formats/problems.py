@@ -32,6 +32,12 @@ class Defaults:
     dtype: str | None = None
     layout: str | None = None
     notes: Counter[str] = field(default_factory=Counter)
+    ignored: Counter[str] = field(default_factory=Counter)
+
+    def remarks(self) -> list[str]:
+        names = [name if name.isprintable() and len(name) < 40 else brief(name, 40) for name in self.ignored]
+        listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+        return [*self.notes, *[f"passed over, as not part of a problem: {listed}"] * bool(names)]
 
     def need_dtype(self) -> str:
         if self.dtype is None:
@@ -65,7 +71,13 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             )
         roles = spellings.fields_of(tuple(record), "")
         scalars = {k: v for k, v in record.items() if v is not None and roles.get(k) not in ("op", "count")}
-        return [parse_problem({"op": defaults.op if op is None else op, **scalars})]
+        op = defaults.op if op is None else op
+        if nested := [name for name, value in scalars.items() if isinstance(value, dict | list | tuple)]:
+            raise InputError(
+                f"{brief(op)} is not a convolution or a GEMM, so its values must be scalars, and {brief(nested[0])} is not",
+                nested[0],
+            )
+        return [parse_problem({"op": op, **scalars})]
     roles = spellings.fields_of(tuple(record), family)
     fields: dict[str, Any] = {}
     for name, value in record.items():
@@ -79,6 +91,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             raise InputError(
                 f"{brief(name)} may change the convolution, but is not known: rename or remove it", name
             )
+        else:
+            defaults.ignored[name] += 1
     return conv_problems(fields, defaults) if family == "conv" else [gemm_problem(fields, defaults)]
 
 
@@ -136,7 +150,7 @@ def conv_ops(fields: Record, defaults: Defaults) -> tuple[tuple[str, ...], bool]
                 f"op {brief(fields['op'])} and direction {brief(fields['direction'])} disagree", "op"
             )
     elif defaults.op and (asked := spellings.parse_op(defaults.op)[1]):
-        ops = spellings.parse_direction(asked)
+        return spellings.parse_direction(asked), transposed
     else:
         defaults.notes["no direction is stated, so it was taken as forward: --op names another"] += 1
         ops = (FWD,)

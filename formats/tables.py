@@ -6,8 +6,8 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000  # a wide table has one for each instance
 _HEADER_WITHIN = 100  # lines
 _BATCH_CELLS = 2**20
+CELLS = b"kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV
 
 Codes = NDArray[np.integer[Any]]
 
@@ -85,7 +86,7 @@ class Sheet:
     delimiter: str = ""
     headed: bool = True
     unread: list[Unread] = field(default_factory=list)
-    _columns: dict[tuple[str, bool], Column] = field(default_factory=dict, repr=False)
+    _columns: dict[tuple[str, bool], Column] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def names(self) -> list[str]:
@@ -99,7 +100,9 @@ class Sheet:
 
     @cached_property
     def _mark(self) -> str:
-        cells = (cell for column in self.table.slice(0, 1000).columns[:200] for cell in column.to_pylist())
+        cells = (
+            cell for column in self.table.slice(0, 1000).columns[:200] for cell in column.to_pylist() if cell
+        )
         # Where commas divide cells, one inside a cell is more often a list, as in "3,3", than a decimal.
         return "." if self.delimiter == "," else decimal_mark(cells) or {";": ","}.get(self.delimiter, "")
 
@@ -107,15 +110,25 @@ class Sheet:
         """Numbers and booleans in CSV are parsed, unless `text` asks for the cells as they are."""
         if (name, text) not in self._columns:
             codes, values = _distinct(self.table[name])
-            if self.delimiter and not text:
+            spelled = self.delimiter or CELLS in (self.table.schema.field(name).metadata or {})
+            if spelled and not text:
                 try:
-                    values = parse_cells(values, self._mark)
+                    values = parse_cells([v or "" for v in values], self._mark if self.delimiter else ".")
                 except InputError as error:
                     raise InputError(f"{self.source}, column {brief(name)}: {error}", name) from None
-            if self.delimiter:
-                values = [unguard(v) or None if isinstance(v, str) else v for v in values]
+            if spelled:
+                values = [(unguard(v) if v else None) if isinstance(v, str) else v for v in values]
             self._columns[name, text] = Column.of(codes, values)
         return self._columns[name, text]
+
+    def adding(self, columns: Mapping[str, Column]) -> "Sheet":
+        """This sheet with more columns, which are parsed already."""
+        table = self.table
+        for name, column in columns.items():
+            table = table.append_column(name, pa.nulls(len(column.codes)))
+        sheet = replace(self, table=table)
+        sheet._columns.update({(name, text): c for name, c in columns.items() for text in (False, True)})
+        return sheet
 
     def records(self, text: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
         """Each row by column name. The columns named in `text` are not parsed."""

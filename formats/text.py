@@ -154,7 +154,10 @@ def report_unread(unread: Sequence[Unread], limit: int | None = 20) -> None:
     for entry in unread:
         places.setdefault((entry.source, entry.reason), []).append(entry.place)
     for (source, reason), where in list(places.items())[:limit]:
-        shown = where[:limit]
+        unit = where[0].partition(" ")[0] + " "
+        shown = [place.removeprefix(unit) for place in where[:limit]]
+        several = len(where) > 1 or "-" in where[0]
+        shown[0] = where[0].replace(" ", "s ", 1) if several and unit in ("line ", "row ") else where[0]
         more = f" and {len(where) - len(shown):,} more" * (len(where) > len(shown))
         log.warning("%s, %s%s: not read: %s", source, ", ".join(shown), more, reason)
     if limit is not None and len(places) > limit:

@@ -48,6 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=5.0,
         help="a larger error is a wrong result (default: 5)",
     )
+    parser.add_argument(
+        "--rules", metavar="FILE", type=Path, help="TOML that says which problems instances serve"
+    )
+    parser.add_argument("--descriptors", metavar="DIR", type=Path, help="the hipDNN engine that was timed")
     options.add_store(parser)
     options.add_json(parser)
 
@@ -62,11 +66,13 @@ def _choice(text: str) -> tuple[str, str]:
 def run(args: argparse.Namespace) -> None:
     from kernelrank.core.store import Store
     from kernelrank.formats.cells import squash
+    from kernelrank.formats.hipdnn.binding import Binder
     from kernelrank.formats.text import report_unread
     from kernelrank.formats.timings.devices import parse_device
     from kernelrank.formats.timings.keep import join, keep
     from kernelrank.formats.timings.read import read_timings
     from kernelrank.formats.timings.record import Options
+    from kernelrank.formats.timings.rules import attach_rules
 
     device = parse_device(args.device) if args.device else None
     given = Options(device, args.op, args.dtype, args.layout, dict(args.column), args.unit, args.max_error)
@@ -85,7 +91,11 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(
                 f"--column names {brief(name)}, but no file has such a column: check its spelling"
             )
+    if args.descriptors:
+        imports = list(map(Binder(args.descriptors), imports))
     groups = join(imports)
+    if args.rules:
+        groups = [(attach_rules(args.rules, revision, members), members) for revision, members in groups]
 
     unread = [entry for imported in imports for entry in imported.unread]
     report_unread(unread, limit=5)

@@ -1,25 +1,28 @@
 """Read shape lists, and print each distinct problem with its count as JSON Lines.
 
-The format is told from the content: MIOpenDriver, hipblaslt-bench and rocblas-bench commands, alone or in logs
-and scripts; their YAML; JSON; hipDNN graphs; CSV; and timing tables. What is not read is reported on stderr.
+The format is told from the content: MIOpenDriver, hipblaslt-bench and rocblas-bench commands, alone or in
+logs and scripts; their YAML; JSON; hipDNN graphs; CSV; and timing tables. Lines that are not read are
+reported on stderr.
 """
 
 import argparse
 import json
+import logging
 from pathlib import Path
 
 from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.errors import InputError, brief
 
+EXAMPLE = """kernelrank shapes miopen.log --only conv_dgrad > shapes.jsonl
+kernelrank shapes sizes.csv --op gemm --dtype bf16
+kernelrank shapes shapes.jsonl --to miopen"""
 
-EXAMPLE = """kernelrank shapes miopen.log > shapes.jsonl
-kernelrank shapes sizes.csv --op gemm --dtype bf16"""
+log = logging.getLogger(__name__)
 
 
 def add_defaults(parser: argparse.ArgumentParser) -> None:
     """The flags that fill in what a file leaves out, for every command that reads problems."""
-    parser.add_argument(
-        "--op", help="if a file states none: conv_fwd, conv_dgrad, conv_wgrad, gemm or your own"
-    )
+    parser.add_argument("--op", help="if a file states none: conv_fwd, conv_dgrad, conv_wgrad, gemm, ...")
     parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
     parser.add_argument("--layout", help="if a file states none (default: NHWC)")
 
@@ -31,14 +34,33 @@ def _dtype(text: str) -> str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="`-` is standard input")
+    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="or a folder, or - for stdin")
     add_defaults(parser)
+    parser.add_argument("--only", metavar="OP", help="print only the problems of this operation")
+    parser.add_argument(
+        "--to", choices=("jsonl", "miopen"), default="jsonl", help="miopen writes MIOpenDriver commands"
+    )
+    parser.add_argument("--json", action="store_true", help="accepted; the output is JSON Lines already")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from kernelrank.formats.shapes import read_shapes
+    from kernelrank.formats.shapes.miopen import to_command
 
     shapes = read_shapes(args.files, args.op, args.dtype, args.layout)
     shapes.report(limit=None)
-    for problem, count in shapes.counts.items():
-        print(json.dumps(problem.to_json() | {"count": count}))
+    counts = {problem: count for problem, count in shapes.counts.items() if args.only in (None, problem.op)}
+    if not counts:
+        ops = brief(", ".join(dict.fromkeys(problem.op for problem in shapes.counts)))
+        raise InputError(f"no problem is a {brief(args.only)}: the files hold {ops}", "only")
+    written = 0
+    for problem, count in counts.items():
+        try:
+            if args.to == "miopen":
+                print(to_command(problem) + f"  # count={count}" * (count > 1))
+            else:
+                print(json.dumps(problem.to_json() | {"count": count}))
+            written += 1
+        except InputError as error:
+            log.warning("not written: %s: %s", problem, error)
+    return int(not written)

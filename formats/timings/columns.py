@@ -70,6 +70,10 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
     roles, stated = Roles(), chosen(sheet.names, options)
     if is_export(sheet.names):
         roles.role = {name: name for name in (*CONDITIONS, *CARRIED) if name in sheet.names}
+        if sheet.names[0] == "op":  # the order that `export` wrote
+            label, status = sheet.names.index("instance"), sheet.names.index("status")
+            roles.role |= dict.fromkeys(sheet.names[label + 1 : status], "knob")
+            roles.role |= dict.fromkeys(sheet.names[1 : 0 if family else label], "problem")
     labelled = [name for name in sheet.names if squash(name) in headings.INSTANCE_NAMES]
     free = tuple(name for name in sheet.names if name not in stated and name not in roles.role)
     fields = spellings.fields_of(tuple(map(headings.bare, free)), family)
@@ -77,12 +81,14 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
         role = roles.role.get(name) or headings.role_of(name)
         if name in stated:
             role = _choice(name, stated[name], family, roles)
+        elif role == "problem" and not family:
+            pass
         elif role not in ("knob", *CONDITIONS, *CARRIED) and (held := fields.get(headings.bare(name))):
             # `kernel` is a filter's size only if another column labels the instances, and none gives the filter.
             if role != "instance" or (len(labelled) > 1 and not {"y", "x"} & set(fields.values())):
                 role = "bookkeeping" if held == "count" else "problem" if held != "op" else "op"
                 roles.field[name] = held if family else headings.bare(name)
-        elif role in ("time", "device", "failed", "") and len(sheet):
+        elif role in ("time", "device", "failed", "") and name not in roles.role:
             role = _by_type(name, role, sheet)
         roles.role[name] = role
     roles.role = {name: roles.role[name] for name in sheet.names}

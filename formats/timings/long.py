@@ -13,7 +13,7 @@ import pyarrow as pa
 from kernelrank.core import rows as row_format
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import Problem, Scalar, parse_problem
+from kernelrank.core.problem import CONV_OPS, Problem, Scalar, parse_problem
 from kernelrank.core.progress import Progress
 from kernelrank.core.revision import Conditions, Revision
 from kernelrank.formats import problems as problem_format
@@ -89,7 +89,10 @@ def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
     named = [old for old, new in renamed.items() if spellings.fields_of((new,), "").get(new) == "op"]
     ops = sheet.column(named[0], text=True) if named else Column(everywhere, [None])
     defaults = Defaults(options.op)
-    families = ops.map(lambda op: problem_format.family_of(names, op, defaults) or ("", op))
+    if column_roles.is_export(sheet.names):  # there, `matmul` is an operation of named scalars
+        families = ops.map(lambda op: "conv" if op in CONV_OPS else op if op == "gemm" else ("", op))
+    else:
+        families = ops.map(lambda op: problem_format.family_of(names, op, defaults) or ("", op))
     for rows in _split(families.codes):
         (family,) = families.at(rows[:1])
         family = family if isinstance(family, str) else ""

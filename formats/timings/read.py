@@ -1,23 +1,95 @@
 """Tell a timing file's format from its content, and read it."""
 
 from pathlib import Path
+from typing import Any
 
-from kernelrank.core.errors import InputError
-from kernelrank.formats.tables import read_csv, read_parquet
+import pyarrow as pa
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.formats import documents
+from kernelrank.formats.hipdnn import timings as hipdnn
+from kernelrank.formats.tables import Sheet, read_csv, read_parquet
 from kernelrank.formats.text import PARQUET_MAGIC, decode, read_data
+from kernelrank.formats.timings import export, find_db, wide
+from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.headings import is_known
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
 
 
 def read_timings(path: Path, options: Options | None = None) -> list[Imported]:
-    """One record for each operation and device in the file."""
-    data = read_data(path)
-    if data.startswith(PARQUET_MAGIC):
-        sheet = read_parquet(data, path)
-    else:
-        sheet = read_csv(decode(data, path), path, is_known)
+    """One record for each operation and device in the file, or in the uhd_gen store if it is a folder."""
+    options = options or Options()
     try:
-        return read_long(sheet, options or Options())
+        if path.is_dir():
+            if not hipdnn.is_store(path):
+                raise InputError(f"{path} is a folder, and not a uhd_gen store: name the files in it")
+            return hipdnn.read_store(path, options)
+        data = read_data(path)
+        content = data if data.startswith(PARQUET_MAGIC) else decode(data, path)
+        if isinstance(content, str) and documents.is_json(content):
+            values = documents.parse_json_values(content)
+            if hipdnn.is_json(values):
+                return hipdnn.read_json(values, path, options)
+            return read_sheet(_json_sheet(values, str(path)), options)
+        return read_sheet(open_sheet(content, str(path)), options)
     except InputError as error:
-        raise InputError(f"{path}: {error}", error.field) from None
+        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}", error.field) from None
+
+
+def open_sheet(content: bytes | str, source: str) -> Sheet:
+    """Parquet bytes, or text that is a find-db or CSV."""
+    if isinstance(content, bytes):
+        return read_parquet(content, source)
+    return (
+        find_db.read_find_db(content, source)
+        if find_db.is_find_db(content)
+        else read_csv(content, source, is_known)
+    )
+
+
+def read_sheet(sheet: Sheet, options: Options) -> list[Imported]:
+    if not sheet.headed:
+        raise InputError(
+            "it has no header: add a line that names the columns, such as m,n,k,instance,time_us"
+        )
+    if not len(sheet):
+        raise InputError(f"no row could be read from {sheet.unread[0]}" if sheet.unread else "it has no rows")
+    if is_export(sheet.names):
+        return export.restore(sheet, read_long(sheet, options))
+    if hipdnn.is_table(sheet.names):
+        return hipdnn.read_table(sheet, options)
+    if names := wide.instance_columns(sheet, options):
+        return wide.read_wide(sheet, names, options)
+    return read_long(sheet, options)
+
+
+def _json_sheet(values: list[Any], source: str) -> Sheet:
+    """Records, whose `problem` and `knobs` may be objects of their own."""
+    records = []
+    for number, value in enumerate(values, 1):
+        if not isinstance(value, dict):
+            raise InputError(f"record {number} is {brief(value)}, not an object")
+        record = {}
+        for name, item in value.items():
+            prefix = {
+                "problem": "problem.",
+                "shape": "problem.",
+                "knobs": "kernel.",
+                "config": "kernel.",
+            }.get(name)
+            nested = prefix and isinstance(item, dict)
+            record |= (
+                {"op" if k == "op" else f"{prefix}{k}": v for k, v in item.items()}
+                if nested
+                else {name: item}
+            )
+        records.append(record)
+    columns = {}
+    for name in dict.fromkeys(name for record in records for name in record):
+        cells = [record.get(name) for record in records]
+        try:
+            columns[name] = pa.array(cells)
+        except (pa.ArrowException, OverflowError):  # such as times with "failed" among them
+            columns[name] = pa.array([None if cell is None else str(cell) for cell in cells])
+    return Sheet(source, pa.table(columns))

@@ -1,0 +1,141 @@
+"""Tell a shape list's format from its content, and read it."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from kernelrank.core.errors import InputError
+from kernelrank.core.progress import Progress
+from kernelrank.formats import documents
+from kernelrank.formats.problems import Defaults
+from kernelrank.formats.shapes import commands
+from kernelrank.formats.shapes.record import Reading, Shapes
+from kernelrank.formats.shapes.suites import Suite
+from kernelrank.formats.text import PARQUET_MAGIC, decode, parse_json, read_data
+
+_SUFFIXES = (".json", ".jsonl", ".txt", ".log", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".sh")
+_FLOW_ENTRY = re.compile(r"- *\{.*\}$")
+_NO_COMMAND = "no command there"
+
+
+def read_shapes(
+    paths: Iterable[str | PathLike[str]],
+    op: str | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+) -> Shapes:
+    """`op`, `dtype` and `layout` fill in what a file leaves out. A folder stands for the shape lists in it.
+
+    What cannot be read is listed in the result, but a path that gives no problem at all is an error.
+    """
+    shapes = Shapes()
+    for path in map(Path, paths):
+        files = sorted(p for p in path.rglob("*") if p.suffix in _SUFFIXES) if path.is_dir() else [path]
+        readings = [_read_file(file, Defaults(op, dtype, layout), file != path) for file in files]
+        unread = [entry for reading in readings for entry in reading.unread]
+        if not any(reading.counts for reading in readings):
+            first = min(unread, key=lambda entry: entry.reason == _NO_COMMAND, default=None)
+            raise InputError(
+                f"no problem could be read from {first}" if first else f"{path} holds no problems"
+            )
+        shapes.unread += unread
+        for reading in readings:
+            shapes.notes += [f"{reading.source}: {note}" for note in reading.defaults.remarks()]
+            for problem, count in reading.counts.items():
+                shapes.counts[problem] = shapes.counts.get(problem, 0) + count
+    return shapes
+
+
+def _read_file(path: Path, defaults: Defaults, among_others: bool) -> Reading:
+    reading = Reading(str(path), defaults)
+    try:
+        data = read_data(path)
+        _read_content(data if data.startswith(PARQUET_MAGIC) else decode(data, path), reading)
+    except InputError as error:
+        if not among_others:
+            raise InputError(
+                str(error) if str(path) in str(error) else f"{path}: {error}", error.field
+            ) from None
+        reading.refuse("all of it", error)
+    return reading
+
+
+def _read_content(content: bytes | str, reading: Reading) -> None:
+    if isinstance(content, str):
+        if not content.strip():
+            raise InputError(f"{reading.source} is empty")
+        if documents.is_json(content):
+            return _read_json(content, reading)
+        if commands.has_commands(content):
+            return _read_lines(content, reading)
+    # Tables need pyarrow, which takes longer to load than most lists take to read.
+    from kernelrank.formats.shapes.sheets import read_table
+    from kernelrank.formats.timings import find_db
+    from kernelrank.formats.timings.read import open_sheet
+
+    if isinstance(content, str) and not find_db.is_find_db(content) and documents.is_yaml(content):
+        try:
+            parsed = documents.parse_yaml(content)
+        except InputError:
+            if re.search(r"^- *\{.*\}[ \t]*$", content, re.MULTILINE):  # a profile among a program's output
+                return _read_lines(content, reading)
+            if not _may_be_table(content):
+                raise
+        else:
+            if not _may_be_table(content):
+                return Suite(reading, lambda node: getattr(node, "line", None)).read(
+                    parsed[0] if len(parsed) == 1 else parsed
+                )
+    return read_table(open_sheet(content, reading.source), reading)
+
+
+def _may_be_table(text: str) -> bool:
+    """A title such as `Shapes:` above a table looks like YAML."""
+    last = text.rstrip().rpartition("\n")[2]
+    return bool(re.search(r"\d[,;\t|]", last)) and not re.search(r"[:\[\]{}]", last)
+
+
+def _read_json(text: str, reading: Reading) -> None:
+    texts = list(documents.json_texts(text))
+    with Progress("reading shapes", len(texts), "lines") as progress:
+        for first, document in texts:
+            progress.advance()
+            try:
+                value = parse_json(document)
+            except InputError as error:
+                if len(texts) == 1:
+                    raise
+                reading.refuse(f"line {first}", error)
+                continue
+            lines = cache(partial(documents.json_lines, document, value))
+            Suite(reading, partial(_json_line, first, lines), first).read(value)
+
+
+def _json_line(first: int, lines: Any, node: Any) -> int:
+    return first + int(lines().get(id(node), 0))
+
+
+def _read_lines(text: str, reading: Reading) -> None:
+    # A log repeats a few hundred commands many times over.
+    read_line = cache(partial(commands.read_line, defaults=reading.defaults))
+    chatter: list[list[int]] = []
+    lines = list(commands.logical_lines(text))
+    with Progress("reading shapes", len(lines), "lines") as progress:
+        for number, line in lines:
+            progress.advance()
+            try:
+                if _FLOW_ENTRY.match(line):
+                    Suite(reading, lambda node: None, number).read(documents.parse_yaml(line)[0])
+                elif found := read_line(line):
+                    reading.count(*found)
+                elif chatter and chatter[-1][1] == number - 1:
+                    chatter[-1][1] = number
+                elif not line.startswith("#"):
+                    chatter.append([number, number])
+            except InputError as error:
+                reading.refuse(f"line {number}", error)
+    for first, last in chatter:
+        reading.refuse(f"line {first}" + f"-{last}" * (last > first), _NO_COMMAND)

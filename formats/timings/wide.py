@@ -1,0 +1,139 @@
+"""Wide tables, a row for each problem and a column for each instance, turned into long ones."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.formats import spellings
+from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.problems import Defaults, family_of
+from kernelrank.formats.tables import Column, Sheet
+from kernelrank.formats.timings import headings
+from kernelrank.formats.timings.columns import by_heading, chosen, doubt
+from kernelrank.formats.timings.long import read_long
+from kernelrank.formats.timings.record import Imported, Options
+from kernelrank.formats.timings.tensile import tensile_problem
+
+_UNIT_SUFFIX = re.compile(r"[\s_.]*[(\[]?(?:time[\s_]*)?(?<![^\W_])([^\W\d_]+(?:/s)?)[)\]]?$")
+_STATISTIC = re.compile(
+    r"(time|latency|duration|elapsed|min|max|mean|avg|median|std|p\d+|kernel|gpu|device)+"
+)
+
+
+def is_tensile(sheet: Sheet) -> bool:
+    return {"sizei", "sizej", "sizek"} <= set(map(squash, sheet.names[:20]))
+
+
+def _label_and_unit(name: str) -> tuple[str, str | None]:
+    found = _UNIT_SUFFIX.search(name[-40:])
+    unit = headings.unit_of(found[1]) if found and len(found[1]) > 1 else None
+    return (name.removesuffix(found[0]), unit) if found and unit else (name, None)
+
+
+def _numeric(column: Column) -> bool:
+    return any(type(value) in (int, float) for value in column.values) or all(
+        value is None or str(value).lower() in MISSING for value in column.values
+    )
+
+
+def instance_columns(sheet: Sheet, options: Options) -> list[str]:
+    """The columns that each hold one instance's times. Empty if the table is long."""
+    stated = chosen(sheet.names, options)
+    if is_tensile(sheet):
+        names = [name for name in sheet.names[1:] if name not in stated]
+        return [
+            n
+            for n in names
+            if not re.fullmatch(r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+", squash(n))
+        ]
+    family = family_of(tuple(sheet.names), None, Defaults(options.op))
+    roles = by_heading(sheet, family, options)
+    if roles.of("chosen time", "knob") or any(
+        squash(name) not in ("name", "label") or name in stated for name in roles.of("instance")
+    ):
+        return []
+    timed = roles.of("time")
+    if timed:  # `naive_ms` and `tiled_ms` are instances; `min_ms` and `mean_ms` are one instance's times
+        labels = [squash(_label_and_unit(name)[0]) for name in timed]
+        return (
+            timed
+            if len(set(labels)) > 1 and not any(not x or _STATISTIC.fullmatch(x) for x in labels)
+            else []
+        )
+    names = [name for name in roles.of("") if _numeric(sheet.column(name))]
+    if not family:
+        names = [name for name in names if headings.leaning(name) != "problem"]
+    return names if len(names) > 1 else []
+
+
+def _check_times(sheet: Sheet, names: list[str]) -> None:
+    whole = [name for name in names if all(isinstance(v, int) for v in sheet.column(name).values)]
+    if 0 < len(whole) < len(names) and len(sheet) > 3:
+        cause = "holds only whole numbers, unlike the instances' times"
+        raise doubt(whole[0], cause, "problem", "ignore")
+
+
+def _tensile_columns(sheet: Sheet) -> dict[str, str]:
+    """Free indices I and J, then the batch index K if there is a summation index L."""
+    sizes = {"sizei": "m", "sizej": "n", "sizek": "batch", "sizel": "k"}
+    names = {squash(name): name for name in sheet.names[:20]}
+    if "sizem" in names:
+        raise InputError("it is a contraction over more than four indices, not a GEMM")
+    return {
+        names[size]: field
+        for size, field in (sizes | ({} if "sizel" in names else {"sizek": "k"})).items()
+        if size in names
+    }
+
+
+def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported]:
+    labels, units = zip(*map(_label_and_unit, names), strict=True)
+    stated = dict(options.columns)
+    unit = options.unit if None in units else units[0]
+    if is_tensile(sheet):  # its first heading is the unit of the table, above the rows' numbers
+        unit = options.unit or headings.unit_of(sheet.names[0])
+        stated = _tensile_columns(sheet) | stated
+        stated |= {sheet.names[0]: "ignore"} if headings.unit_of(sheet.names[0]) else {}
+        stated |= {
+            name: "ignore" for name in sheet.names if squash(name).startswith(("winner", "totalflops"))
+        }
+    else:
+        _check_times(sheet, names)
+    if not unit or len(set(units) - {None}) > 1:
+        raise InputError(
+            f"columns such as {brief(names[0])} seem to hold an instance's times each, but state no one unit: "
+            "pass --unit, or if the table is long, --column NAME=us"
+        )
+    columns = [sheet.column(name) for name in names]
+    offsets = np.cumsum([0, *(len(column.values) for column in columns)])
+    values: list[Any] = [value for column in columns for value in column.values]
+    cells = np.stack(
+        [column.codes + offset for column, offset in zip(columns, offsets, strict=False)], axis=1
+    )
+    present = np.array([value is not None and str(value).lower() not in MISSING for value in values])[cells]
+    rows, which = np.nonzero(present)
+    if not len(rows):
+        raise InputError("every cell of its instances' columns is empty")
+
+    instances, times = Column.of(which, labels), Column.of(cells[present], values)
+    added = {"instance": instances, f"time_{unit}": times}
+    for field in ("trans", "dtype") if all(map(tensile_problem, labels)) else ():
+        if field not in spellings.fields_of(tuple(sheet.names), "gemm").values():
+            added[field] = Column.of(which, [tensile_problem(label)[field] for label in labels])
+    kept = sheet.table.drop_columns(names).take(rows) if len(names) < len(sheet.names) else pa.table({})
+    long = replace(sheet, table=kept, lines=rows + 1 if sheet.lines is None else sheet.lines[rows]).adding(
+        added
+    )
+    stated |= {"instance": "instance", f"time_{unit}": unit}
+    return [
+        replace(
+            one,
+            columns={n: how for n, how in one.columns.items() if n not in added}
+            | dict.fromkeys(names, f"timed ({unit})"),
+        )
+        for one in read_long(long, replace(options, columns=stated))
+    ]
