@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelrank.catalogs.compile_pool import Compiled, compile_all, compiler_version
 from kernelrank.catalogs.object_cache import object_path
 from kernelrank.catalogs.targets import Target
-from kernelrank.core.built import OBJECTS, BuiltCatalog
+from kernelrank.core.built import CHECK, OBJECTS, BuiltCatalog
 from kernelrank.core.catalog import Instance
 from kernelrank.core.catalog_file import CatalogFile, read_catalog_file
 from kernelrank.core.errors import InputError, KernelrankError
@@ -44,7 +44,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     compiled = compile_all({**file.sources, **checks.sources}.values(), target, jobs)
 
     helpers = {label: file.plans[label] for label in file.references.labels}
-    helpers |= {f"check:{label}": plan for label, plan in checks.plans.items()}
+    helpers |= {CHECK + label: plan for label, plan in checks.plans.items()}
     for label, plan in helpers.items():
         if failure := _failure(plan, compiled):
             raise KernelrankError(f"nothing can be checked without {label}: {failure}")

@@ -18,20 +18,29 @@ _C_TYPES = {
     "pointer": "void *", "i32": "int32_t", "u32": "uint32_t", "i64": "int64_t", "u64": "uint64_t",
     "f32": "float", "f64": "double",
 }  # fmt: skip
-_FLAGS = ("-O3", "-std=gnu11", "-fPIC", "-ffp-contract=fast", "-fvisibility=hidden")
+_FLAGS = ("-O3", "-std=gnu11", "-D_GNU_SOURCE", "-fPIC", "-ffp-contract=fast", "-fvisibility=hidden")
 _STRICT = ("-Werror=implicit-function-declaration", "-Werror=int-conversion")
 
 # The entry takes its arguments as the GPU drivers do, and reads the clock itself, so that the time it returns
-# holds none of Python's.
+# holds none of Python's. If the system gave the core to another process meanwhile, that stays out too.
 _WRAPPER = """
 #include <stdint.h>
+#include <sys/resource.h>
 #include <time.h>
+static int64_t kernelrank_now(clockid_t clock) {{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}}
 __attribute__((visibility("default"))) int64_t {entry}(void **args) {{
-    struct timespec start, end;
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    struct rusage before, after;
+    getrusage(RUSAGE_THREAD, &before);
+    int64_t busy = kernelrank_now(CLOCK_THREAD_CPUTIME_ID), wall = kernelrank_now(CLOCK_MONOTONIC);
     {function}({arguments});
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    return (end.tv_sec - start.tv_sec) * 1000000000LL + end.tv_nsec - start.tv_nsec;
+    wall = kernelrank_now(CLOCK_MONOTONIC) - wall, busy = kernelrank_now(CLOCK_THREAD_CPUTIME_ID) - busy;
+    getrusage(RUSAGE_THREAD, &after);
+    int preempted = after.ru_nivcsw > before.ru_nivcsw && after.ru_nvcsw == before.ru_nvcsw;
+    return preempted && busy < wall ? busy : wall;
 }}
 """
 

@@ -15,6 +15,7 @@ FORMAT = "kernelrank-built-catalog"
 VERSION = 1
 MANIFEST = "catalog.json"
 OBJECTS = "objects"
+CHECK = "check:"  # before the labels of the checking kernels
 ALIGNMENT = 16  # kernels are compiled for pointers that are multiples of this
 
 
@@ -52,6 +53,14 @@ class BuiltCatalog:
             name: (str(values[t.dtype]), tuple(values.count(e, f"an extent of {name}") for e in t.shape))
             for name, t in self.tensors.items()
         }
+
+    def check(self, name: str) -> Plan:
+        """The plan of one of the collector's own kernels."""
+        if CHECK + name not in self.helpers:
+            raise InputError(
+                f"there is no kernel {name} for {self.arch}, so this data type cannot be checked"
+            )
+        return self.helpers[CHECK + name]
 
     def workspace_bytes(self, label: str, values: Values) -> int:
         workspace = self.catalog[label].workspace

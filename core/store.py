@@ -4,9 +4,11 @@ Files appear by rename and parts never change, so many nodes can write to one sh
 Names that start with `_` are manifests, which parquet readers pass over.
 """
 
+import math
 import os
 import secrets
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,14 @@ import pyarrow.parquet as pq
 
 from kernelrank.core import revision as revision_format
 from kernelrank.core import rows as row_format
+from kernelrank.core import withdrawal
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import atomic_path, check_format, digest, read_json, write_json
 from kernelrank.core.revision import Revision
+from kernelrank.core.withdrawal import Withdrawal
 
 _NAME_FORMAT = "kernelrank-revision-name"
+_PROBE_FORMAT = "kernelrank-probe"
 
 
 class Store:
@@ -97,10 +102,33 @@ class Store:
         return {path.stem.removeprefix("part-"): path for path in paths}
 
     def read(self, revision_id: str, columns: Sequence[str] | None = None) -> pa.Table:
-        """The revision's rows, in no set order, with the columns of `rows.SCHEMA` or some of them."""
-        names = list(columns or row_format.SCHEMA.names)
+        """The revision's rows that are not withdrawn, in no set order, with columns of `rows.SCHEMA`."""
+        wanted, withdrawals = list(columns or row_format.SCHEMA.names), self.withdrawals()
+        names = list(dict.fromkeys([*wanted, *(withdrawal.COLUMNS if withdrawals else ())]))
         tables = [_read_part(path, names) for path in self._parts(revision_id).values()]
-        return pa.concat_tables(tables or [row_format.SCHEMA.empty_table().select(names)]).combine_chunks()
+        table = pa.concat_tables(tables or [row_format.SCHEMA.empty_table().select(names)]).combine_chunks()
+        if withdrawals:
+            table = table.filter(pc.invert(withdrawal.withdrawn(table, withdrawals)))
+        return table.select(wanted)
+
+    def withdraw(self, what: Withdrawal) -> None:
+        record = {"format": withdrawal.FORMAT, "version": withdrawal.VERSION, "rows": asdict(what)}
+        write_json(self.root / "datasets" / f"_withdrawn-{digest(record)}.json", record)
+
+    def withdrawals(self) -> list[Withdrawal]:
+        paths = sorted(self.root.glob("datasets/_withdrawn-*.json"))
+        return [
+            Withdrawal(**read_json(path, withdrawal.FORMAT, withdrawal.VERSION)["rows"]) for path in paths
+        ]
+
+    def record_probe(self, revision_id: str, probe_us: float) -> None:
+        """Keep a time of the probe kernel, for later runs to tell a slow card by."""
+        record = {"format": _PROBE_FORMAT, "version": 1, "probe_us": probe_us}
+        write_json(self.folder(revision_id) / f"_probe-{digest(record)}.json", record)
+
+    def best_probe_us(self, revision_id: str) -> float:
+        paths = self.folder(revision_id).glob("_probe-*.json")
+        return min((float(read_json(path, _PROBE_FORMAT, 1)["probe_us"]) for path in paths), default=math.inf)
 
 
 def _read_part(path: Path, columns: list[str]) -> pa.Table:

@@ -1,0 +1,74 @@
+"""What a revision already holds for each problem, so that nothing is timed twice."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.measurement import Status
+from kernelrank.core.problem import Problem
+from kernelrank.core.store import Store
+
+# What is known of a pair. Of several rows, the highest counts.
+ABSENT, SKIPPED, FAILED, MEASURED = range(4)
+
+
+class Known(NamedTuple):
+    """`states` has one for each instance of the catalog. `candidates` is 0 if no row states it."""
+
+    states: NDArray[np.int8]
+    best_us: float | None
+    candidates: int
+    rows: NDArray[np.intp]
+
+    @property
+    def complete(self) -> bool:
+        return 0 < self.candidates <= int(np.count_nonzero(self.states > SKIPPED))
+
+
+def _codes(column: pa.ChunkedArray) -> tuple[NDArray[Any], list[str]]:
+    array = column.combine_chunks()
+    return array.indices.to_numpy(), array.dictionary.to_pylist()
+
+
+class Coverage:
+    """`problems`, `rows` and `failed` count the whole revision."""
+
+    def __init__(self, store: Store, revision_id: str, catalog: Catalog) -> None:
+        table = store.read(revision_id, ["problem", "instance", "status", "time_us", "candidates", "reason"])
+        problems, keys = _codes(table["problem"])
+        instances, labels = _codes(table["instance"])
+        self._status, self._statuses = _codes(table["status"])
+        self._reason, self._reasons = _codes(table["reason"])
+        named = {Status.OK.value: MEASURED, Status.SKIPPED.value: SKIPPED}
+        self._state = np.array([named.get(s, FAILED) for s in self._statuses], dtype=np.int8)[self._status]
+        self._instance = np.array([catalog.index[label] for label in labels], dtype=np.intp)[instances]
+        self._time_us, self._candidates = table["time_us"].to_numpy(), table["candidates"].to_numpy()
+        order = np.argsort(problems, kind="stable")
+        groups = np.split(order, np.cumsum(np.bincount(problems, minlength=len(keys)))[:-1])
+        self._rows = {key: rows for key, rows in zip(keys, groups, strict=False) if len(rows)}
+        self._size = len(catalog.instances)
+        self.problems, self.rows = len(self._rows), len(table)
+        self.failed = int(np.count_nonzero(self._state == FAILED))
+
+    def __getitem__(self, problem: Problem) -> Known:
+        rows = self._rows.get(problem.key, np.empty(0, dtype=np.intp))
+        states = np.zeros(self._size, dtype=np.int8)
+        np.maximum.at(states, self._instance[rows], self._state[rows])
+        times = self._time_us[rows][self._state[rows] == MEASURED]
+        best_us = float(times.min()) if len(times) else None
+        return Known(states, best_us, int(self._candidates[rows].max(initial=0)), rows)
+
+    def reasons(self, known: Known, wanted: NDArray[np.bool_]) -> Counter[tuple[str, str]]:
+        """How many of the `wanted` instances have no time, by status and reason."""
+        rows = known.rows[self._state[known.rows] < MEASURED]
+        rows = rows[wanted[self._instance[rows]] & (self._state[rows] == known.states[self._instance[rows]])]
+        one_each = {self._instance[row]: row for row in rows}.values()
+        # What follows a colon in a reason is detail, such as a count of elements.
+        return Counter(
+            (self._statuses[self._status[row]], self._reasons[self._reason[row]].partition(": ")[0])
+            for row in one_each
+        )
