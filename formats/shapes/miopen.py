@@ -68,9 +68,9 @@ def _fields(flags: Flags, known: Mapping[str, str], defaults: Defaults) -> dict[
     for flag, value in flags:
         if flag not in known:
             raise InputError(f"unknown flag {brief(flag)}")
-        if value is None:
-            raise InputError(f"{flag} has no value: is the line cut short?")
         if known[flag] != "run":
+            if value is None:
+                raise InputError(f"{flag} has no value: is the line cut short?")
             parsed = int(value) if value.isdecimal() and len(value) < 20 else value
             if fields.get(known[flag], parsed) != parsed:
                 defaults.notes[f"{flag} is given twice on a line, so the last value was taken"] += 1
