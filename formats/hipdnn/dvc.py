@@ -9,6 +9,8 @@ import yaml
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import read_bytes
 
+HEURISTICS = "heuristics"
+
 
 @dataclass(frozen=True)
 class Tracked:
@@ -37,10 +39,11 @@ def tracked(folder: Path) -> list[Tracked]:
     return found
 
 
-def require_pulled(folder: Path) -> None:
+def require_pulled(folder: Path, models: bool = True) -> None:
     """With files missing, kernels would go unseen, and `dvc add` would drop them for everyone."""
     for item in tracked(folder):
-        if item.present < max(item.files, 1):
+        needed = models or HEURISTICS not in item.path.parts
+        if needed and item.present < max(item.files, 1):
             state = f"has {item.present} of its {item.files} files" if item.present else "was not pulled"
             raise InputError(
                 f"{item.path} is kept in DVC and {state}: run `dvc pull {quote(str(item.pointer))}`"

@@ -98,7 +98,7 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Scalar]:
 def load_engine(tree: Tree, name: str | None = None) -> Engine:
     """The engine with this name or id, or the tree's only one."""
     ued = _choose(tree, name)
-    require_pulled(ued.path.parent)
+    require_pulled(ued.path.parent, models=False)
     kmd = tree.find("kmd", ued.data["metadata"], ued)
     types, defaults = _fields(kmd)
     knobs = tuple(text_list(ued, "knobs"))

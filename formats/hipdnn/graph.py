@@ -69,13 +69,14 @@ def problem_to_graph(problem: Problem) -> dict[str, Any]:
     operation, fields = OPERATIONS[problem.op], problem.fields
     data_type = DATA_TYPES[DTYPE_CODES[fields["dtype"]] - 1]
     compute = {"fp64": "double", "int8": "int32", "int32": "int32"}.get(fields["dtype"], "float")
-    uids = {role: uid for uid, role in enumerate(operation.roles, 1)}
+    shapes = dict(zip(operation.roles, _tensors(problem), strict=True))
+    first, second, output = (f"{role}_tensor_uid" for role in operation.order)
     node: dict[str, Any] = {
         "name": problem.op,
         "type": operation.node_type,
         "compute_data_type": compute,
-        "inputs": {f"{role}_tensor_uid": uid for role, uid in uids.items() if role != operation.output},
-        "outputs": {f"{operation.output}_tensor_uid": uids[operation.output]},
+        "inputs": {first: 1, second: 2},
+        "outputs": {output: 3},
     }
     if problem.op in CONV_OPS:
         parameters = {theirs: list(fields[ours]) for ours, theirs in CONV_PARAMETERS.items()}
@@ -87,15 +88,9 @@ def problem_to_graph(problem: Problem) -> dict[str, Any]:
         "io_data_type": data_type,
         "intermediate_data_type": compute,
         "tensors": [
-            {
-                "uid": uid,
-                "name": role,
-                "data_type": data_type,
-                "virtual": False,
-                "dims": dims,
-                "strides": steps,
-            }
-            for (role, uid), (dims, steps) in zip(uids.items(), _tensors(problem), strict=True)
+            {"uid": uid, "name": role, "data_type": data_type, "virtual": False}
+            | dict(zip(("dims", "strides"), shapes[role], strict=True))
+            for uid, role in enumerate(operation.order, 1)
         ],
         "nodes": [node],
     }

@@ -32,16 +32,19 @@ CONV_PARAMETERS = {
 
 
 class Operation(NamedTuple):
-    """For a convolution, `roles` names the forward input, the filter and the forward output."""
+    """For a convolution, `roles` names the forward input, the filter and the forward output.
+
+    `order` lists the inputs and then the output, as uhd_gen's graphs do: its models read tensors by position.
+    """
 
     node_type: str
     roles: tuple[str, str, str]
-    output: str
+    order: tuple[str, str, str]
 
 
 OPERATIONS = {
-    "conv_fwd": Operation("ConvolutionFwdAttributes", ("x", "w", "y"), "y"),
-    "conv_dgrad": Operation("ConvolutionBwdAttributes", ("dx", "w", "dy"), "dx"),
-    "conv_wgrad": Operation("ConvolutionWrwAttributes", ("x", "dw", "dy"), "dw"),
-    "gemm": Operation("MatmulAttributes", ("a", "b", "c"), "c"),
+    "conv_fwd": Operation("ConvolutionFwdAttributes", ("x", "w", "y"), ("x", "w", "y")),
+    "conv_dgrad": Operation("ConvolutionBwdAttributes", ("dx", "w", "dy"), ("dy", "w", "dx")),
+    "conv_wgrad": Operation("ConvolutionWrwAttributes", ("x", "dw", "dy"), ("x", "dy", "dw")),
+    "gemm": Operation("MatmulAttributes", ("a", "b", "c"), ("a", "b", "c")),
 }

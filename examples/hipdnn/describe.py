@@ -1,0 +1,67 @@
+"""Write hipDNN descriptors for the instances that a model ranks, to try `kernelrank ship` without hipDNN.
+
+    python examples/hipdnn/describe.py MODEL DIR
+
+The engine's matcher and launcher are only names, so hipDNN could load this tree but could not run it.
+"""
+
+import json
+import sys
+import uuid
+from pathlib import Path
+
+from kernelrank.models import load
+
+TYPES = {bool: "bool", int: "int", float: "float", str: "string"}
+
+
+def describe(catalog, folder):
+    def id_of(part):
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"kernelrank.example.{catalog.op}.{part}"))
+
+    def header(part, name):
+        return {"version": "1.0", "id": id_of(part), "name": name}
+
+    values = {
+        name: [i.knobs[name] for i in catalog.instances if name in i.knobs] for name in catalog.knob_names
+    }
+    kinds = {name: float if float in map(type, seen) else type(seen[0]) for name, seen in values.items()}
+    kernels = [
+        header(instance.label, instance.label)
+        | {"kernel_source": {"kind": "kernelrank", "instance": instance.label}}
+        | {"metadata": dict(instance.knobs), "priority": instance.priority}
+        for instance in catalog.instances
+    ]
+    symbol = f"example.{catalog.op}"
+    documents = {
+        "ued": header("ued", f"example:{catalog.op}")
+        | {"graph_match": {"native": f"{symbol}.graph_match"}, "metadata": id_of("kmd")}
+        | {"sort_kernel_catalog": {"default": [id_of("uhd")]}, "knobs": list(kinds)},
+        "kmd": header("kmd", "fields")
+        | {
+            "fields": [
+                {"name": name, "type": TYPES[kind], "default_value": kind()} for name, kind in kinds.items()
+            ]
+        },
+        "umd": header("umd", "matcher") | {"scope": "kernel", "match_symbol": f"{symbol}.kernel_match"},
+        "udd": header("udd", "launcher") | {"dispatch_symbol": f"{symbol}.dispatch"},
+        "uhd": header("uhd", "fallback") | {"adapter": "static_order", "static_order": {}},
+        "kdp": header("kdp", "kernels")
+        | {
+            "engine": id_of("ued"),
+            "dispatch": id_of("udd"),
+            "matchers": [id_of("umd")],
+            "kernelDescriptors": [],
+        },
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(f"    {json.dumps(kernel)}" for kernel in kernels)
+    for kind, document in documents.items():
+        text = json.dumps(document, indent=2).replace('Descriptors": []', f'Descriptors": [\n{lines}\n  ]')
+        (folder / f"{catalog.op}.{kind}.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    describe(load(sys.argv[1]).catalog, Path(sys.argv[2]))

@@ -1,0 +1,132 @@
+"""A tree ranker's order, from its UHD and `model.bin` alone, as hipDNN computes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelrank.core.device import DeviceInfo
+from kernelrank.core.expressions import DEVICE, Expr, literal
+from kernelrank.core.problem import Problem, Scalar
+from kernelrank.core.program import Floats, Indices, Program
+from kernelrank.core.trees import Ensemble
+from kernelrank.formats.hipdnn.gbdt import Gbdt
+from kernelrank.formats.hipdnn.graph import problem_variables
+from kernelrank.formats.hipdnn.outcomes import DEVICE_FIELDS
+from kernelrank.formats.hipdnn.uhd import Uhd
+
+Mask = NDArray[np.bool_]
+
+_INVERSES = {
+    "identity": lambda raw: raw,
+    "log": np.exp,
+    "log1p": np.expm1,
+    "sqrt": lambda raw: np.where(raw < 0, np.nan, raw * raw),
+    "exp": np.log,
+}
+
+
+class Scores(NamedTuple):
+    """For each row. A higher `tier` ranks first, and within one the better `raw`; the rest is declared order.
+
+    `result` is the score that hipDNN reports, or NaN where it reports none.
+    `fell_back` marks the rows of problems with a null feature, which hipDNN gives declared order.
+    """
+
+    tier: Indices
+    raw: Floats
+    result: Floats
+    fell_back: Mask
+
+
+def runtime_values(problem: Problem, device: DeviceInfo) -> dict[str, Scalar]:
+    """hipDNN binds every device name, to 0 where it does not know the value."""
+    unknown = dict.fromkeys((DEVICE + name for name in (*DEVICE_FIELDS, "peak_memory_bandwidth")), 0)
+    alias = {DEVICE + "multi_processor_count": device.cu_count}
+    return {**problem_variables(problem), **unknown, **device.variables, **alias}
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    uhd: Uhd
+    model: Gbdt
+
+    @cached_property
+    def features(self) -> list[Expr]:
+        """The signature with its vocabularies written out. Text without a code stays text, which is null."""
+        features = []
+        for entry in self.uhd.signature:
+            codes = self.uhd.encoding.get(entry, {}) if isinstance(entry, str) else {}
+            branches = [
+                part for text, code in codes.items() for part in ({"==": [entry, literal(text)]}, code)
+            ]
+            features.append({"if": [*branches, entry]} if codes else entry)
+        return features
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self.features)
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.uhd.objective == "max" else -1
+
+    def rows(
+        self,
+        problems: Sequence[Problem],
+        knobs: Sequence[Mapping[str, Scalar]],
+        problem_index: Indices,
+        instance_index: Indices,
+        device: DeviceInfo,
+    ) -> Floats:
+        values = [runtime_values(problem, device) for problem in problems]
+        return self._program.run(values, knobs, problem_index, instance_index)
+
+    def scores(self, rows: Floats, problem: Indices, tie_rank: Indices) -> Scores:
+        """`rows` must hold all the candidates of each `problem`, since they are scored against each other."""
+        fell_back = np.isin(problem, problem[np.isnan(rows).any(axis=1)])
+        raw, tier = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.intp)
+        alive = np.flatnonzero(~fell_back)
+        for stage, (trees, keep) in enumerate(self.model.early_exit, 1):
+            raw[alive], tier[alive] = _first(self.model.trees, trees).predict(rows[alive]), stage
+            alive = _best(alive, problem, keep, -self.sign * raw, tie_rank)
+        raw[alive] = self.model.trees.predict(rows[alive])
+        if self.model.groups:
+            alive = self._second_layer(rows, problem, raw, alive)
+        result = np.full(len(rows), np.nan)
+        result[alive] = self._result(raw[alive])
+        tier[alive] = np.where(np.isnan(result[alive]), 0, len(self.model.early_exit) + 1)
+        return Scores(tier, np.where(tier > 0, raw, 0), result, fell_back)
+
+    def _result(self, raw: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            result = _INVERSES[self.uhd.transform](raw)  # type: ignore[operator]
+        physical = self.uhd.metric or self.uhd.transform in ("log", "log1p", "sqrt")
+        return np.where(np.isfinite(result) & ((result > 0) | (not physical)), result, np.nan)
+
+    def _second_layer(self, rows: Floats, problem: Indices, raw: Floats, alive: Indices) -> Indices:
+        """Rescore, in `raw`, the group that wins each problem's first layer, and return its rows."""
+        value = rows[:, self.model.group_feature]
+        leaders = _best(alive[~np.isnan(self._result(raw[alive]))], problem, 1, -self.sign * raw, value)
+        chosen = np.full(problem.max(initial=0) + 1, np.nan)
+        chosen[problem[leaders]] = value[leaders]
+        inside = np.flatnonzero(value == chosen[problem])
+        for group, trees in self.model.groups.items():
+            if len(trees.roots):  # otherwise the first layer's scores stand
+                members = inside[value[inside] == group]
+                raw[members] = trees.predict(rows[members])
+        return inside
+
+
+def _first(trees: Ensemble, count: int) -> Ensemble:
+    return replace(trees, roots=trees.roots[:count], base=0.0)
+
+
+def _best(alive: Indices, problem: Indices, keep: int, cost: Floats, tie: Floats | Indices) -> Indices:
+    """The `keep` rows of least cost of each problem, among `alive`."""
+    order = alive[np.lexsort((tie[alive], cost[alive], problem[alive]))]
+    place = np.arange(len(order)) - np.searchsorted(problem[order], problem[order])
+    return order[place < keep]
