@@ -186,7 +186,8 @@ class Model:
             (None, []) if candidates is None else ranking.find_candidates(candidates, self._index)
         )
 
-        barred, pins = self._unrepeatable if deterministic else {}, ()
+        barred = self._unrepeatable if deterministic else {}
+        pins: Sequence[int] = ()
         if policy is not None:
             banned, pins = policy.effects(catalog, parsed, card)
             barred = barred | {i: f"it is banned ({why})" for i, why in banned.items()}

@@ -1,10 +1,13 @@
-"""The endpoint's client. It needs only the standard library and `core.errors`."""
+"""The endpoint's client, on the standard library alone."""
 
 import http.client
+import io
 import json
 import os
-import threading
-from collections.abc import Mapping, Sequence
+import socket
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,50 +15,157 @@ from kernelrank.core.errors import InputError, KernelrankError, brief
 
 TOKEN_VARIABLE = "KERNELRANK_TOKEN"
 
+_IDLE_CONNECTIONS = 8
+
 
 class EndpointError(KernelrankError):
-    """The endpoint is down, slow, or did not answer as kernelrank does."""
+    """The endpoint is down or slow, refused the token, or did not answer as kernelrank does."""
+
+
+class _UntilDeadline(io.RawIOBase):
+    """A socket's timeout starts again with every byte, so it would not bound a reply that trickles in."""
+
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        self._socket, self._deadline = connection, deadline
+        self._reader = connection.makefile("rb", buffering=0)  # keeps the socket open until the reply is read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        left_s = self._deadline - time.monotonic()
+        if left_s <= 0:
+            raise TimeoutError
+        self._socket.settimeout(left_s)
+        return self._reader.readinto(buffer)
+
+    def makefile(self, mode: str) -> "io.BufferedReader[_UntilDeadline]":
+        return io.BufferedReader(self)
+
+    def close(self) -> None:
+        self._reader.close()
+        super().close()
+
+
+def check_token(token: str) -> str:
+    token = token.strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise InputError(
+            "a token must be one line of ASCII text: make one with `openssl rand -hex 16`", "token"
+        )
+    return token
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays, and mappings that are not dicts, as JSON has them."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    for method in ("tolist", "to_json"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return list(value)
+    raise InputError(f"{brief(value)} cannot be sent as JSON: use numbers, text and lists")
 
 
 class Client:
-    """Keeps one connection for each thread. `token` defaults to `$KERNELRANK_TOKEN`."""
+    """Safe across threads and forks. `timeout_s` bounds a whole call. `token` defaults to `$KERNELRANK_TOKEN`.
+
+    A request that the endpoint refuses raises InputError; any other failure, EndpointError.
+    """
 
     def __init__(self, url: str, *, token: str | None = None, timeout_s: float = 2.0) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InputError(f"{brief(url)} is not an endpoint: write it as http://HOST:PORT", "endpoint")
-        self.url, self._parts, self._timeout_s = url, parts, timeout_s
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+                raise ValueError
+            self._address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+        except (ValueError, AttributeError):
+            raise InputError(f"{brief(url)} is not an endpoint: write http://HOST:PORT", "endpoint") from None
+        if not timeout_s > 0:
+            raise InputError(f"timeout_s must be above 0, not {brief(timeout_s)}", "timeout_s")
+        self.url, self._timeout_s = url, timeout_s
+        self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._path = parts.path.rstrip("/").removesuffix("/v1/sort") + "/v1/sort"
         self._headers = {"Content-Type": "application/json"}
         if token := token or os.environ.get(TOKEN_VARIABLE):
-            self._headers["Authorization"] = f"Bearer {token}"
-        self._local = threading.local()
+            self._headers["Authorization"] = f"Bearer {check_token(token)}"
+        self._idle: list[http.client.HTTPConnection] = []
+        self._pid = os.getpid()
 
-    def __call__(self, problem: Mapping[str, Any], candidates: Sequence[str] | None = None) -> list[str]:
-        """The labels that serve `problem`, best first."""
-        return [entry["instance"] for entry in self.sort(problem, candidates)["ranked"]]
+    def __call__(self, problem: Mapping[str, Any], candidates: Iterable[str] | None = None) -> list[str]:
+        """The labels that serve `problem`, best first. Candidates that the model does not know come last."""
+        labels = candidates if candidates is None or isinstance(candidates, str) else list(candidates)
+        reply, asked = self.sort(problem, labels), set(labels or ())
+        ranked = [e["kernel_id"] if e.get("kernel_id") in asked else e["instance"] for e in reply["ranked"]]
+        return [*ranked, *reply.get("unknown", ())]
 
     def sort(
         self,
         problem: Mapping[str, Any],
-        candidates: Sequence[str] | None = None,
+        candidates: Iterable[str] | None = None,
         limit: int | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """The endpoint's whole reply. `options` are further keys of the request."""
+        """The endpoint's whole reply. `options` are further keys of the request, such as `device`."""
         request = {"problem": problem, "candidates": candidates, "limit": limit, **options}
-        return self._exchange("POST", "/v1/sort", json.dumps(request).encode())
+        status, data = self._post(json.dumps(request, default=_plain).encode())
+        if status == 401:
+            raise EndpointError(f"{self.url} refused the token: pass its own, or set {TOKEN_VARIABLE}")
+        refusal = None
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            reply: dict[str, Any] = json.loads(data)
+            if status == 200 and all(type(entry["instance"]) is str for entry in reply["ranked"]):
+                return reply
+            refusal = InputError(str(reply["error"]), reply["field"])
+        if refusal and status in (400, 413, 422):
+            raise refusal
+        raise EndpointError(f"{self.url} answered {status} {brief(data)}: is it `kernelrank serve`?")
 
-    def _exchange(self, method: str, path: str, body: bytes | None) -> dict[str, Any]:
-        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(self._parts.netloc, timeout=self._timeout_s)
+    def _post(self, body: bytes) -> tuple[int, bytes]:
+        deadline = time.monotonic() + self._timeout_s
+        if self._pid != os.getpid():  # a forked child must not read its parent's replies
+            self._idle, self._pid = [], os.getpid()
         try:
-            connection.request(method, self._parts.path.rstrip("/") + path, body, self._headers)
+            # The server may have closed an idle connection. A sort changes nothing, so asking again is safe.
+            with suppress(IndexError, ConnectionError):
+                return self._exchange(self._idle.pop(), body, deadline)
+            left_s = max(deadline - time.monotonic(), 0.001)
+            return self._exchange(self._kind(*self._address, timeout=left_s), body, deadline)
+        except TimeoutError as error:
+            raise EndpointError(f"{self.url} did not answer within {self._timeout_s:g} s") from error
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "strerror", None) or brief(error)
+            raise EndpointError(f"no answer from {self.url} ({cause}): is `kernelrank serve` up?") from error
+
+    def _exchange(
+        self, connection: http.client.HTTPConnection, body: bytes, deadline: float
+    ) -> tuple[int, bytes]:
+        def open_response(sock: socket.socket, method: str) -> http.client.HTTPResponse:
+            return http.client.HTTPResponse(_UntilDeadline(sock, deadline), method=method)  # type: ignore[arg-type]
+
+        connection.response_class = open_response  # type: ignore[assignment]
+        try:
+            connection.request("POST", self._path, body, self._headers)
             response = connection.getresponse()
-            reply: dict[str, Any] = json.loads(response.read())
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            raise EndpointError(f"no answer from {self.url} ({error}): is `kernelrank serve` up?") from error
-        finally:
+            data = response.read()
+        except BaseException:
             connection.close()
-        if response.status != 200:
-            raise InputError(str(reply.get("error")), reply.get("field"))
-        return reply
+            raise
+        if connection.sock is not None and len(self._idle) < _IDLE_CONNECTIONS:
+            connection.sock.settimeout(self._timeout_s)
+            self._idle.append(connection)
+        else:
+            connection.close()
+        return response.status, data
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,24 +1,56 @@
-"""Serve a model over HTTP: POST /v1/sort returns the catalog, best first."""
+"""Serve models over HTTP: POST /v1/sort returns the catalog, best first.
+
+The files are followed: a model that is replaced, as `promote` does, is served within a second.
+"""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 
-from kernelrank.cli.options import add_json, emit
+from kernelrank.cli.commands.sort import add_model_options
+from kernelrank.cli.options import add_json, emit, positive
 
-EXAMPLE = "kernelrank serve model.krm --port 8321"
+EXAMPLE = """kernelrank serve model.krm
+kernelrank serve kernelrank-store/promoted --workers 4 --host 0.0.0.0 --token-file token.txt"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "models", metavar="MODEL", nargs="+", type=Path, help="a model file, a folder of them, or descriptors"
+    )
     parser.add_argument("--port", type=int, default=8321, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)"
+    )
+    parser.add_argument("--token-file", metavar="FILE", type=Path, help="default: $KERNELRANK_TOKEN")
+    parser.add_argument("--workers", metavar="N", type=positive, default=1, help="processes (default: 1)")
+    parser.add_argument(
+        "--log-shapes", metavar="FILE", type=Path, help="count the shapes served, for `collect`"
+    )
+    add_model_options(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from kernelrank.serving.server import serve
+    from kernelrank.formats.text import read_text
+    from kernelrank.serving.client import TOKEN_VARIABLE, check_token
+    from kernelrank.serving.registry import Registry
+    from kernelrank.serving.server import listen, serve
+    from kernelrank.serving.shape_log import ShapeLog
+
+    token = read_text(args.token_file) if args.token_file else os.environ.get(TOKEN_VARIABLE) or None
+    token = None if token is None else check_token(token)
+    registry = Registry(args.models, args.catalog, args.policy)
 
     def announce(url: str) -> None:
-        emit(args, {"url": url}, f"serving on {url}")
+        lines = [f"serving on {url} (routes: {url}/docs)"]
+        lines += [
+            f"  model {m.id}: {m.catalog.op} on {m.devices[0]}, {m.scorer} scorer" for m in registry.models
+        ]
+        emit(args, {"url": url, "models": [model.id for model in registry.models]}, "\n".join(lines))
         sys.stdout.flush()
 
-    serve(args.model, args.port, announce)
+    with listen(args.host, args.port, token) as listener:
+        shapes = ShapeLog(args.log_shapes) if args.log_shapes else None
+        serve(registry, listener, token=token, workers=args.workers, shapes=shapes, announce=announce)

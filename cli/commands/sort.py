@@ -1,22 +1,55 @@
-"""Print the endpoint's reply to each request in a file, as JSON Lines, without a server."""
+"""Print the endpoint's reply to each request in a file, as JSON Lines, without a server.
+
+A bad request gets the endpoint's refusal on its line, the rest are still answered, and the exit code is 2.
+"""
 
 import argparse
 import json
 from pathlib import Path
 
-EXAMPLE = "kernelrank sort model.krm requests.jsonl"
+from kernelrank.cli.options import positive
+
+EXAMPLE = """kernelrank sort model.krm requests.jsonl
+kernelrank shapes miopen.log | kernelrank sort model.krm - --limit 3"""
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--catalog", metavar="NAME|PATH", help="rank this catalog's instances, under its rules"
+    )
+    parser.add_argument("--policy", metavar="FILE", type=Path, help="bans and pins, in TOML")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.add_argument(
+        "model", metavar="MODEL", type=Path, help="a model file, a folder of them, or descriptors"
+    )
+    parser.add_argument(
+        "file", metavar="FILE", type=Path, help="requests or bare problems as JSON; - is stdin"
+    )
+    parser.add_argument("--limit", metavar="K", type=positive, help="for requests that state none")
+    add_model_options(parser)
+    parser.add_argument("--json", action="store_true", help="accepted, but the output is always JSON Lines")
 
 
 def run(args: argparse.Namespace) -> None:
-    from kernelrank.core.files import read_bytes
-    from kernelrank.models import load
-    from kernelrank.serving.protocol import answer
+    from kernelrank.core.errors import InputError
+    from kernelrank.serving.protocol import answer, refusal
+    from kernelrank.serving.registry import Registry
+    from kernelrank.serving.request_file import read_requests
 
-    model = load(args.model)
-    for line in read_bytes(args.file).splitlines():
-        print(json.dumps(answer(model, json.loads(line))))
+    registry = Registry([args.model], args.catalog, args.policy)
+    refused = []
+    for place, request in read_requests(args.file):
+        try:
+            if isinstance(request, InputError):
+                raise request
+            if isinstance(request, dict) and request.get("limit") is None:
+                request["limit"] = args.limit
+            reply = answer(registry.models, request, registry.policy).reply
+        except InputError as error:
+            refused.append(f"{args.file}, {place}: {error}")
+            reply = refusal(error)
+        print(json.dumps(reply))
+    if refused:
+        raise InputError(refused[0] + (f" ({len(refused) - 1} more were refused)" if refused[1:] else ""))

@@ -1,0 +1,187 @@
+"""The endpoint as an ASGI application.
+
+The sort routes are answered before FastAPI sees them: its routing and validation cost as much as a sort.
+"""
+
+import asyncio
+import hmac
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.serving import protocol
+from kernelrank.serving.metrics import Metrics
+from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH
+from kernelrank.serving.registry import Registry, Served
+from kernelrank.serving.schema import sort_routes
+from kernelrank.serving.shape_log import ShapeLog
+
+_SORT, _BATCH = "/v1/sort", "/v1/sort/batch"
+_OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # probes and browsers send no token
+_JSON = (b"content-type", b"application/json")
+_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 405: [(b"allow", b"POST")]}
+_MAX_BATCH_ENTRIES = 500_000  # ranked instances in one reply, which bounds its memory
+
+
+class _Refused(InputError):
+    def __init__(self, status: int, message: str, field: str | None) -> None:
+        super().__init__(message, field)
+        self.status = status
+
+
+class Endpoint:
+    def __init__(self, registry: Registry, token: str | None = None, shapes: ShapeLog | None = None) -> None:
+        self._registry, self._shapes = registry, shapes
+        self._token = token.encode() if token else None
+        self._metrics = Metrics(registry)
+        self._other_routes = _other_routes(registry, self._metrics)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path")
+        sorts = scope["type"] == "http" and path in (_SORT, _BATCH)
+        if not sorts and (scope["type"] != "http" or path in _OPEN_PATHS or self._admits(scope)):
+            await self._other_routes(scope, receive, send)
+            return
+        started = time.perf_counter()
+        try:
+            if not self._admits(scope):
+                raise _Refused(401, "send the server's token as `Authorization: Bearer TOKEN`", "token")
+            if scope["method"] != "POST":
+                raise _Refused(405, f"{path} takes POST, with a JSON body", None)
+            body = await _read_body(scope, receive)
+            if body is None:
+                return
+            started = time.perf_counter()
+            request = _parse(body)
+            status, reply = 200, self._sort(request) if path == _SORT else await self._sort_batch(request)
+        except InputError as error:
+            status, reply = getattr(error, "status", 422), protocol.refusal(error)
+        data = orjson.dumps(reply)
+        self._metrics.request(str(path) if sorts else "other", status, time.perf_counter() - started)
+        headers = [_JSON, (b"content-length", b"%d" % len(data)), *_EXTRA_HEADERS.get(status, ())]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": data})
+
+    def _admits(self, scope: Scope) -> bool:
+        if self._token is None:
+            return True
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
+
+    def _sort(self, request: object) -> dict[str, Any]:
+        reply, problem = protocol.answer(self._registry.models, request, self._registry.policy)
+        self._metrics.sorted(reply)
+        if self._shapes is not None:
+            self._shapes.add(problem)
+        return reply
+
+    async def _sort_batch(self, batch: object) -> dict[str, Any]:
+        if not (isinstance(batch, dict) and batch.keys() == {"requests"} and type(batch["requests"]) is list):
+            raise InputError(f'a batch must be {{"requests": [...]}}, not {brief(batch)}', "requests")
+        if len(batch["requests"]) > MAX_BATCH:
+            message = f"a batch may hold {MAX_BATCH:,} requests, not {len(batch['requests']):,}: split it"
+            raise _Refused(413, message, "requests")
+        replies, entries = [], 0
+        for request in batch["requests"]:
+            try:
+                replies.append(self._sort(request))
+            except InputError as error:
+                replies.append(protocol.refusal(error))
+            entries += len(replies[-1].get("ranked", ()))
+            if entries > _MAX_BATCH_ENTRIES:
+                message = (
+                    f"the replies would list over {_MAX_BATCH_ENTRIES:,} instances: set limit, or split it"
+                )
+                raise _Refused(413, message, "requests")
+            if len(replies) % 8 == 0:
+                await asyncio.sleep(0)  # single sorts need not wait for the whole batch
+        return {"replies": replies}
+
+
+async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+    """None if the client went away. A stated length over the limit is refused unread."""
+    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
+    chunks, received = [], 0
+    while max(size, received) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        chunks.append(message.get("body", b""))
+        received += len(chunks[-1])
+        if not message.get("more_body") and received <= MAX_BODY_BYTES:
+            return b"".join(chunks)
+    raise _Refused(413, f"a body may have {MAX_BODY_BYTES:,} bytes: split the batch", "body")
+
+
+def _parse(body: bytes) -> object:
+    try:
+        request = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise _Refused(400, f"the body is not JSON in UTF-8: {error}", "body") from error
+    if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+        protocol.check_depth(request)
+    return request
+
+
+def _describe(served: Served) -> dict[str, Any]:
+    model = served.model
+    return {
+        "model": model.id,
+        "file": served.path.name,
+        "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
+        "op": model.catalog.op,
+        "catalog": model.catalog.name,
+        "instances": len(model.catalog.instances),
+        "checked": model.catalog.checked,
+        "unmeasured": model.unmeasured,
+        "revisions": model.revisions,
+        "devices": [asdict(device) for device in model.devices],
+        "calibrated": model.calibrated,
+        "trees": len(model.trees.roots),
+        "features": len(model.features),
+        "scorer": model.scorer,
+        "ranges": model.ranges,
+        "evaluation": model.evaluation,
+    }
+
+
+def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
+    app = FastAPI(title="kernelrank", version="1", redoc_url=None)
+
+    @app.get("/healthz")
+    async def health(response: Response) -> dict[str, str | int]:
+        """200 while a model is served. `unloadable` counts files whose newest version would not load."""
+        response.status_code = 200 if registry.models else 503
+        status = "ok" if registry.models else "no model"
+        return {"status": status, "models": len(registry.models), "unloadable": len(registry.errors)}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, list[Any]]:
+        """The models being served, and why any file could not be loaded."""
+        return {"models": [*map(_describe, registry.served)], "errors": list(registry.errors.values())}
+
+    @app.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        """Prometheus metrics, summed over all workers."""
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: sort with POST {_SORT}, and see /docs for the other routes"
+        return JSONResponse({"error": message, "field": None}, error.status_code, error.headers)
+
+    document = get_openapi(title=app.title, version=app.version, routes=[*sort_routes().routes, *app.routes])
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"token": []}, {}]
+    app.openapi = lambda: document  # type: ignore[method-assign]
+    return app

@@ -1,0 +1,128 @@
+"""The models and the policy being served, kept in step with their files."""
+
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.models.file import SUFFIX, load
+from kernelrank.models.model import Model
+from kernelrank.models.policy import Policy, load_policy
+
+# A file that is removed and then copied in again must not leave a gap in service.
+_MISSING_GRACE_S = 5
+
+log = logging.getLogger(__name__)
+
+
+class Served(NamedTuple):
+    model: Model
+    path: Path
+    loaded_at: float
+
+
+def _stamp(path: Path) -> object:
+    """Changes whenever the file, or a file in the folder, does."""
+    try:
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+    except OSError:
+        return None
+
+
+def _model_paths(source: Path) -> list[Path]:
+    """A folder's model files, newest first. A folder that has none may be a tree of descriptors."""
+    if not source.is_dir():
+        return [source]
+    folder = source / "promoted" if (source / "promoted").is_dir() else source
+    files = [path for path in folder.glob(f"*{SUFFIX}") if path.is_file() and not path.name.startswith(".")]
+    if not files and any(source.rglob("*.ued.json")):
+        return [source]
+    return sorted(files, key=lambda path: (-path.stat().st_mtime_ns, path))
+
+
+class Registry:
+    """Readers take `models` and `policy` without a lock: `refresh` replaces each in one step.
+
+    `errors` says, for each file that could not be loaded, why. Its last good version is still served.
+    `catalog` names a catalog whose instances and rules replace those of the models for its operation.
+    """
+
+    def __init__(
+        self, sources: Sequence[Path], catalog: str | None = None, policy: Path | None = None
+    ) -> None:
+        self.served: tuple[Served, ...] = ()
+        self.models: tuple[Model, ...] = ()
+        self.policy: Policy | None = None
+        self.errors: dict[Path, str] = {}
+        self._sources, self._catalog, self._policy_path = sources, catalog, policy
+        self._stamps: dict[Path, object] = {}
+        self._missing_since: dict[Path, float] = {}
+        self.refresh(quiet=True)
+        named = [self.errors[path] for path in (*sources, policy) if path in self.errors]
+        if named or not self.models:
+            empty = f"{sources[0]} holds no model: name a {SUFFIX} file, or run `kernelrank promote` first"
+            raise InputError(next(iter(named or self.errors.values()), empty))
+        for message in self.errors.values():
+            log.warning("%s", message)
+        if catalog and not any(self._catalog_for(model) for model in self.models):
+            raise InputError(f"catalog {catalog} is for another operation than any model here: name theirs")
+
+    def _catalog_for(self, model: Model) -> Catalog | None:
+        if self._catalog is None:
+            return None
+        from kernelrank.catalogs.lookup import read_catalog
+
+        catalog = read_catalog(self._catalog, model.devices[0].arch)
+        return catalog if catalog.op == model.catalog.op else None
+
+    def _open(self, path: Path) -> Model:
+        model = load(path)
+        if catalog := self._catalog_for(model):
+            model = model.with_catalog(catalog)
+        log.debug("%s is scored on the %s path", path, model.scorer)  # prepared before its first request
+        return model
+
+    def refresh(self, quiet: bool = False) -> None:
+        """Load whatever changed on disk."""
+        served = {entry.path: entry for entry in self.served}
+        try:
+            paths = list(dict.fromkeys(path for source in self._sources for path in _model_paths(source)))
+        except OSError:  # a file went away while its folder was listed: look again next time
+            return
+        watched = [*paths, *filter(None, [self._policy_path])]
+        errors = {path: message for path, message in self.errors.items() if path in watched}
+        stamps = {path: _stamp(path) for path in watched}
+        for path in watched:
+            if path in self._stamps and stamps[path] == self._stamps[path]:
+                continue
+            try:
+                if path == self._policy_path:
+                    self.policy = load_policy(path)
+                else:
+                    served[path] = Served(self._open(path), path, time.time())
+            except Exception as error:  # whatever is wrong with a new file, the old one must go on serving
+                errors[path] = str(error) if isinstance(error, KernelrankError) else f"{path}: {error!r}"
+                if not quiet:
+                    log.warning("%s. What was loaded before is still served", errors[path])
+            else:
+                errors.pop(path, None)
+                if not quiet:
+                    log.info(
+                        "loaded %s%s", path, f" (model {served[path].model.id})" if path in served else ""
+                    )
+
+        now = time.monotonic()
+        self._missing_since = {
+            path: self._missing_since.get(path, now) for path in served if path not in paths
+        }
+        lingering = [path for path, since in self._missing_since.items() if now - since < _MISSING_GRACE_S]
+        self._stamps, self.errors = stamps, errors
+        self.served = tuple(served[path] for path in [*paths, *lingering] if path in served)
+        self.models = tuple(entry.model for entry in self.served)
+        if self.policy is not None:
+            for model in self.models:
+                self.policy.matches(model.catalog)

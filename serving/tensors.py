@@ -1,0 +1,209 @@
+"""From the caller's tensors and streams to addresses and handles, with the checks that a kernel cannot make."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelrank.core.built import ALIGNMENT, BuiltCatalog
+from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.problem import CONV_OPS, Problem
+from kernelrank.devices.base import Device
+from kernelrank.serving import dlpack
+
+_HOST, _ANY_GPU = -1, -2  # where a tensor lives, if not on the card with that ordinal
+_DLPACK_HOSTS, _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED = (1, 3, 11), 2, 10, 13
+
+# An array's data pointer follows its object header, as NumPy's ABI fixes. `.ctypes.data` takes ten times longer.
+_DATA_OFFSET = object.__basicsize__
+_read_pointer = ctypes.c_size_t.from_address
+
+
+class _Layout(NamedTuple):
+    """`strides` are in elements, and None for a packed array."""
+
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[float] | None
+    place: int
+    writable: bool = True
+
+
+class Slot:
+    """One tensor of one problem. It remembers the last layout that passed, so a repeat costs a comparison."""
+
+    def __init__(
+        self, name: str, dtype: str, shape: tuple[int, ...], output: bool, convolution: bool, device: Device
+    ) -> None:
+        self.name, self.output = name, output
+        self.size = math.prod(shape) * ELEMENT_BYTES.get(dtype, 1)
+        self._dtype, self._shape, self._convolution, self._device = dtype, shape, convolution, device
+        self._passed: object = None
+
+    def address(self, tensor: Any, stream: int) -> int:
+        if type(tensor) is int:
+            return tensor
+        if isinstance(tensor, np.ndarray):
+            seen: object = (
+                tensor.shape,
+                tensor.strides,
+                tensor.dtype,
+                not self.output or tensor.flags.writeable,
+            )
+            if seen != self._passed:
+                strides = [stride / (tensor.itemsize or 1) for stride in tensor.strides]
+                self._check(_Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable))
+                self._passed = seen
+            return _read_pointer(id(tensor) + _DATA_OFFSET).value
+        if hasattr(tensor, "data_ptr") and hasattr(tensor, "get_device"):  # PyTorch, without importing it
+            seen = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            if seen != self._passed:
+                self._check(_Layout(str(tensor.dtype), tensor.shape, tensor.stride(), tensor.get_device()))
+                self._passed = seen
+            return tensor.data_ptr()  # type: ignore[no-any-return]
+        try:
+            address, layout = self._describe(tensor, stream)
+        except (BufferError, RuntimeError, LookupError, TypeError) as error:
+            raise self._refusal(f"would not share its memory ({error}): pass a plain tensor") from error
+        if layout is not None and layout != self._passed:
+            self._check(layout)
+            self._passed = layout
+        return address
+
+    def _describe(self, tensor: Any, stream: int) -> tuple[int, _Layout | None]:
+        if hasattr(tensor, "__dlpack__"):
+            kind, ordinal = tensor.__dlpack_device__()
+            place = _HOST if kind in _DLPACK_HOSTS else _ANY_GPU if kind == _DLPACK_MANAGED else ordinal
+            if kind not in (*_DLPACK_HOSTS, _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED):
+                raise self._refusal(f"is on a DLPack device of type {kind}: move it to {self._device.card}")
+            # The producer makes this stream wait for its own work. DLPack calls CUDA's default stream 1.
+            waiting = None if place == _HOST else stream or int(kind != _DLPACK_ROCM)
+            t, writable, _capsule = dlpack.export(tensor, waiting)
+            strides = t.strides[: t.ndim] if t.strides else None
+            return t.data + t.byte_offset, _Layout(t.type_name, t.shape[: t.ndim], strides, place, writable)
+        for attribute, place in (("__cuda_array_interface__", _ANY_GPU), ("__array_interface__", _HOST)):
+            if (stated := getattr(tensor, attribute, None)) is not None:
+                dtype, (address, read_only) = np.dtype(stated["typestr"]), stated["data"]
+                strides = stated.get("strides") and [stride / dtype.itemsize for stride in stated["strides"]]
+                if stated.get("stream") not in (None, stream or 1):
+                    self._device.synchronize(0 if stated["stream"] == 1 else stated["stream"])
+                # The interface has no bfloat16, and libraries pass it as two opaque bytes.
+                name = "bf16" if dtype == np.dtype("V2") else str(dtype)
+                return address, _Layout(name, stated["shape"], strides, place, not read_only)
+        if isinstance(tensor, ctypes.c_void_p):
+            return tensor.value or 0, None
+        if hasattr(tensor, "__int__") and not isinstance(tensor, bool | float | np.floating):
+            return int(tensor), None  # a driver's pointer object
+        raise self._refusal(f"is {brief(tensor)}: pass a tensor, an array or a device pointer")
+
+    def _refusal(self, text: str) -> InputError:
+        return InputError(f"{self.name} {text}", self.name)
+
+    def _check(self, layout: _Layout) -> None:
+        card = self._device.card
+        if layout.place not in ((_HOST,) if card.kind == "cpu" else (card.ordinal, _ANY_GPU)):
+            where = {_HOST: "in host memory", _ANY_GPU: "on a GPU"}.get(
+                layout.place, f"on GPU {layout.place}"
+            )
+            raise self._refusal(
+                f"is {where} and the dispatcher is on {card.kind}:{card.ordinal}: "
+                "move it, or make a Dispatcher with that device"
+            )
+        if canonical_dtype(layout.dtype) != self._dtype:
+            raise self._refusal(f"has type {layout.dtype} and the problem needs {self._dtype}: convert it")
+        if self.output and not layout.writable:
+            raise self._refusal("is read-only, and the kernel writes it: pass a writable tensor")
+        shape = tuple(layout.shape)
+        if not any(self._is_packed(layout, order) for order in self._axis_orders(len(shape))):
+            strides = (
+                ""
+                if layout.strides is None
+                else f" and strides ({', '.join(f'{s:.15g}' for s in layout.strides)})"
+            )
+            advice = "channels-last" if self._convolution else "contiguous"
+            raise self._refusal(
+                f"has shape {shape}{strides}, and the kernels need {self._shape} packed in that order in "
+                f"memory (axes of 1 aside): check the extents, and make it {advice}"
+            )
+
+    def _axis_orders(self, rank: int) -> list[list[int]]:
+        """Memory order as given, or as frameworks show it: channels second, or a matrix transposed."""
+        axes = list(range(rank))
+        return [axes, axes[:1] + axes[2:] + axes[1:2] if self._convolution else axes[:-2] + axes[:-3:-1]]
+
+    def _is_packed(self, layout: _Layout, order: list[int]) -> bool:
+        strides = layout.strides or [math.prod(layout.shape[axis + 1 :]) for axis in range(len(order))]
+        axes = [(layout.shape[axis], strides[axis]) for axis in order if layout.shape[axis] != 1]
+        extents = [extent for extent in self._shape if extent != 1]
+        packed = [(extent, math.prod(extents[axis + 1 :])) for axis, extent in enumerate(extents)]
+        return axes == packed or (len(order) == 1 and axes == [(math.prod(extents), 1)])
+
+
+class Tensors:
+    """The tensors of one problem. One thread may use it at a time."""
+
+    def __init__(self, built: BuiltCatalog, problem: Problem, device: Device) -> None:
+        self.slots = [
+            Slot(name, dtype, shape, built.tensors[name].output, problem.op in CONV_OPS, device)
+            for name, (dtype, shape) in built.buffers(problem).items()
+        ]
+        self._apart = [(a, b) for a in self.slots for b in self.slots if a.output and a is not b]
+
+    def addresses(self, buffers: Mapping[str, Any], stream: int) -> dict[str, int]:
+        found = {}
+        for slot in self.slots:
+            if slot.name not in buffers or len(buffers) != len(self.slots):
+                names = ", ".join(slot.name for slot in self.slots)
+                raise InputError(
+                    f"the kernels take {names}, not {', '.join(buffers) or 'nothing'}: pass each by name"
+                )
+            found[slot.name] = address = slot.address(buffers[slot.name], stream)
+            if address % ALIGNMENT or not 0 < address < 2**64:
+                raise InputError(
+                    f"{slot.name} is at {address:#x}, and the kernels need an address that is a multiple of "
+                    f"{ALIGNMENT} and not null: copy it to a buffer of its own",
+                    slot.name,
+                )
+        for a, b in self._apart:
+            if -b.size < found[b.name] - found[a.name] < a.size:
+                raise InputError(
+                    f"{a.name} overlaps {b.name}, and is written: give it its own memory", a.name
+                )
+        return found
+
+
+def current_stream(buffers: Mapping[str, Any], ordinal: int) -> int:
+    """PyTorch's current stream if a buffer is a tensor of its own on a GPU, and otherwise the default stream."""
+    if (torch := sys.modules.get("torch")) is None:
+        return 0
+    for tensor in buffers.values():
+        if getattr(tensor, "is_cuda", False):
+            break
+    else:
+        return 0
+    try:
+        return torch._C._cuda_getCurrentRawStream(ordinal)  # type: ignore[no-any-return]
+    except AttributeError:  # the public way builds a Stream object, which takes several microseconds
+        return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+def stream_handle(stream: Any) -> int:
+    """From a handle, or a stream of PyTorch, CuPy, hip-python or cuda-bindings."""
+    handle = getattr(stream, "cuda_stream", None)
+    if handle is None:
+        handle = (
+            stream.__cuda_stream__()[1]
+            if hasattr(stream, "__cuda_stream__")
+            else getattr(stream, "ptr", stream)
+        )
+    if isinstance(handle, Integral) or not isinstance(handle, float | str | bytes):
+        with suppress(TypeError, ValueError):
+            if 0 <= int(handle) < 2**64:
+                return int(handle)
+    raise InputError(f"stream is {brief(stream)}: pass a stream object or its handle", "stream")
