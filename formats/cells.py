@@ -11,11 +11,10 @@ MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", 
 _BOOLEANS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
 
 _PLAIN = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_GAPS = " '\u2019\u00a0\u202f"  # between thousands, besides the other mark
 _GROUPED = {
-    mark: re.compile(
-        rf"[-+]?[1-9]\d{{0,2}}([{other} '\u2019\u00a0\u202f]\d{{2,3}})*[{other} '\u2019\u00a0\u202f]\d{{3}}([{mark}]\d*)?"
-    )
-    for mark, other in (".,", ",.")
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{2,3}})*[{other}{_GAPS}]\d{{3}}([{mark}]\d*)?")
+    for mark, other in ((".", ","), (",", "."))
 }
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 read both ways
 _FORMULA = re.compile(r"'*[-=+@\s]")
@@ -38,7 +37,7 @@ def decimal_mark(texts: Iterable[str]) -> str:
     """The decimal mark that `texts` prove, or empty text if they prove none."""
     for text in texts:
         if ("." in text or "," in text) and not _EITHER.fullmatch(text):
-            for mark, other in (".,", ",."):
+            for mark, other in ((".", ","), (",", ".")):
                 if (mark in text or text.count(other) > 1) and parse_number(text, mark) is not None:
                     return mark
     return ""

@@ -74,7 +74,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
         op = defaults.op if op is None else op
         if nested := [name for name, value in scalars.items() if isinstance(value, dict | list | tuple)]:
             raise InputError(
-                f"{brief(op)} is not a convolution or a GEMM, so its values must be scalars, and {brief(nested[0])} is not",
+                f"{brief(op)} is not a convolution or a GEMM, so its values must be scalars, "
+                f"and {brief(nested[0])} is not",
                 nested[0],
             )
         return [parse_problem({"op": op, **scalars})]

@@ -56,7 +56,7 @@ def _rules(catalog: "Catalog | None") -> "Serves":
     if catalog is None or not catalog.checked:
         log.warning("no catalog with rules was named, so shapes that no instance serves may be among these")
         return lambda problems: [True] * len(problems)
-    return lambda problems: catalog.serves(problems).any(axis=1)
+    return lambda problems: [bool(row.any()) for row in catalog.serves(problems)]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -96,7 +96,8 @@ def run(args: argparse.Namespace) -> None:
         log.warning("%s of your problems were left out: %s", f"{count:,}", reason)
     if not corpus.counts:
         raise KernelrankError(
-            "no shape fits the catalog's rules and the limits: check --dtype, --layout and --memory, or name a file of shapes that it serves"
+            "no shape fits the catalog's rules and the limits: check --dtype, --layout and --memory, "
+            "or name a file of shapes that it serves"
         )
     if len(corpus.counts) < args.count:
         log.warning("only %s shapes fit the catalog's rules and the limits", f"{len(corpus.counts):,}")

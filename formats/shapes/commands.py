@@ -37,7 +37,8 @@ def has_commands(text: str) -> bool:
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that hold something, joined where one ends in a backslash, each with its number."""
-    start, held = 0, []
+    start = 0
+    held: list[str] = []
     for number, line in enumerate([*_COLOURS.sub("", text).split("\n"), ""], 1):
         line = line.rstrip()
         start = start if held else number

@@ -49,11 +49,7 @@ class Suite:
     def _visit(self, node: Any, shared: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
         """Count `node` if it is a case, else give what it holds."""
         if isinstance(node, list):
-            if (
-                len(node) == 3
-                and all(str(item).isdecimal() for item in node if not isinstance(item, dict | list))
-                and not _nests(node)
-            ):
+            if len(node) == 3 and not _nests(node) and all(str(item).isdecimal() for item in node):
                 self._defaults.notes["three numbers without names were taken as a GEMM's m, n and k"] += 1
                 return [({"op": "gemm", **dict(zip("mnk", node, strict=True))}, shared)]
             return [(item, shared) for item in node]
@@ -88,21 +84,7 @@ class Suite:
         # Beside a list of cases, `count` is their number; beside one case, it is that case's weight.
         if not (len(nested) == 1 and all(isinstance(value, dict | str) for value in nested.values())):
             own.pop("count", None)
-        children = []
-        for key, value in nested.items():
-            named = {"dtype": key} if canonical_dtype(key) else {}
-            named |= (
-                {"op": key}
-                if len(key) > 1 and spellings.parse_op(key)[0] and "op" not in shared | own
-                else {}
-            )
-            named |= (
-                {"direction": key}
-                if len(key) > 1 and "op" not in named and spellings.parse_op(key)[1]
-                else {}
-            )
-            children.append((value, {**shared, **own, **named}))
-        return children
+        return [(value, _under(key, {**shared, **own})) for key, value in nested.items()]
 
     def _case(self, node: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         if aliases := [value.name for value in node.values() if isinstance(value, Undefined)]:
@@ -120,6 +102,16 @@ class Suite:
             record[name] for name, field in spellings.fields_of(tuple(record), "").items() if field == "count"
         ]
         self._reading.count(problems_from_record(record, self._defaults), counts[0] if counts else None)
+
+
+def _under(key: str, shared: dict[str, Any]) -> dict[str, Any]:
+    """Cases may be grouped under the name of their type, operation or direction."""
+    family, direction, _ = spellings.parse_op(key)
+    if canonical_dtype(key):
+        return shared | {"dtype": key}
+    if len(key) > 1 and direction and not key.lower().startswith("conv"):
+        return shared | {"direction": key}
+    return shared | {"op": key} if len(key) > 1 and family and "op" not in shared else shared
 
 
 def _nests(items: list[Any]) -> bool:

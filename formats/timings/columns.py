@@ -61,6 +61,14 @@ def chosen(names: Sequence[str], options: Options) -> dict[str, str]:
     return {name: role for name, role in found.items() if name is not None}
 
 
+def renamed(names: Sequence[str], options: Options) -> tuple[str, ...]:
+    """The headings as the user's choices leave them, from which the operation is told."""
+    stated = chosen(names, options)
+    return tuple(
+        headings.bare(name if stated.get(name) == "problem" else stated.get(name, name)) for name in names
+    )
+
+
 def is_export(names: Sequence[str]) -> bool:
     return {"revision", "instance", "status", "time_us", "lower_bound", "measured_at"} <= set(names)
 
@@ -87,7 +95,7 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             # `kernel` is a filter's size only if another column labels the instances, and none gives the filter.
             if role != "instance" or (len(labelled) > 1 and not {"y", "x"} & set(fields.values())):
                 role = "bookkeeping" if held == "count" else "problem" if held != "op" else "op"
-                roles.field[name] = held if family else headings.bare(name)
+                roles.field |= {name: held} if family or held == "op" else {}
         elif role in ("time", "device", "failed", "") and name not in roles.role:
             role = _by_type(name, role, sheet)
         roles.role[name] = role

@@ -87,7 +87,8 @@ def _entry(text: str) -> tuple[str, str, float]:
 
 
 def read_find_db(text: str, source: str) -> Sheet:
-    problems, lines, owners, entries, unread = [], [], [], [], []
+    problems: list[list[Any]] = []
+    lines, owners, entries, unread = [], [], [], []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue

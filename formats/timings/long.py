@@ -1,6 +1,7 @@
 """Long-form tables, a row for each measurement. Work is done on distinct values, never row by row."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -61,6 +62,13 @@ class Part:
     def first(self, role: str) -> Any:
         return next((self.columns[name].values[0] for name in self.roles.of(role)), None)
 
+    def stored_name(self, heading: str) -> str:
+        """A knob's or a value's name: `Tile M` and `TILE_M` are `tile_m`, unless the header's case is mixed."""
+        if heading != headings.bare(heading) or column_roles.is_export(self.sheet.names):
+            return headings.bare(heading)
+        name = re.sub(r"[\s-]+", "_", heading.strip())
+        return name if any(other[:1].islower() for other in self.sheet.names) else name.lower()
+
     def only(self, keep: Codes) -> "Part":
         columns = {name: column.take(keep) for name, column in self.columns.items()}
         return replace(self, rows=self.rows[keep], columns=columns)
@@ -82,11 +90,13 @@ def _split(*codes: Codes) -> list[Codes]:
 
 def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
     """Split a table by operation and conditions, and settle each part's columns."""
-    chosen = column_roles.chosen(sheet.names, options)
-    renamed = {name: chosen.get(name, name) for name in sheet.names}
-    names = tuple(headings.bare(old if new == "problem" else new) for old, new in renamed.items())
+    names = column_roles.renamed(sheet.names, options)
     everywhere = np.zeros(len(sheet), dtype=np.int32)
-    named = [old for old, new in renamed.items() if spellings.fields_of((new,), "").get(new) == "op"]
+    named = [
+        old
+        for old, new in zip(sheet.names, names, strict=True)
+        if spellings.fields_of((new,), "").get(new) == "op" and old == headings.bare(old)
+    ]
     ops = sheet.column(named[0], text=True) if named else Column(everywhere, [None])
     defaults = Defaults(options.op)
     if column_roles.is_export(sheet.names):  # there, `matmul` is an operation of named scalars
@@ -131,7 +141,7 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
     """Each row's Problem, or the text of the reason why it has none."""
     names = part.roles.of("op", "problem")
     fields = [
-        "op" if part.roles.role[n] == "op" else part.roles.field.get(n, headings.bare(n)) for n in names
+        "op" if part.roles.role[n] == "op" else part.roles.field.get(n, part.stored_name(n)) for n in names
     ]
     every = np.arange(len(part.rows))
     for name, field in zip(names, fields, strict=True):
@@ -190,7 +200,7 @@ def _labels(part: Part) -> Column:
     numbers, firsts = group(*(part.columns[name].codes for name in names))
     settings = zip(*(_knob_values(part.columns[name]).at(firsts) for name in names), strict=True)
     pairs = (
-        [f"{headings.bare(n)}={v}" for n, v in zip(names, row, strict=True) if v is not None]
+        [f"{part.stored_name(n)}={v}" for n, v in zip(names, row, strict=True) if v is not None]
         for row in settings
     )
     return Column.of(numbers, [",".join(pair) or None for pair in pairs])
@@ -199,7 +209,7 @@ def _labels(part: Part) -> Column:
 def _instances(part: Part, labels: Column) -> tuple[Instance, ...]:
     firsts = group(labels.codes)[1]
     knobs = {
-        headings.bare(name): _knob_values(part.columns[name]).at(firsts) for name in part.roles.of("knob")
+        part.stored_name(name): _knob_values(part.columns[name]).at(firsts) for name in part.roles.of("knob")
     }
     instances = []
     for index, label in enumerate(labels.at(firsts)):

@@ -111,7 +111,7 @@ def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
             name,
         )
     with np.errstate(all="ignore"):
-        return np.where(speeds > 0, flops / (numbers * speeds), numbers * durations)
+        return np.asarray(np.where(speeds > 0, flops / (numbers * speeds), numbers * durations), dtype=float)
 
 
 def _no_time(value: Any) -> Verdict:

@@ -70,7 +70,7 @@ def _json_sheet(values: list[Any], source: str) -> Sheet:
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
             raise InputError(f"record {number} is {brief(value)}, not an object")
-        record = {}
+        record: dict[str, Any] = {}
         for name, item in value.items():
             prefix = {
                 "problem": "problem.",

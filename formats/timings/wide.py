@@ -13,7 +13,7 @@ from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.problems import Defaults, family_of
 from kernelrank.formats.tables import Column, Sheet
 from kernelrank.formats.timings import headings
-from kernelrank.formats.timings.columns import by_heading, chosen, doubt
+from kernelrank.formats.timings.columns import by_heading, chosen, doubt, renamed
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_problem
@@ -50,7 +50,7 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
             for n in names
             if not re.fullmatch(r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+", squash(n))
         ]
-    family = family_of(tuple(sheet.names), None, Defaults(options.op))
+    family = family_of(renamed(sheet.names, options), None, Defaults(options.op))
     roles = by_heading(sheet, family, options)
     if roles.of("chosen time", "knob") or any(
         squash(name) not in ("name", "label") or name in stated for name in roles.of("instance")
