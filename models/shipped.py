@@ -272,14 +272,7 @@ def _operation(engine: Engine, uhd: Uhd) -> str | None:
         return fitting[0]
     if len(kinds) == 1 and (kind := kinds.pop()) in NODE_TYPES:
         return next((op for op, operation in OPERATIONS.items() if operation.node_type == kind), kind)
-    words = {
-        "dgrad": "conv_dgrad",
-        "wgrad": "conv_wgrad",
-        "conv": "conv_fwd",
-        "gemm": "gemm",
-        "matmul": "gemm",
-    }
-    return next((op for word, op in words.items() if word in engine.name.lower()), None)
+    return engine.op
 
 
 def _assumed_device(uhd: Uhd, arches: Sequence[str]) -> DeviceInfo:

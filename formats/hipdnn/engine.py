@@ -17,6 +17,13 @@ from kernelrank.formats.hipdnn.tree import Descriptor, Tree, describe, is_uuid, 
 DEFAULT_ARCH = "default"
 
 _TYPES = {"bool": "bool", "int": "int", "float": "float", "string": "str", "int_list": "list"}
+_OP_WORDS = {
+    "dgrad": "conv_dgrad",
+    "wgrad": "conv_wgrad",
+    "conv": "conv_fwd",
+    "gemm": "gemm",
+    "matmul": "gemm",
+}
 _HELPER_FAMILY = 2  # in AMD's dgrad engines: weight transforms, which other kernels launch first
 
 
@@ -56,6 +63,11 @@ class Engine:
     @property
     def name(self) -> str:
         return self.ued.name
+
+    @property
+    def op(self) -> str | None:
+        """Descriptors do not state the operation, but the engine's name often does."""
+        return next((op for word, op in _OP_WORDS.items() if word in self.name.lower()), None)
 
     @cached_property
     def arches(self) -> list[str]:

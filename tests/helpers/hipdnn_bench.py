@@ -6,7 +6,7 @@ It reads the tree in $HIPDNN_DESCRIPTOR_DIR, and from the JSON file in $STAND_IN
     faults   by kernel name: crash, hang, wrong, decline, sticky (it and all after it fail) or killed
     page     the most candidates on one page of `enumerate`
     device   changes to the device's properties
-    broken   values of $ROCR_VISIBLE_DEVICES on which every launch crashes
+    broken   the cards, such as "0", on which every launch crashes
     memory   bytes of device memory that a graph's tensors may take
 
 Each run appends its arguments, its card and the kernels that it launched to that file's name plus `.log`.
@@ -216,7 +216,8 @@ def write_csv(page, results, options):
 def main(arguments, environment):
     with open(environment["STAND_IN_BENCH"]) as file:  # noqa: PTH123
         setup = json.load(file)
-    card = environment.get("ROCR_VISIBLE_DEVICES", environment.get("HIP_VISIBLE_DEVICES", ""))
+    granted = environment.get("ROCR_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+    card = granted[int(environment.get("HIP_VISIBLE_DEVICES", "0").split(",")[0])]
 
     def note(kernel):
         with open(environment["STAND_IN_BENCH"] + ".log", "a") as log:  # noqa: PTH123
