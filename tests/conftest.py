@@ -62,3 +62,40 @@ class Command:
 @pytest.fixture
 def kernelrank(tmp_path):
     return Command(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def hip_env(tmp_path_factory):
+    """The environment in which the real hip-python finds the stand-in runtime of helpers/hip."""
+    pytest.importorskip("hip", reason="needs the hip extra")
+    pytest.importorskip("triton", reason="needs the build extra")
+    library = tmp_path_factory.mktemp("rocm") / "lib" / "libamdhip64.so"
+    library.parent.mkdir()
+    source = Path(__file__).parent / "helpers" / "hip" / "runtime.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-pthread", source, "-o", library, "-lm"], check=True)
+    return {"ROCM_PATH": str(library.parents[1]), "LD_LIBRARY_PATH": str(library.parent)}
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """This machine's first real GPU."""
+    from kernelrank.core.errors import KernelrankError
+    from kernelrank.devices.discovery import find_cards
+
+    try:
+        card = find_cards()[0]
+    except KernelrankError as error:
+        pytest.skip(f"needs a GPU: {error}")
+    if card.kind == "cpu":
+        pytest.skip("needs a GPU")
+    return card
+
+
+@pytest.fixture(params=["cpu", "standin", pytest.param("gpu", marks=pytest.mark.gpu)])
+def bench(request, kernelrank):
+    """Faulty kernels on each kind of device."""
+    from helpers.faults import Bench
+
+    if request.param == "standin":
+        return Bench(kernelrank, "hip", request.getfixturevalue("hip_env"))
+    return Bench(kernelrank, "cpu" if request.param == "cpu" else request.getfixturevalue("gpu").kind + ":0")

@@ -1,0 +1,87 @@
+"""Our timing protocol beside 3 warm-ups and 10 timed launches for every pair, on one GPU in one run.
+
+Both name a winner for each shape. A third pass then times the leaders of both 31 times, interleaved, and gives
+each winner's regret. Launches and device time count every launch of a ranked kernel; wall time also holds our
+references and checks, which the fixed protocol does not have.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from table_shapes import table_shapes
+
+from kernelrank.catalogs.lookup import open_built
+from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
+from kernelrank.collector.runner import Task
+from kernelrank.core.plan import Values
+from kernelrank.devices.discovery import find_cards
+
+WARM_UPS, TIMED, JUDGING, LEADERS = 3, 10, 31, 6
+
+
+def repeat(runner: DeviceRunner, task: Task, order: list[str]) -> dict[str, list[float]]:
+    values, plans = Values(task.problem.variables), runner.launcher.built.plans
+    launches = {label: runner.launcher.prepare(plans[label], values) for label in set(order)}
+    samples = defaultdict(list)
+    for label, reading in zip(order, runner.rig.repeat([launches[label] for label in order]), strict=True):
+        assert isinstance(reading, float), reading
+        samples[label].append(reading)
+    return samples
+
+
+def ours(runner: DeviceRunner, task: Task) -> dict[str, float]:
+    return {row.instance: row.time_us for row in runner.measure(task, lambda label: None) if row.time_us}
+
+
+def fixed(runner: DeviceRunner, task: Task) -> dict[str, float]:
+    samples = repeat(runner, task, [label for label in task.labels for _ in range(WARM_UPS + TIMED)])
+    return {label: statistics.median(times[WARM_UPS:]) for label, times in samples.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--catalog", default="conv_dgrad")
+    parser.add_argument("--shapes", type=int, default=200)
+    args = parser.parse_args()
+    card = find_cards()[0]
+    built = open_built(args.catalog, card.info.arch)
+    runner = DeviceSetup(built.folder, [card]).open(card)
+    problems, rng = table_shapes(args.shapes), random.Random(0)
+    protocols: dict[str, Callable[[DeviceRunner, Task], dict[str, float]]] = {"ours": ours, "3 + 10": fixed}
+    totals = {name: defaultdict[str, float](float) for name in protocols}
+    pairs = 0
+    for problem, served in zip(problems, built.catalog.serves(problems), strict=True):
+        task = Task(
+            problem, tuple(x for x, serves in zip(built.catalog.labels, served, strict=True) if serves)
+        )
+        pairs += len(task.labels)
+        leaders = {}
+        for name, protocol in protocols.items():
+            before = runner.timer.launches, runner.timer.device_us, time.perf_counter()
+            times = protocol(runner, task)
+            totals[name]["launches"] += runner.timer.launches - before[0]
+            totals[name]["device"] += (runner.timer.device_us - before[1]) / 1e6
+            totals[name]["wall"] += time.perf_counter() - before[2]
+            leaders[name] = sorted(times, key=times.__getitem__)[:LEADERS]
+        judged = sorted({label for labels in leaders.values() for label in labels})
+        order = [label for _ in range(JUDGING) for label in rng.sample(judged, len(judged))]
+        truth = {label: statistics.median(times) for label, times in repeat(runner, task, order).items()}
+        for name, labels in leaders.items():
+            totals[name]["regret"] += (1 - min(truth.values()) / truth[labels[0]]) / len(problems)
+
+    print(f"{card.info}: {len(problems)} shapes, {pairs:,} pairs")
+    print(f"{'protocol':10}{'launches a pair':>17}{'device s':>10}{'wall s':>9}{'regret':>9}")
+    for name, t in totals.items():
+        print(f"{name:10}{t['launches'] / pairs:17.2f}{t['device']:10.2f}{t['wall']:9.2f}{t['regret']:9.4f}")
+    a, b = totals.values()
+    print(f"{b['launches'] / a['launches']:.2f} times fewer launches (target 3)")
+    print(f"{b['device'] / a['device']:.2f} times less device time (target 5)")
+    print(f"regret {a['regret'] - b['regret']:+.4f} against the fixed protocol's (target: at most +0.001)")
+
+
+if __name__ == "__main__":
+    main()

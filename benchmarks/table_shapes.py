@@ -1,0 +1,16 @@
+"""Random problems from our H100 table, for the benchmarks that need a GPU."""
+
+import random
+from pathlib import Path
+
+from kernelrank.core.problem import Problem
+from kernelrank.formats.shapes import read_shapes
+
+TABLE = Path(__file__).parent / "data" / "triton_conv_dgrad_bf16_h100.parquet"
+
+
+def table_shapes(count: int, skip: int = 0) -> list[Problem]:
+    """The same seeded shuffle each time, so `skip` gives shapes that an earlier call did not."""
+    problems = sorted(read_shapes([TABLE]).counts, key=lambda problem: problem.key)
+    random.Random(0).shuffle(problems)
+    return problems[skip : skip + count]

@@ -1,0 +1,125 @@
+"""Kernels and cards that crash or hang: the right one is blamed, and the sweep goes on."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from helpers.faults import MODES, Bench, stored_rows
+from kernelrank.core.built import load_built
+
+
+@pytest.fixture
+def standin(kernelrank, hip_env):
+    return Bench(kernelrank, "hip", hip_env)
+
+
+def twenty(mode):
+    return {f"k{i}": (mode if i == 7 else "good", 20 + i) for i in range(1, 21)}
+
+
+def processes_in(folder):
+    found = []
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        try:
+            if link.readlink() == folder and int(link.parent.name) != os.getpid():
+                found.append(link.parent.name)
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize("mode", ["abort", "sticky"])
+def test_one_crash_blames_one_instance(bench, mode):
+    summary = bench.collect(twenty(mode), shapes=2)
+    assert {(row["instance"], row["status"]) for row in bench.rows() if not row["time_us"]} == {
+        ("k7", "crashed")
+    }
+    assert (summary["rows"], summary["failed"], summary["retired"]) == (40, 2, {})
+
+
+def test_a_hang_ends_in_a_timeout_and_leaves_no_process(bench):
+    bench.collect(twenty("hang"), "--timeout", "2")
+    assert bench.statuses() == {label: "timeout" if label == "k7" else "ok" for label in twenty("hang")}
+    assert not processes_in(bench.command.folder)
+
+
+@pytest.mark.exhaustive
+def test_default_settings_tell_a_hang_from_a_killed_worker(kernelrank):
+    bench = Bench(kernelrank)
+    bench.collect({"good": ("good", 20), "hang": ("hang", 0), "killed": ("killed", 0)})
+    assert bench.statuses() == {"good": "ok", "hang": "timeout", "killed": "killed"}
+    assert not processes_in(kernelrank.folder)
+
+
+def test_a_kernel_that_keeps_hanging_is_skipped_and_tried_again_by_the_next_run(kernelrank):
+    bench, instances = Bench(kernelrank), {"good": ("good", 20), "hang": ("hang", 0)}
+    asked = bench.collect(instances, "--timeout", "0.5", shapes=6)["requested"]
+    assert (asked["pairs"], asked["measured"], asked["failed"], asked["skipped"]) == (12, 6, 5, 1)
+    again = bench.collect(instances, "--timeout", "0.5", shapes=6)
+    assert (again["timed"], again["requested"]["failed"], again["requested"]["skipped"]) == (1, 6, 0)
+
+
+def test_a_card_that_fails_the_probe_is_retired_and_no_kernel_is_blamed(standin, tmp_path):
+    env = {"STANDIN_CARDS": "2", "STANDIN_BROKEN": str(tmp_path / "broken")}
+    slow = {
+        label: (mode, 5000) for label, (mode, _) in twenty("break_card").items()
+    }  # so both cards get work
+    summary = standin.collect(slow, shapes=4, env=env)
+    assert list(summary["retired"]) == ["hip:0 (0000:a0:00.0)"]
+    assert (summary["rows"], summary["failed"]) == (80, 0)
+    assert {row["card"] for row in standin.rows()} == {"0000:a1:00.0"}
+
+
+def test_rows_since_the_last_good_probe_are_set_aside(standin, tmp_path):
+    arguments = standin.arguments({"good": ("good", 20), "late": ("good", 20)}, shapes=3)
+    breaks_on_the_last = f'"i32 {MODES.index("break_card")} if rows == 11 else mode"'
+    arguments[2].write_text(arguments[2].read_text().replace('"i32 mode"', breaks_on_the_last))
+    env = standin.env | {"STANDIN_BROKEN": str(tmp_path / "broken")}
+    assert "no card passes the probe" in standin.command.error(*arguments, env=env, code=1)
+    assert len(list(standin.store.glob("datasets/*/part-*"))) == 2
+    assert standin.rows() == []
+
+
+def test_each_worker_uses_exactly_a_granted_card(standin):
+    env = {"STANDIN_CARDS": "8", "ROCR_VISIBLE_DEVICES": "0,3,4,5"}
+    standin.collect({"good": ("good", 20_000)}, shapes=24, env=env)
+    assert {row["card"] for row in standin.rows()} == {f"0000:a{i}:00.0" for i in (0, 3, 4, 5)}
+
+
+def test_a_mask_that_leaves_no_card_is_an_error_even_unasked(standin):
+    arguments = standin.arguments({"good": ("good", 20)})[:-2]
+    line = standin.command.error(*arguments, env=standin.env | {"ROCR_VISIBLE_DEVICES": "9"}, code=1)
+    assert "ROCR_VISIBLE_DEVICES='9' leaves no card" in line
+    assert not standin.store.exists()
+
+
+def test_other_products_and_runtimes_get_their_own_revisions(standin):
+    settings = [{}, {"STANDIN_CUS": "128"}, {"STANDIN_VERSION": "70300000"}, {}]
+    results = [standin.collect({"good": ("good", 20)}, env=env) for env in settings]
+    assert len({result["revision"] for result in results}) == 3
+    assert [result["timed"] for result in results] == [1, 1, 1, 0]
+
+
+def test_a_sweep_of_more_kernels_than_a_process_may_load_blames_none(standin, tmp_path):
+    arguments = standin.arguments({"good": ("good", 1)})
+    standin.command("build", arguments[2], "--arch", "gfx950", "--out", "built")
+    built = load_built(tmp_path / "built")
+    (step,), instance = built.plans["good"], built.catalog["good"]
+    labels = [f"k{i}" for i in range(5000)]
+    replace(
+        built,
+        catalog=replace(built.catalog, instances=tuple(replace(instance, label=label) for label in labels)),
+        kernels={**built.kernels, **dict.fromkeys(labels, built.kernels[step.kernel])},
+        plans={label: (step._replace(kernel=label),) for label in labels},
+    ).save()
+    arguments[2] = "built"
+    standin.command(*arguments, env=standin.env | {"STANDIN_MODULE_LIMIT": "1000"})
+    assert [row["status"] for row in stored_rows(standin.store)] == ["ok"] * 5000
+
+
+def test_a_problem_too_large_for_memory_is_skipped_with_the_reason(standin):
+    asked = standin.collect({"good": ("good", 1)}, rows=2**28, code=1)["requested"]
+    assert asked["reasons"] == {"skipped: the problem could not be set up": 1}
+    assert "allocating" in standin.rows()[0]["reason"]

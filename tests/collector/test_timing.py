@@ -1,0 +1,83 @@
+"""Timings that can be trusted: host delay, drift, caches and a timer that lies."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers.faults import Bench, matvec, stored_rows, write_catalog
+
+
+def test_short_kernels_keep_their_order_under_host_delay(bench, tmp_path):
+    catalog = write_catalog(tmp_path / "c.toml", {"a": ("good", 3), "b": ("good", 4)}, bench.device != "cpu")
+    script = Path(__file__).parents[1] / "helpers" / "delayed_host.py"
+    command = [sys.executable, script, catalog, bench.device, json.dumps(matvec(rows=1))]
+    times = json.loads(subprocess.check_output(command, env=os.environ | bench.env))
+    print(times)
+    assert times["a"] < times["b"] < 25
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_drift_and_catalog_order_do_not_decide_the_winner(kernelrank, order):
+    bench, instances = Bench(kernelrank), [(f"k{i}", ("drifting", 1000 * 1.05**i)) for i in range(6)]
+    bench.collect(dict(instances[::order]))
+    assert min(bench.rows(), key=lambda row: row["time_us"])["instance"] == "k0"
+
+
+def test_repeats_go_to_near_winners_and_a_hopeless_kernel_gets_one_launch(kernelrank):
+    bench = Bench(kernelrank)
+    costs = {"best": 1000, "twin": 1003, "behind": 1300, "hopeless": 300_000}
+    bench.collect({label: ("good", cost) for label, cost in costs.items()})
+    rows = bench.by_label()
+    assert [rows[label]["samples"] for label in costs] == [11, 11, 1, 1]
+    assert [rows[label]["lower_bound"] for label in costs] == [False, False, False, True]
+    assert rows["best"]["spread"] is not None
+
+
+def test_cold_caches_name_another_winner_in_another_revision(kernelrank):
+    bench, winners = Bench(kernelrank), {}
+    instances = {"cache_bound": ("cache_bound", 0), "steady": ("good", 90)}
+    for mode in ("warm", "cold"):
+        revision = bench.collect(instances, "--cache", mode, groups=1, rows=16, depth=4096, scale=0)[
+            "revision"
+        ]
+        rows = stored_rows(bench.store, revision)
+        assert [row["cache"] for row in rows] == [mode, mode]
+        winners[mode] = min(rows, key=lambda row: row["time_us"])["instance"]
+    assert winners == {"warm": "cache_bound", "cold": "steady"}
+
+
+def test_impossible_readings_are_retaken_or_marked_but_never_clamped(kernelrank, hip_env):
+    bench = Bench(kernelrank, "hip", hip_env)
+    instances = {f"k{i}": ("good", 200) for i in range(6)}
+    bench.collect(instances, env={"STANDIN_DEAD_TIMER": "5"})
+    assert all(row["time_us"] >= 200 for row in bench.rows())
+    for store, options in (("dead", {"env": {"STANDIN_DEAD_TIMER": "1"}}), ("peak", {"flops": 10**15})):
+        bench.collect(instances, "--store", store, code=1, **options)
+        assert {(r["status"], r["time_us"]) for r in stored_rows(kernelrank.folder / store)} == {
+            ("invalid", None)
+        }
+
+
+def test_a_card_that_is_always_slow_gives_flagged_rows(kernelrank, hip_env):
+    bench = Bench(kernelrank, "hip", hip_env | {"STANDIN_CARDS": "2", "STANDIN_SLOW_CARD": "1"})
+    bench.collect({"good": ("good", 20)}, env={"HIP_VISIBLE_DEVICES": "0"})
+    bench.collect({"good": ("good", 20)}, shapes=2, env={"HIP_VISIBLE_DEVICES": "1"})
+    assert {row["card"]: row["flags"] for row in bench.rows()} == {
+        "0000:a0:00.0": "",
+        "0000:a1:00.0": "slow-device",
+    }
+
+
+def test_a_shape_cut_short_keeps_the_incumbent_and_is_completed_later(kernelrank):
+    bench, instances = Bench(kernelrank), {f"k{9 - i}": ("good", 20_000) for i in range(10)}
+    asked = bench.collect(instances, "--shape-seconds", "0.03")["requested"]
+    assert bench.statuses()["k9"] == "ok"
+    assert asked["measured"] + asked["skipped"] == asked["pairs"] == 10
+    assert asked["reasons"] == {"skipped: the problem's time ran out": asked["skipped"]}
+    assert {row["candidates"] for row in bench.rows()} == {10}
+    rest = bench.collect(instances)
+    assert (rest["timed"], rest["requested"]["measured"]) == (asked["skipped"], 10)

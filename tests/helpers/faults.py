@@ -1,0 +1,104 @@
+"""Catalogs of kernels that really misbehave, for the CPU, the HIP stand-in and a real GPU."""
+
+import json
+import re
+from pathlib import Path
+
+from kernelrank.core.store import Store
+
+SOURCES = Path(__file__).parent / "faulty"
+MODES = re.findall(r"\w+", re.search(r"enum \{(.*?)\}", (SOURCES / "matvec.c").read_text(), re.S)[1].lower())
+
+_HEAD = """
+format = "kernelrank-catalog"
+version = 1
+op = "matvec"
+variables = ["dtype", "groups", "rows", "depth", "scale"]
+
+[tensors]
+a.shape = ["groups", "rows", "depth"]
+b.shape = ["groups", "depth"]
+out = {{ shape = ["groups", "rows"], output = true }}
+
+[arguments]
+sizes = ["i32 groups", "i32 rows", "i32 depth", "f32 scale"]
+
+[kernels.matvec]
+{language} = "{source}:matvec"
+args = ["*fp32 a", "*fp32 b", "*fp32 out", "*fp32 workspace", "...sizes", "i32 mode", "i32 cost_ns"]
+grid = ["groups * rows"]
+
+[kernels.reference]
+{language} = "{source}:matvec_reference"
+args = ["*fp32 a", "*fp32 b", "*fp32 expected", "...sizes"]
+grid = ["groups * rows"]
+
+[[references]]
+label = "reference"
+steps = ["reference"]
+"""
+
+_FAMILY = """
+[[families]]
+label = "{label}"
+knobs = {{ mode = {mode}, cost_ns = {cost_ns} }}
+workspace = 64
+priority = {priority}
+steps = [{zero}"matvec"]
+"""
+
+
+def write_catalog(path, instances, gpu=False):
+    """`instances` maps a label to its mode and its microseconds. The first is the incumbent."""
+    text = _HEAD.format(
+        language="triton" if gpu else "c", source=SOURCES / ("matvec.py" if gpu else "matvec.c")
+    )
+    for place, (label, (mode, cost_us)) in enumerate(instances.items()):
+        zero = '{ zero = "out", bytes = "4 * groups * rows" }, ' if mode == "atomic" else ""
+        text += _FAMILY.format(
+            label=label, mode=MODES.index(mode), cost_ns=round(1000 * cost_us), priority=-place, zero=zero
+        )
+    path.write_text(text)
+    return path
+
+
+def matvec(**fields):
+    return {"op": "matvec", "dtype": "fp32", "groups": 2, "rows": 9, "depth": 33, "scale": 1} | fields
+
+
+def write_shapes(path, count=1, **fields):
+    path.write_text("".join(json.dumps(matvec(**{"rows": 9 + i} | fields)) + "\n" for i in range(count)))
+    return path
+
+
+def stored_rows(root, revision="latest"):
+    store = Store(root)
+    return store.read(store.revision(revision).id).to_pylist()
+
+
+class Bench:
+    """Collects a faulty catalog with the real command, on one device."""
+
+    def __init__(self, command, device="cpu", env=None):
+        self.command, self.device, self.env = command, device, env or {}
+        self.store = command.folder / "kernelrank-store"
+
+    def arguments(self, instances, shapes=1, **fields):
+        catalog = write_catalog(self.command.folder / "faulty.toml", instances, gpu=self.device != "cpu")
+        listed = write_shapes(self.command.folder / "shapes.jsonl", shapes, **fields)
+        return ["collect", "--catalog", catalog, "--shapes", listed, "--device", self.device]
+
+    def collect(self, instances, *flags, shapes=1, env=None, code=0, **fields):
+        arguments = self.arguments(instances, shapes, **fields)
+        return self.command.json(*arguments, *flags, env=self.env | (env or {}), code=code)
+
+    def rows(self):
+        return stored_rows(self.store)
+
+    def by_label(self):
+        rows = self.rows()
+        assert len({row["instance"] for row in rows}) == len(rows)
+        return {row["instance"]: row for row in rows}
+
+    def statuses(self):
+        return {label: row["status"] for label, row in self.by_label().items()}

@@ -1,0 +1,43 @@
+"""matvec.c for a GPU, one block to a row. The numbers are its modes."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def matvec(a, b, out, workspace, groups, rows, depth, scale, mode, cost_ns):
+    i, count = tl.program_id(0), groups * rows
+    lanes = tl.arange(0, 256)
+    k = tl.where(mode == 1, 255 - lanes, lanes)
+    inside = k < depth - (mode == 3).to(tl.int32)
+    total = scale * tl.sum(
+        tl.load(a + i * depth + k, inside, 0.0) * tl.load(b + i // rows * depth + k, inside, 0.0)
+    )
+    busy = total
+    for _ in range(tl.where(mode == 14, 16, 1)):  # the hang ends by itself, after more than a minute
+        for _step in range(tl.where(mode == 14, 2**31 - 1, cost_ns // 5 * 2)):
+            busy = busy * 0.5 + 1.0
+    total = tl.where(busy == 12345.0, 0.0, total)
+    total = tl.where((mode == 4) & (i >= rows), 0.0, total)
+    total = tl.where((mode == 5) & (i == count // 2), total * 1.05, total)
+    total = tl.where((mode == 6) & (i == count - 1), float("nan"), total)
+    total = tl.where((mode == 7) & (tl.abs(total) < 1e-3), 0.0, total)
+    if mode == 2:
+        tl.atomic_add(out + i, total * 0.5)
+        tl.atomic_add(out + i, total * 0.5)
+    else:
+        tl.store(out + i, total, mode != 8)
+    tl.store(out + count, 0.0, mode == 9)
+    tl.store(a, 1000.0, (mode == 10) & (i == 0))
+    tl.store(workspace + 16, 0.0, mode == 11)
+    # On a GPU a kernel cannot abort the process. Both modes write where nothing is mapped.
+    tl.store(out - 2**42 * mode.to(tl.int64), 0.0, (mode == 12) | (mode == 13))
+
+
+@triton.jit
+def matvec_reference(a, b, expected, groups, rows, depth, scale):
+    i = tl.program_id(0)
+    total = 0.0
+    for k in range(depth):
+        total += tl.load(a + i * depth + k) * tl.load(b + i // rows * depth + k)
+    tl.store(expected + i, scale * total)

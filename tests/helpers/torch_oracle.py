@@ -1,0 +1,30 @@
+"""PyTorch's answers, in float64, for channels-last tensors."""
+
+import torch
+
+from helpers.shapes import conv_shapes
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def random_tensor(shape, dtype):
+    return torch.randn(shape, device="cuda").to(DTYPES[dtype])
+
+
+def torch_conv(problem, x, w):
+    f = problem.fields
+    edges = [size for pair in zip(f["pad"][::-1], f["pad_end"][::-1], strict=True) for size in pair]
+    convolve = getattr(torch.nn.functional, f"conv{len(f['input'])}d")
+    padded = torch.nn.functional.pad(x.double().movedim(-1, 1), edges)
+    y = convolve(padded, w.double().movedim(-1, 1), None, f["stride"], 0, f["dilation"], f["groups"])
+    return y.movedim(1, -1)
+
+
+def torch_dgrad(problem, dy, w):
+    x = torch.zeros(conv_shapes(problem)[0], dtype=torch.float64, device=dy.device, requires_grad=True)
+    return torch.autograd.grad(torch_conv(problem, x, w), x, dy.double())[0]
+
+
+def relative_error(got, wanted):
+    """The largest error, over the largest true value. NaN if any element is."""
+    return ((got.double() - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30)).item()
