@@ -78,7 +78,7 @@ def graph_features(graph):
     size = sum(math.prod(tensor["dims"]) * TYPES[tensor["data_type"]][2] for tensor in tensors.values())
     at = "graph.nodes[0]"
     names = {"graph.node_count": 1, "graph.tensor_count": len(tensors), "graph.logical_bytes": size}
-    names |= {f"{at}.type": code, f"{at}.compute_data_type": 1, f"{at}.data_dependent": False}
+    names |= {f"{at}.type": code, f"{at}.data_dependent": False}
     if first["data_type"] != "int8":
         names |= {"graph.flops": flops, f"{at}.flops": flops, f"graph.flops_by_type.{node['type']}": flops}
         names["graph.arithmetic_intensity"] = flops / size

@@ -47,6 +47,7 @@ OTHERS = {
 
 
 def evaluate(node, names):
+    """`names` also keeps the value of each call, since a signature repeats its terms many times."""
     if isinstance(node, str):
         return node[1:] if node.startswith("$$") else names.get(node[1:]) if node.startswith("$") else node
     if isinstance(node, list):
@@ -54,6 +55,12 @@ def evaluate(node, names):
     if not isinstance(node, dict):
         assert not isinstance(node, float), "hipDNN would print this literal, and so hash it, differently"
         return node
+    if id(node) not in names:
+        names[id(node)] = call(node, names)
+    return names[id(node)]
+
+
+def call(node, names):
     ((op, args),) = node.items()
     args = args if isinstance(args, list) else [args]
     if op == "if":
@@ -100,7 +107,9 @@ class Reader:
         assert (self.uhd["objective"], self.uhd["score"]["transform"]) == ("max", "log")
         data = (path.parent / self.uhd["tree_data"]["artifact"]).read_bytes()
         assert data[4:8] == b"HGBM" and hashlib.sha256(data).hexdigest() == self.uhd["tree_data"]["hash"]
-        self.signature = self.uhd["features_signature"]
+        terms = {}
+        text = json.dumps(self.uhd["features_signature"])
+        self.signature = json.loads(text, object_hook=lambda term: terms.setdefault(json.dumps(term), term))
         text = json.dumps(self.signature, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
         model = Table(data, encode.Get(packer.uoffset, data, 0))
         hashed = "sha256:" + hashlib.sha256(text.encode()).hexdigest()[:16]
