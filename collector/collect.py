@@ -3,9 +3,10 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from kernelrank.collector.sweep import Job, Sweep
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem
+from kernelrank.core.revision import Revision
 from kernelrank.core.store import Store
 from kernelrank.core.toml_table import suggestion
 
@@ -68,30 +70,111 @@ class Summary:
     retired: dict[str, str]
 
 
+class Outcome(NamedTuple):
+    """`timed` counts the rows measured, failures included. `retired` gives each lost card's reason."""
+
+    timed: int
+    retired: dict[str, str]
+
+
+class Site(Protocol):
+    """Where timing happens: on this machine, or on a cluster."""
+
+    @property
+    def revision(self) -> Revision: ...
+
+    def time(self, store: Store, jobs: Sequence[Job], settings: Settings) -> Outcome:
+        """Return once the jobs' rows are in the store."""
+
+
+@dataclass(frozen=True)
+class Local:
+    setup: Setup
+
+    @property
+    def revision(self) -> Revision:
+        return self.setup.revision
+
+    def time(self, store: Store, jobs: Sequence[Job], settings: Settings) -> Outcome:
+        sweep = Sweep(self.setup, store, settings.run, settings.timeout_s)
+        sweep.run(jobs)
+        return Outcome(sweep.timed, sweep.retired)
+
+
+class Collector:
+    """Call it with a request, once or in rounds. All its rows belong to one run.
+
+    `on_open` is called once, when the revision is in the store and before anything is looked up there. It may
+    add rows, and may call the collector.
+    """
+
+    def __init__(self, site: Site, store: Store, settings: Settings | None = None) -> None:
+        self.site, self.store, self.settings = site, store, settings or Settings()
+        self.on_open: Callable[[], None] | None = None
+        self._opened = False
+        self._started, self._timed = time.monotonic(), 0
+        self._retired: dict[str, str] = {}
+
+    @property
+    def revision(self) -> Revision:
+        return self.site.revision
+
+    def open(self) -> None:
+        if not self._opened:
+            self._opened = True
+            self.store.add(self.revision)
+            if self.on_open:
+                self.on_open()
+
+    def jobs(self, request: Request, again: bool = False) -> list[Job]:
+        """What is left to time. This writes nothing."""
+        catalog = self.revision.catalog
+        served = catalog.serves(list(request))
+        wanted, coverage = _wanted(catalog, request, served), Coverage(self.store, self.revision.id, catalog)
+        settings = replace(self.settings, again=again or self.settings.again)
+        return list(_jobs(catalog, request, served, wanted, coverage, settings))
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that names an unknown instance, or of which nothing is served."""
+        catalog = self.revision.catalog
+        served = catalog.serves(list(request))
+        if request and not served.any():
+            first = next(iter(request))
+            cause = f"{catalog.why_none(first)} ({first})"
+            raise InputError(f"catalog {catalog.name} serves none of the {len(request)} problems: {cause}")
+        _wanted(catalog, request, served)
+
+    def __call__(self, request: Request, again: bool = False) -> Summary:
+        """`again` also times pairs that have rows. `timed`, `seconds` and `retired` add up over the calls."""
+        self.check(request)
+        self.open()
+        if jobs := self.jobs(request, again):
+            self.record(self.site.time(self.store, jobs, self.settings))
+        return self.summary(request)
+
+    def record(self, outcome: Outcome) -> None:
+        self._timed += outcome.timed
+        self._retired |= outcome.retired
+
+    def summary(self, request: Request) -> Summary:
+        revision = self.revision
+        coverage = Coverage(self.store, revision.id, revision.catalog)
+        return Summary(
+            revision=revision.id,
+            run=self.settings.run,
+            problems=coverage.problems,
+            rows=coverage.rows,
+            timed=self._timed,
+            failed=coverage.failed,
+            seconds=time.monotonic() - self._started,
+            requested=account(revision.catalog, request, coverage),
+            retired=dict(self._retired),
+        )
+
+
 def collect(setup: Setup, store: Store, request: Request, settings: Settings | None = None) -> Summary:
-    settings, revision, started = settings or Settings(), setup.revision, time.monotonic()
-    catalog = revision.catalog
-    served = catalog.serves(list(request))
-    if request and not served.any():
-        first = next(iter(request))
-        cause = f"{catalog.why_none(first)} ({first})"
-        raise InputError(f"catalog {catalog.name} serves none of the {len(request)} problems: {cause}")
-    wanted = _wanted(catalog, request, served)
-    store.add(revision)
-    sweep = Sweep(setup, store, settings.run, settings.timeout_s)
-    sweep.run(_jobs(catalog, request, served, wanted, Coverage(store, revision.id, catalog), settings))
-    coverage = Coverage(store, revision.id, catalog)
-    return Summary(
-        revision=revision.id,
-        run=settings.run,
-        problems=coverage.problems,
-        rows=coverage.rows,
-        timed=sweep.timed,
-        failed=coverage.failed,
-        seconds=time.monotonic() - started,
-        requested=account(catalog, request, coverage),
-        retired=sweep.retired,
-    )
+    """One request, on this machine."""
+    return Collector(Local(setup), store, settings)(request)
 
 
 def _wanted(catalog: Catalog, request: Request, served: NDArray[np.bool_]) -> NDArray[np.bool_]:

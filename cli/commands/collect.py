@@ -5,17 +5,19 @@ after any interruption: nothing is timed twice.
 """
 
 import argparse
+import importlib.util
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from kernelrank.cli import options
+from kernelrank.cli import bench_options, options
 from kernelrank.cli.commands.shapes import add_defaults
 from kernelrank.core.errors import InputError
 
 if TYPE_CHECKING:
     from kernelrank.collector.collect import Summary
     from kernelrank.collector.runner import Setup
+    from kernelrank.core.problem import Problem
 
 EXAMPLE = """kernelrank collect --catalog conv_dgrad --shapes shapes.jsonl
 kernelrank collect --catalog built/dgrad-gfx950 --shapes shapes.jsonl --device hip:0,1 --shard 2/8"""
@@ -36,6 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--shapes", type=Path, nargs="+", action="extend", metavar="FILE", help="as `shapes` reads"
+    )
+    parser.add_argument(
+        "--runner", choices=("device", "hipdnn-bench"), default="device", help="what launches the kernels"
     )
     add_defaults(parser)
     options.add_device(parser)
@@ -72,9 +77,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="kernels a worker may load (900)",
     )
+    bench_options.configure(parser)
+    if budget_options := _budget_options():
+        budget_options.configure(parser)
 
 
-def _setup(args: argparse.Namespace) -> "Setup":
+def _budget_options() -> "Any":
+    name = "kernelrank.cli.budget_options"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def _setup(args: argparse.Namespace, problems: "list[Problem]") -> "Setup":
+    if args.runner == "hipdnn-bench":
+        return bench_options.make_setup(args, problems)
+
     from kernelrank.catalogs.lookup import open_built
     from kernelrank.collector.device_runner import DeviceSetup
     from kernelrank.devices.discovery import find_cards
@@ -87,20 +103,37 @@ def _setup(args: argparse.Namespace) -> "Setup":
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelrank.collector.collect import Settings, collect
+    from kernelrank.collector.collect import Collector, Local, Settings
     from kernelrank.core.store import Store
     from kernelrank.formats.shapes import read_shapes
 
-    if not args.shapes:
+    problems: list[Problem] = []
+    if args.shapes:
+        shapes = read_shapes(args.shapes, args.op, args.dtype, args.layout)
+        shapes.report()
+        problems = list(shapes.counts)
+    budget_options = _budget_options()
+    if getattr(args, "replay", None):
+        site, problems = budget_options.replay(args, problems)
+    elif not args.shapes:
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
-    shapes = read_shapes(args.shapes, args.op, args.dtype, args.layout)
-    shapes.report()
-    problems = list(shapes.counts)
+    else:
+        site = Local(_setup(args, problems))
     if args.shard:  # by hash, so that a longer or reordered list moves no shape to another shard
         problems = [p for p in problems if int(p.id, 16) % args.shard[1] == args.shard[0]]
     settings = Settings(timeout_s=args.timeout, shape_seconds=args.shape_seconds, again=args.again)
-    summary = collect(_setup(args), Store(args.store), dict.fromkeys(problems, args.instance), settings)
-    options.emit(args, asdict(summary), describe(summary))
+    collector, request = Collector(site, Store(args.store), settings), dict.fromkeys(problems, args.instance)
+    extra: dict[str, object] = {}
+    lines: list[str] = []
+    if budget_options:
+        budget_options.prepare(args, collector, request)
+        summary, extra, lines = budget_options.run(args, collector, request)
+    else:
+        summary = collector(request)
+    if summary is None:
+        options.emit(args, extra, "\n".join(lines))
+        return 0
+    options.emit(args, asdict(summary) | extra, "\n".join([describe(summary), *lines]))
     return int(summary.requested.pairs > 0 and summary.requested.measured == 0)
 
 
