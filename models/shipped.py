@@ -1,9 +1,9 @@
 """The ranker that a hipDNN descriptor tree ships today, as one of our models."""
 
 import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,40 @@ from kernelrank.core.catalog import Catalog
 from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
 from kernelrank.core.expressions import DEVICE, KERNEL, references
-from kernelrank.core.problem import Problem, Scalar
+from kernelrank.core.problem import Problem, Scalar, parse_problem
 from kernelrank.core.program import Floats, Indices
 from kernelrank.formats.hipdnn.binding import Matcher
 from kernelrank.formats.hipdnn.catalog import engine_catalog
 from kernelrank.formats.hipdnn.dvc import require_pulled
 from kernelrank.formats.hipdnn.engine import DEFAULT_ARCH, Engine, flatten, load_engine
 from kernelrank.formats.hipdnn.gbdt import NO_TREES
+from kernelrank.formats.hipdnn.graph import problem_variables
 from kernelrank.formats.hipdnn.runtime import DAMAGE, Cause, Ranker, candidates, load_ranker, load_rankers
 from kernelrank.formats.hipdnn.schema import NODE, NODE_TYPES, OPERATIONS
 from kernelrank.formats.hipdnn.scoring import Scorer
 from kernelrank.formats.hipdnn.tree import RANKER_ROLE, Tree
 from kernelrank.formats.hipdnn.uhd import TFLOPS, Uhd
 from kernelrank.models.model import Model
+from kernelrank.models.ranking import Ranking
+from kernelrank.models.ship_provenance import remembered
 
-PROVENANCE = "kernelrank"
-PROVENANCE_VERSION = 1
-
-# From AMD's data sheets for MI355X and MI300X. They stand in for what a device's record leaves out.
+# Nominal values. They stand in for what a device's record leaves out, since hipDNN binds every one.
 _TYPICAL = {
     "gfx950": DeviceInfo("MI355X", "gfx950", 256, "", 64, 160 << 10, 288 << 30, 8192, 2_000_000),
     "gfx942": DeviceInfo("MI300X", "gfx942", 304, "", 64, 64 << 10, 192 << 30, 8192, 2_600_000),
 }
 _NO_SCORE = -1000.0  # its exponential is 0, which is what hipDNN reports
-_ID_LENGTH = 16
-_MOST_IDS = 250_000  # 4 MB, half of what a UHD may hold
 
 log = logging.getLogger(__name__)
+
+
+class _Graph(Problem):
+    """A problem whose variables include hipDNN's."""
+
+    @cached_property
+    def variables(self) -> Mapping[str, Scalar]:
+        problem = Problem(self.key, self.fields)
+        return {**problem.variables, **problem_variables(problem)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +60,34 @@ class ShippedModel(Model):
     hipdnn: Scorer | None = None
     kernel_values: Mapping[str, Mapping[str, Scalar]] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set, repr=False)
+
+    @cached_property
+    def _plain(self) -> Model | None:
+        """The same ranker as an ordinary model, which the native scorer takes, where there is one."""
+        if self.hipdnn is None or not self.hipdnn.is_plain:
+            return None
+        read = {name for name in references(self.hipdnn.features) if name.startswith(KERNEL)}
+        if not all(read <= instance.variables.keys() for instance in self.catalog.instances):
+            return None
+        settings = {f.name: getattr(self, f.name) for f in fields(Model)}
+        settings["features"] = dict(zip(self.features, self.hipdnn.features, strict=True))
+        return Model(**settings)
+
+    @property
+    def scorer(self) -> str:
+        return self._plain.scorer if self._plain else super().scorer
+
+    def sort(
+        self,
+        problem: Mapping[str, Any] | Problem,
+        candidates: Iterable[str] | None = None,
+        limit: int | None = None,
+        **constraints: Any,
+    ) -> Ranking:
+        if self._plain is None:
+            return super().sort(problem, candidates, limit, **constraints)
+        parsed = parse_problem(problem)
+        return self._plain.sort(_Graph(parsed.key, parsed.fields), candidates, limit, **constraints)
 
     def feature_rows(
         self,
@@ -107,47 +142,6 @@ class ShippedModel(Model):
             )
 
 
-def provenance(model: Model) -> dict[str, Any]:
-    """What a UHD keeps of our model, so that it can be compared fairly later. hipDNN never reads it."""
-    ids = (
-        sorted(model.trained_on)
-        if model.trained_on is not None and len(model.trained_on) <= _MOST_IDS
-        else None
-    )
-    record = {
-        "version": PROVENANCE_VERSION,
-        "model": model.id,
-        "op": model.catalog.op,
-        "revisions": list(model.revisions),
-        "devices": [asdict(device) for device in model.devices],
-        "ranges": {name: list(ends) for name, ends in sorted(model.ranges.items())},
-        "choices": {name: list(texts) for name, texts in sorted(model.choices.items())},
-        "shortlist_gap": model.shortlist_gap,
-        "trained_on": None if ids is None else "".join(ids),  # one text: a UHD's JSON nodes are limited
-    }
-    return {PROVENANCE: record}
-
-
-def _remembered(uhd: Uhd | None) -> dict[str, Any]:
-    """`provenance` read back as Model's fields and `op`. Empty for a model from elsewhere."""
-    try:
-        record = uhd.descriptor.data["provenance"][PROVENANCE] if uhd else {}
-        if record["version"] != PROVENANCE_VERSION:
-            return {}
-        ids = record["trained_on"]
-        return {
-            "op": str(record["op"]),
-            "revisions": tuple(map(str, record["revisions"])),
-            "devices": tuple(DeviceInfo(**device) for device in record["devices"]),
-            "ranges": {name: [float(low), float(high)] for name, (low, high) in record["ranges"].items()},
-            "choices": {name: list(map(str, texts)) for name, texts in record["choices"].items()},
-            "shortlist_gap": record["shortlist_gap"] and float(record["shortlist_gap"]),
-            "trained_on": None if ids is None else frozenset(re.findall(f".{{{_ID_LENGTH}}}", ids)),
-        }
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return {}
-
-
 def load_shipped(
     root: str | PathLike[str], catalog: Catalog | None = None, engine_name: str | None = None
 ) -> ShippedModel:
@@ -200,7 +194,7 @@ def open_engine(tree: Tree, catalog: Catalog | None, name: str | None = None) ->
 def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None = None) -> ShippedModel:
     assert ranker.uhd is not None and ranker.model is not None
     uhd, scorer = ranker.uhd, Scorer(ranker.uhd, ranker.model)
-    known = _remembered(uhd)
+    known = remembered(uhd)
     op = known.pop("op", None) or _operation(engine, uhd) or (catalog.op if catalog else "graph")
     if catalog is not None and catalog.op != op:
         raise InputError(f"{ranker} ranks {op}, and these timings are of {catalog.op}: check the folder")
@@ -210,8 +204,8 @@ def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None 
     matcher = Matcher(engine, arch)
     labels = {instance.label: matcher.named(instance) for instance in catalog.instances}
     # Timings bound to other descriptors remember the fields that were not knobs there.
-    fields = {label: kept["metadata"] for label, kept in catalog.engine.get("kernels", {}).items()}
-    fields |= {label: matcher.kernels[found].metadata for label, found in labels.items() if found}
+    metadata = {label: kept["metadata"] for label, kept in catalog.engine.get("kernels", {}).items()}
+    metadata |= {label: matcher.kernels[found].metadata for label, found in labels.items() if found}
     physical = bool(uhd.metric) or uhd.transform in ("log", "log1p", "sqrt")
     return ShippedModel(
         **{"revisions": (uhd.descriptor.id,), **known},
@@ -223,7 +217,7 @@ def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None 
         id=ranker.id,
         hipdnn=scorer,
         kernel_values={
-            k: {KERNEL + n: v for n, v in flatten(values).items()} for k, values in fields.items()
+            k: {KERNEL + n: v for n, v in flatten(values).items()} for k, values in metadata.items()
         },
     )
 

@@ -20,14 +20,14 @@ from kernelrank.formats.hipdnn.catalog import fingerprint, source_kind
 from kernelrank.formats.hipdnn.engine import DEFAULT_ARCH, Engine, load_engine
 from kernelrank.formats.hipdnn.promotion import Promotion
 from kernelrank.formats.hipdnn.runtime import Ranker
+from kernelrank.formats.hipdnn.scoring import LARGEST_RAW, reach
 from kernelrank.formats.hipdnn.signature import Translator
 from kernelrank.formats.hipdnn.tree import RANKER_ROLE, Tree
 from kernelrank.formats.hipdnn.uhd import json_nodes
 from kernelrank.models.model import Model
 from kernelrank.models.ship_check import Check, Verdict, check
-from kernelrank.models.shipped import ShippedModel, open_engine, provenance
-
-_LARGEST_RAW = 700  # hipDNN takes the exponential, which overflows a little above this
+from kernelrank.models.ship_provenance import provenance
+from kernelrank.models.shipped import ShippedModel, open_engine
 
 log = logging.getLogger(__name__)
 
@@ -183,13 +183,8 @@ def _translated(model: Model) -> tuple[list[Expr], Ensemble, float]:
         signature = [translate(features[i]) for i in used] or ["$graph.node_count"]
         if sum(1 for _ in json_nodes(signature)) <= MAX_NODES:
             break
-    leaves = np.where(split, 0, np.abs(trees.value))
-    reach = abs(trees.base) + (np.maximum.reduceat(leaves, trees.roots).sum() if len(leaves) else 0)
-    scale = (
-        1.0
-        if model.calibrated or reach <= _LARGEST_RAW
-        else 2.0 ** -math.ceil(math.log2(reach / _LARGEST_RAW))
-    )
+    halvings = 0 if model.calibrated else math.ceil(math.log2(max(reach(trees) / LARGEST_RAW, 1)))
+    scale = 2.0**-halvings
     trees = replace(
         trees,
         feature=np.where(split, np.searchsorted(used, trees.feature), -1).astype(np.int32),

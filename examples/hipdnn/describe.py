@@ -1,6 +1,7 @@
-"""Write hipDNN descriptors for the instances that a model ranks, to try `kernelrank ship` without hipDNN.
+"""Write hipDNN descriptors for one of kernelrank's catalogs, to try `kernelrank ship` without hipDNN.
 
-    python examples/hipdnn/describe.py MODEL DIR
+    python examples/hipdnn/describe.py conv_dgrad examples/hipdnn/descriptors   # a built-in CPU catalog
+    python examples/hipdnn/describe.py model.krm DIR                            # the catalog of a model
 
 The engine's matcher and launcher are only names, so hipDNN could load this tree but could not run it.
 """
@@ -10,6 +11,7 @@ import sys
 import uuid
 from pathlib import Path
 
+from kernelrank.catalogs.lookup import read_catalog
 from kernelrank.models import load
 
 TYPES = {bool: "bool", int: "int", float: "float", str: "string"}
@@ -64,4 +66,5 @@ def describe(catalog, folder):
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    describe(load(sys.argv[1]).catalog, Path(sys.argv[2]))
+    _, source, out = sys.argv
+    describe(load(source).catalog if source.endswith(".krm") else read_catalog(source, "cpu"), Path(out))

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelrank.core.device import DeviceInfo
-from kernelrank.core.expressions import DEVICE, Expr, literal
+from kernelrank.core.expressions import DEVICE, Expr, evaluate, literal, substitute
+from kernelrank.core.operators import Value
 from kernelrank.core.problem import Problem, Scalar
 from kernelrank.core.program import Floats, Indices, Program
 from kernelrank.core.trees import Ensemble
@@ -20,6 +21,13 @@ from kernelrank.formats.hipdnn.uhd import Uhd
 
 Mask = NDArray[np.bool_]
 
+LARGEST_RAW = 700  # a little further from 0, the exponential is infinite or 0
+
+# hipDNN binds every device name, to 0 where it does not know the value.
+_DEVICE_VALUES: dict[str, Expr] = {
+    DEVICE + name: {"value_or_default": [f"${DEVICE}{name.replace('multi_processor', 'cu')}", 0]}
+    for name in (*DEVICE_FIELDS, "peak_memory_bandwidth", "multi_processor_count")
+}
 _INVERSES = {
     "identity": lambda raw: raw,
     "log": np.exp,
@@ -42,11 +50,16 @@ class Scores(NamedTuple):
     fell_back: Mask
 
 
-def runtime_values(problem: Problem, device: DeviceInfo) -> dict[str, Scalar]:
-    """hipDNN binds every device name, to 0 where it does not know the value."""
-    unknown = dict.fromkeys((DEVICE + name for name in (*DEVICE_FIELDS, "peak_memory_bandwidth")), 0)
-    alias = {DEVICE + "multi_processor_count": device.cu_count}
-    return {**problem_variables(problem), **unknown, **device.variables, **alias}
+def reach(trees: Ensemble) -> float:
+    """No raw score is further from 0 than this."""
+    leaves = np.where(trees.feature >= 0, 0, np.abs(trees.value))
+    return abs(trees.base) + (float(np.maximum.reduceat(leaves, trees.roots).sum()) if len(leaves) else 0)
+
+
+def runtime_values(problem: Problem, device: DeviceInfo) -> dict[str, Value]:
+    """All that hipDNN binds, but for the kernel."""
+    stated = {name: evaluate(expr, device.variables) for name, expr in _DEVICE_VALUES.items()}
+    return {**problem_variables(problem), **stated}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +76,23 @@ class Scorer:
             branches = [
                 part for text, code in codes.items() for part in ({"==": [entry, literal(text)]}, code)
             ]
-            features.append({"if": [*branches, entry]} if codes else entry)
+            features.append({"if": [*branches, entry]} if codes else substitute(entry, _DEVICE_VALUES))
         return features
 
     @cached_property
     def _program(self) -> Program:
         return Program(self.features)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each score is the exponential of one sum of trees, whatever the other candidates."""
+        staged = self.model.groups or self.model.early_exit
+        return (
+            not staged
+            and self.sign == 1
+            and self.uhd.transform == "log"
+            and reach(self.model.trees) <= LARGEST_RAW
+        )
 
     @property
     def sign(self) -> int:
@@ -82,7 +106,7 @@ class Scorer:
         instance_index: Indices,
         device: DeviceInfo,
     ) -> Floats:
-        values = [runtime_values(problem, device) for problem in problems]
+        values = [{**problem_variables(problem), **device.variables} for problem in problems]
         return self._program.run(values, knobs, problem_index, instance_index)
 
     def scores(self, rows: Floats, problem: Indices, tie_rank: Indices) -> Scores:

@@ -1,0 +1,101 @@
+"""Ship a model of the H100 table into descriptors for its 256 instances, and rank from the files alone.
+
+    python benchmarks/shipping.py [--max-nodes N...] [--problems N] [--keep DIR]
+
+The tests' reader, which shares no code with kernelrank, ranks every held-out problem. Each model is trained
+anew, which takes minutes. The exit status is 1 if an order differs from `sort`'s or the default model's mean
+regret is over the limit.
+"""
+
+import argparse
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from kernelrank.core.store import Store
+from kernelrank.formats.hipdnn.graph import problem_to_graph
+from kernelrank.formats.timings.read import read_timings
+from kernelrank.models import load
+from kernelrank.training.loading import load_dataset
+
+ROOT = Path(__file__).resolve().parents[1]
+TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"
+REGRET_LIMIT = 0.009
+# hipDNN would bind all of these, though the table states only the first.
+H100 = {"cu_count": 132, "warp_size": 32, "lds_size": 49152, "memory_bus_width": 5120}
+
+sys.path.append(str(ROOT / "tests"))
+from helpers.hipdnn_reader import Reader  # noqa: E402
+
+
+def kernelrank(folder, *args):
+    command = [sys.executable, "-m", "kernelrank.cli", *map(str, args), "--store", folder / "store", "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def ranked_from_files(model, tree, data):
+    """Each problem's regret by the reader's order, and on how many that order is not `sort`'s."""
+    reader, regrets, differing = Reader(tree), [], 0
+    for case, problem in enumerate(data.problems):
+        rows = np.flatnonzero(data.case == case)
+        speeds = {data.catalog.labels[data.instance[row]]: data.speed[row] for row in rows}
+        order = reader.rank(problem_to_graph(problem), speeds, H100)
+        differing += order != [entry.instance for entry in model.sort(problem, list(speeds))]
+        regrets.append(1 - speeds[order[0]])
+    return np.array(regrets), differing
+
+
+def measure(folder, max_nodes, most_problems, table=TABLE):
+    """Train, ship and rank. What `folder` already holds is used again."""
+    source, model_file, tree = (folder / name for name in ("source", f"{max_nodes}.krm", f"tree-{max_nodes}"))
+    if not source.exists():
+        (imported,) = read_timings(table)
+        runpy.run_path(ROOT / "examples/hipdnn/describe.py")["describe"](imported.revision.catalog, source)
+    revision = kernelrank(folder, "import", table, "--descriptors", source)["revision"]
+    if not model_file.exists():
+        limit = ["--max-nodes", max_nodes] if max_nodes else []
+        kernelrank(folder, "train", "--revision", revision, "--out", model_file, *limit)
+    shutil.copytree(source, tree, dirs_exist_ok=True)
+    shipped = kernelrank(folder, "ship", model_file, "--descriptors", tree)
+    model, data = load(model_file), load_dataset(Store(folder / "store"), [revision])
+    held_out = data.judgeable & ~data.among(model.trained_on)
+    regrets, differing = ranked_from_files(
+        model, tree, data.cases(held_out & (held_out.cumsum() <= most_problems))
+    )
+    return shipped | {
+        "problems": len(regrets),
+        "differing": differing,
+        "regret": regrets.mean(),
+        "p95": np.quantile(regrets, 0.95),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--max-nodes", type=int, nargs="+", default=[], help="also train to these sizes")
+    parser.add_argument("--problems", type=int, default=sys.maxsize, help="rank only so many")
+    parser.add_argument("--keep", type=Path, help="keep the store, models and trees here, and reuse them")
+    args, missed = parser.parse_args(), False
+    print(
+        "| Model | Trees | Nodes | Bytes | Problems | Orders unlike `sort`'s | Mean regret | p95 |\n"
+        + "|---" * 8
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for max_nodes in [0, *args.max_nodes]:
+            result = measure(args.keep or Path(scratch), max_nodes, args.problems)
+            name = f"`--max-nodes {max_nodes}`" if max_nodes else "default"
+            row = "{trees:,} | {nodes:,} | {bytes:,} | {problems:,} | {differing} | {regret:.4f} | {p95:.3f}"
+            print(f"| {name} | {row.format(**result)} |", flush=True)
+            missed |= bool(result["differing"]) or (not max_nodes and result["regret"] > REGRET_LIMIT)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
