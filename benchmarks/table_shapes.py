@@ -1,6 +1,7 @@
-"""Random problems from our H100 table, for the benchmarks that need a GPU."""
+"""Random problems from our H100 table, for the benchmarks that need a GPU. Given a count, it prints that many."""
 
 import random
+import sys
 from pathlib import Path
 
 from kernelrank.core.problem import Problem
@@ -14,3 +15,8 @@ def table_shapes(count: int, skip: int = 0) -> list[Problem]:
     problems = sorted(read_shapes([TABLE]).counts, key=lambda problem: problem.key)
     random.Random(0).shuffle(problems)
     return problems[skip : skip + count]
+
+
+if __name__ == "__main__":
+    for shape in table_shapes(int(sys.argv[1])):
+        print(shape.key)

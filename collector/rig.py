@@ -17,7 +17,7 @@ from kernelrank.core.plan import EXPECTED, WORKSPACE, Values
 from kernelrank.core.problem import Problem
 from kernelrank.devices.base import Device, DeviceError
 from kernelrank.devices.launcher import Launch, Launcher
-from kernelrank.devices.timer import Shot, Timer
+from kernelrank.devices.timer import Runnable, Shot, Timer
 
 INPUTS = "near-normal-1"  # names the fill kernel's recipe, for the revision
 GUARD_BYTES = 32_768  # one block of the checksum kernel
@@ -155,7 +155,7 @@ class Rig:
         if not math.isfinite(struct.unpack_from("<f", slot)[0]):
             raise InputError("the reference left elements unwritten or not finite: fix the reference")
 
-    def check(self, launches: Sequence[tuple[Launch, int]]) -> list[Verdict]:
+    def check(self, launches: Sequence[tuple[Runnable, int]]) -> list[Verdict]:
         """Run each launch, given with its workspace's size, once on a poisoned output, timed and checked."""
         verdicts: list[Verdict] = []
         while pending := launches[len(verdicts) :]:
@@ -180,7 +180,7 @@ class Rig:
                     break
         return verdicts
 
-    def repeat(self, launches: Sequence[Launch]) -> list[float | DeviceError]:
+    def repeat(self, launches: Sequence[Runnable]) -> list[float | DeviceError]:
         """Time each launch once more, unchecked."""
         return self._timer.time([Shot(launch, self.buffers, self._evict) for launch in launches])
 

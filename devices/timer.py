@@ -7,20 +7,24 @@ a kernel that spins until the host has queued the whole batch. The next batch is
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from kernelrank.core.plan import Values
 from kernelrank.devices.base import DeviceError
-from kernelrank.devices.launcher import Launch, Launcher
+from kernelrank.devices.launcher import Launcher
 
 # A shot is up to a dozen calls, and drivers block once about a thousand are queued.
 _SHOTS_PER_GATE = 16
 
 
+class Runnable(Protocol):
+    def run(self, buffers: Mapping[str, int], stream: int) -> None: ...
+
+
 class Shot(NamedTuple):
     """One timed launch. `before` and `after` queue work around it that is not timed."""
 
-    launch: Launch
+    launch: Runnable
     buffers: Mapping[str, int]
     before: Callable[[], None] | None = None
     after: Callable[[], None] | None = None
