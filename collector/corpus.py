@@ -16,6 +16,7 @@ Serves = Callable[[Sequence[Problem]], Iterable[bool]]
 
 # Of what the user's own shapes leave to fill.
 SHARES = {"networks": 0.3, "neighbours": 0.5, "exploration": 0.2}
+BAKED_SHARE = 0.5  # beside those: a third of the whole
 DTYPES = ("bf16", "fp16", "fp32")
 LAYOUTS = ("NHWC", "NCHW")
 
@@ -28,7 +29,11 @@ _FRUITLESS_QUESTIONS = 500
 
 @dataclass(frozen=True)
 class Recipe:
-    """Empty `dtypes` and `layouts` mean whichever the catalog serves. `max_bytes` limits a problem's tensors."""
+    """Empty `dtypes` and `layouts` mean whichever the catalog serves. `max_bytes` limits a problem's tensors.
+
+    `geometries` are those that kernels are built for. `plausible` is a cheap test of each draw, before the
+    catalog is asked.
+    """
 
     op: str
     count: int
@@ -36,6 +41,8 @@ class Recipe:
     max_bytes: int = 2**30
     dtypes: Sequence[str] = ()
     layouts: Sequence[str] = ()
+    geometries: Sequence[Mapping[str, int]] = ()
+    plausible: Callable[[Problem], bool] = lambda problem: True
 
 
 @dataclass
@@ -65,7 +72,8 @@ class _Generator:
         self._seen: set[Problem] = set()
         self._own: list[Problem] = []
         self._own_weights: list[float] = []
-        self._generated: list[Problem] = []
+        self._anchors: list[Problem] = []  # generated problems that draw neighbours
+        self._turn = 0
         layouts = (recipe.layouts or LAYOUTS) if recipe.op in CONV_OPS else ("",)
         self._kinds = [(dtype, layout) for dtype in recipe.dtypes or DTYPES for layout in layouts]
         self._asked: Counter[tuple[str, str]] = Counter()
@@ -116,6 +124,10 @@ class _Generator:
 
     def _draw(self, source: str) -> dict[str, Any]:
         random, op = self._random, self._recipe.op
+        if source == "baked geometries":
+            self._turn += 1
+            geometry = self._recipe.geometries[self._turn % len(self._recipe.geometries)]
+            return sampling.baked(random, op, geometry) | self._kind()
         if source != "neighbours":
             return (sampling.real if source == "networks" else sampling.free)(random, op) | self._kind()
         if op not in (*CONV_OPS, "gemm"):
@@ -123,8 +135,8 @@ class _Generator:
             return sampling.scalar_neighbour(random, seed.fields, self._own)
         if self._own and random.random() < 2 / 3:
             fields = random.choices(self._own, cum_weights=self._own_weights)[0].fields
-        elif self._generated:
-            fields = random.choice(self._generated).fields
+        elif self._anchors:
+            fields = random.choice(self._anchors).fields
         else:
             fields = sampling.real(random, op) | self._kind()
         return sampling.neighbour(random, fields, op)
@@ -143,7 +155,8 @@ class _Generator:
                     continue
                 if problem not in self._seen and problem not in self._known and not self._objection(problem):
                     self._seen.add(problem)
-                    batch[problem] = fields.get("dtype", ""), fields.get("layout", "")
+                    if self._recipe.plausible(problem):
+                        batch[problem] = fields.get("dtype", ""), fields.get("layout", "")
             questions += len(batch)
             for (problem, kind), served in zip(
                 batch.items(), self._serves([*batch]) if batch else (), strict=True
@@ -152,9 +165,8 @@ class _Generator:
                 if served:
                     self._served.add(kind)
                     self._keep(problem, source)
-                    self._generated += [problem] * (
-                        source == "networks" or not self.corpus.sources["networks"]
-                    )
+                    if source == "networks" or not self.corpus.sources["networks"]:
+                        self._anchors.append(problem)
                     wanted, draws, questions = wanted - 1, 0, 0
                     progress.advance()
         return wanted <= 0
@@ -174,7 +186,10 @@ def generate(
     """
     generator = _Generator(recipe, serves, held_out, known)
     generator.take_own(own or {})
-    corpus, shares = generator.corpus, dict(SHARES)
+    corpus, shares = (
+        generator.corpus,
+        ({"baked geometries": BAKED_SHARE} if recipe.geometries else {}) | SHARES,
+    )
     if recipe.op not in (*CONV_OPS, "gemm"):
         if not generator.has_own:
             raise InputError(

@@ -14,6 +14,13 @@ from kernelrank.core.problem import CONV_OPS, Problem
 
 Fields = dict[str, Any]
 
+# The fields in which AMD's engines record the geometry that a kernel is built for.
+BAKED = (
+    "cpg",
+    "kpg",
+    *(f"{name}_{axis}" for name in ("filter", "stride", "pad", "dilation") for axis in "dhw"),
+)
+
 _BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _TOKENS = tuple(2**power for power in range(15))
 
@@ -122,3 +129,21 @@ def free(random: Random, op: str) -> Fields:
         "pad": [dilation * (f - 1) // 2 * padded for f in window],
         "dilation": [dilation] * rank,
     }
+
+
+def baked(random: Random, op: str, geometry: Mapping[str, int]) -> Fields:
+    """A real layer's sizes around a geometry that some kernel is built for. Its keys are among `BAKED`."""
+    rank = 3 if geometry.get("filter_d", 1) > 1 else 2
+    layer = real(random, op)
+    while len(layer["input"]) != rank:
+        layer = real(random, op)
+    layer = neighbour(random, layer, op)
+    for name in ("filter", "stride", "dilation", "pad"):
+        if name == "pad":
+            layer[name] = [d * (f - 1) // 2 for f, d in zip(layer["filter"], layer["dilation"], strict=True)]
+        axes = zip("dhw"[-rank:], layer[name], strict=True)
+        layer[name] = [geometry.get(f"{name}_{axis}", value) for axis, value in axes]
+    if width := geometry.get("cpg") or geometry.get("kpg"):
+        groups = max(max(layer["c"], layer["k"]) // width, 1)
+        layer |= {"groups": groups} | {name: groups * geometry.get(f"{name}pg", width) for name in "ck"}
+    return layer

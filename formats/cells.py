@@ -1,6 +1,7 @@
 """What the text of a cell or of a heading stands for, as people and spreadsheets write it."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -11,7 +12,7 @@ MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", 
 _BOOLEANS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
 
 _PLAIN = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
-_GAPS = " '\u2019\u00a0\u202f"  # between thousands, besides the other mark
+_GAPS = " '\u2019"  # between thousands, besides the other mark
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{2,3}})*[{other}{_GAPS}]\d{{3}}([{mark}]\d*)?")
     for mark, other in ((".", ","), (",", "."))
@@ -24,7 +25,8 @@ def parse_number(text: str, mark: str = ".") -> int | float | None:
     """The number that `text` spells with the decimal `mark`, with or without thousands separators."""
     if len(text) > 64:
         return None
-    text = text.replace("\u2212", "-")
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     if not text.isdecimal() and _GROUPED[mark].fullmatch(text):
         text = re.sub(rf"[^-\d{mark}]", "", text)
     text = text.replace(mark, ".")

@@ -1,5 +1,6 @@
 """JSON, JSON Lines and YAML as plain lists and dicts that remember their lines."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ MAX_DEPTH = 64
 MAX_MERGED_KEYS = 10_000
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\["\]]|\d+\s*,))')
+_COMMENT = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
 _JSON_TOKEN = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[{\n]')
 _YAML_LINE = re.compile(r"^(---|[ \t]*- *\{.*|[ \t]*- +\w+:.*|\w+:[ \t]*)$", re.MULTILINE)
 
@@ -33,7 +35,10 @@ class Undefined:
 
 def is_json(text: str) -> bool:
     head = [line for line in text[:100_000].split("\n") if line.strip()][:20]
-    return bool(_JSON_START.match(text)) or 2 * sum(line.startswith('{"') for line in head) >= len(head) > 0
+    return (
+        bool(_JSON_START.match(_COMMENT.sub("", text[:100_000])))
+        or 2 * sum(line.startswith('{"') for line in head) >= len(head) > 0
+    )
 
 
 def is_yaml(text: str) -> bool:
@@ -42,12 +47,13 @@ def is_yaml(text: str) -> bool:
 
 def json_texts(text: str) -> Iterator[tuple[int, str]]:
     """The documents in `text`, each with its first line: one, a line each, or several as `jq` prints them."""
+    text = _COMMENT.sub("", text)
     lines = text.split("\n")
-    filled = [line.strip() for line in lines[:200] if line.strip()]
+    filled = list(itertools.islice(filter(None, map(str.strip, lines)), 200))
     whole = sum(line.startswith("{") and line.endswith("}") for line in filled)
-    if not text.lstrip().startswith("[") and filled[0] != "{" and 2 * whole >= len(filled):
+    if not filled or (not text.lstrip().startswith("[") and filled[0] != "{" and 2 * whole >= len(filled)):
         numbered = enumerate(map(str.strip, lines), 1)
-        yield from ((n, line) for n, line in numbered if line and not line.startswith(("#", "//")))
+        yield from ((n, line) for n, line in numbered if line)
         return
     line = 1
     for document in re.split(r"(?<=\n[}\]]\n)(?=\s*[{\[])", text) if filled[0] == "{" else [text]:

@@ -34,6 +34,11 @@ class Defaults:
     notes: Counter[str] = field(default_factory=Counter)
     ignored: Counter[str] = field(default_factory=Counter)
 
+    def gap(self, field: str | None) -> None:
+        """Note an empty cell. Those of depth and height are usual in a table of several ranks."""
+        if field in ("groups", "batch", "stride", "pad", "dilation", "stride_w", "pad_w", "dilation_w"):
+            self.notes[f"where {field} is empty, its default was taken"] += 1
+
     def remarks(self) -> list[str]:
         names = [name if name.isprintable() and len(name) < 40 else brief(name, 40) for name in self.ignored]
         listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
@@ -82,12 +87,18 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
     roles = spellings.fields_of(tuple(record), family)
     fields: dict[str, Any] = {}
     for name, value in record.items():
+        value = value.strip() if isinstance(value, str) else value
+        role = roles.get(name)
+        if role is None and isinstance(value, str):
+            role = spellings.field_by_value(name, value)
         if value is None:
-            continue
-        if name in roles:
-            if fields.setdefault(roles[name], value) != value:
-                twins = " and ".join(brief(other) for other in roles if roles[other] == roles[name])
-                raise InputError(f"{twins} both give {roles[name]}, and differ: remove one", name)
+            defaults.gap(role)
+        elif role == "weight" and isinstance(value, int | float):  # a case's importance, not a tensor
+            defaults.ignored[name] += 1
+        elif role in fields and fields[role] != value:
+            raise InputError(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
+        elif role:
+            fields[role] = value
         elif family == "conv" and value and spellings.may_be_geometry(name):
             raise InputError(
                 f"{brief(name)} may change the convolution, but is not known: rename or remove it", name
@@ -130,7 +141,9 @@ def gemm_problem(fields: Record, defaults: Defaults) -> Problem:
 
 def conv_ops(fields: Record, defaults: Defaults) -> tuple[tuple[str, ...], bool]:
     """The operations that the fields ask for, and whether they describe a transposed convolution."""
-    _, named, transposed = spellings.parse_op(str(fields.get("op", "")))
+    variant = str(fields.get("variant", ""))
+    _, named, transposed = spellings.parse_op(str(fields.get("op", variant)))
+    transposed = transposed or squash(variant) == "trans" or spellings.parse_op(variant)[2]
     transposed = transposed or ("transposed" in fields and _flag(fields["transposed"], "transposed"))
     if "grads" in fields:
         grads = fields["grads"]
@@ -147,9 +160,7 @@ def conv_ops(fields: Record, defaults: Defaults) -> tuple[tuple[str, ...], bool]
             and "direction" in fields
             and not set(ops) & {*spellings.parse_direction(fields["direction"])}
         ):
-            raise InputError(
-                f"op {brief(fields['op'])} and direction {brief(fields['direction'])} disagree", "op"
-            )
+            raise InputError(f"op {brief(named)} and direction {brief(fields['direction'])} disagree", "op")
     elif defaults.op and (asked := spellings.parse_op(defaults.op)[1]):
         return spellings.parse_direction(asked), transposed
     else:
@@ -167,6 +178,27 @@ def _listed(value: Any, name: str) -> list[int]:
     if not numbers or any(type(number) is not int for number in numbers):
         raise InputError(f"{name} must be whole numbers, not {brief(value)}", name)
     return numbers
+
+
+def _from_tensors(fields: Record) -> Record:
+    """Whole shapes, as frameworks print them: N, C, H, W with K, C/g, R, S, or both with the channels last."""
+    x, w = _listed(fields.get("input"), "input"), _listed(fields["weight"], "weight")
+    groups, readings = _whole(fields.get("groups", 1)), []
+    if len(x) == len(w) > 2 and type(groups) is int and not conv_ops(fields, Defaults())[1]:
+        for channels, spatial in ((1, slice(2, None)), (-1, slice(1, -1))):
+            if x[channels] == w[channels] * groups:
+                readings.append(
+                    {"n": x[0], "c": x[channels], "k": w[0], "input": x[spatial], "filter": w[spatial]}
+                )
+    if not readings:
+        raise InputError(
+            f"input {brief(x)} and weight {brief(w)} are not the tensors of a plain convolution", "weight"
+        )
+    if readings[0] != readings[-1]:
+        raise InputError(
+            "input and weight read with the channels first or last: give n, c, k and filter", "weight"
+        )
+    return {name: value for name, value in fields.items() if name != "output"} | readings[0]
 
 
 def _rank(fields: Record) -> int:
@@ -251,6 +283,7 @@ def _layout(fields: Record, defaults: Defaults) -> str:
 
 def conv_problems(fields: Record, defaults: Defaults) -> list[Problem]:
     """From fields under our own flat names, lists, or both."""
+    fields = _from_tensors(fields) if "weight" in fields else fields
     rank = _rank(fields)
     conv: dict[str, Any] = {
         name: _whole(fields[name]) for name in ("n", "c", "k", "groups") if name in fields

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import CONV_OPS
 from kernelrank.formats.cells import squash
@@ -41,7 +42,7 @@ _COMMON = {
     "count": "counts calls callcount numcalls ncalls occurrences frequency freq",
 }
 _CONV = {
-    "direction": "dir pass stage phase convdirection",
+    "direction": "dir convdirection",
     "forw": "",
     "grads": "gradients",
     "layout": "inlayout inputlayout dataformat memoryformat",
@@ -50,8 +51,9 @@ _CONV = {
     "c": "cin ci ic inc inchannels inputchannels channels channelsin",
     "k": "cout co oc outc outchannels outputchannels channelsout filters numfilters",
     "groups": "g group groupcount numgroups ngroups",
-    "input": "inputsize inputspatial insize spatial imagesize hw",
-    "output": "outputsize outputspatial outsize",
+    "input": "inputsize inputshape inputspatial insize inshape xshape spatial imagesize hw",
+    "weight": "weights weightshape weightsize wshape filtershape",
+    "output": "outputsize outputshape outputspatial outsize",
     "filter": "filtersize kernel kernelsize kernelshape ksize",
     "stride": "strides",
     "pad": "pads padding paddings padsbefore padbefore prepadding padbegin padsbegin",
@@ -137,7 +139,7 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
 @lru_cache(maxsize=256)
 def family_of_names(names: tuple[str, ...]) -> str:
     conv = set(fields_of(names, "conv").values())
-    if conv & {"c", "k"} and conv & {"input", "hi", "wi"}:
+    if conv & {"c", "k", "weight"} and conv & {"input", "hi", "wi"}:
         return "conv"
     return "gemm" if {"m", "n", "k"} <= set(fields_of(names, "gemm").values()) else ""
 
@@ -153,6 +155,22 @@ def parse_op(text: str) -> tuple[str, str, bool]:
     if direction in _DIRECTIONS or (found and direction in ("", "backward")):
         return "conv", direction, bool(found and (found[1] or found[2]))
     return "", "", False
+
+
+@lru_cache(maxsize=1024)
+def field_by_value(name: str, value: str) -> str | None:
+    """The field that a vague heading, such as `mode` or `stage`, turns out to hold."""
+    if squash(name) not in ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype"):
+        return None
+    if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
+        return "direction"
+    return (
+        "dtype"
+        if canonical_dtype(value)
+        else "variant"
+        if squash(value) == "trans" or parse_op(value)[0]
+        else None
+    )
 
 
 def parse_direction(text: object) -> tuple[str, ...]:

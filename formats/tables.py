@@ -203,9 +203,8 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    numbers = sum(parse_number(cell.strip().replace(",", ".")) is not None for cell in cells)
-    return _filled(cells) > max(1, 2 * numbers)
+def _numbers(cells: Sequence[str]) -> int:
+    return sum(parse_number(cell.strip().replace(",", ".")) is not None for cell in cells[:200])
 
 
 def _delimiter(head: str, known: Callable[[str], bool], source: object) -> str:
@@ -284,5 +283,6 @@ def _find_header(top: Sequence[list[str]], known: Callable[[str], bool]) -> tupl
         return index + 1, top[index]
     widths = Counter(map(_filled, top))
     usual = max(widths, key=lambda width: (widths[width], width))
-    index = next(i for i, cells in enumerate(top) if _filled(cells) >= usual)
-    return (index + 1, top[index]) if _is_header(top[index]) else (index, [])
+    index = next(i for i, cells in enumerate(top) if _filled(cells) >= usual or _numbers(cells) > 1)
+    headed = _filled(top[index][:200]) > max(1, 2 * _numbers(top[index]))
+    return (index + 1, top[index]) if headed else (index, [])

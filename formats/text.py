@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -103,7 +104,9 @@ def decode(data: bytes, source: object) -> str:
     if "\0" in text:
         raise InputError(f"{source} is neither text nor parquet. Check the path")
     # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    # Text copied from a page or a chat may come with its code fence.
+    return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text
 
 
 def _encoding(data: bytes) -> str:

@@ -12,16 +12,18 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelrank.cli import options
+from kernelrank.cli import bench_options, options
 from kernelrank.cli.commands.shapes import add_defaults
 from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.files import write_bytes
 
 if TYPE_CHECKING:
-    from kernelrank.collector.corpus import Serves
+    from kernelrank.collector.corpus import Corpus, Serves
     from kernelrank.core.catalog import Catalog
 
 EXAMPLE = """kernelrank corpus --catalog conv_dgrad --count 2000 --out shapes.jsonl
-kernelrank corpus served.jsonl --catalog conv_dgrad --held-out test.jsonl --revision latest --out next.jsonl"""
+kernelrank corpus served.jsonl --catalog conv_dgrad --held-out test.jsonl --revision latest --out next.jsonl
+kernelrank corpus --engine hipkernel:Gfx950ConvDgradAot --count 500 --out shapes.jsonl"""
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", type=Path, help="your own shapes, in any format")
     parser.add_argument("--catalog", metavar="NAME|PATH", help="keep to the problems that it serves")
-    parser.add_argument("--arch", default="gfx950", help="of a built-in catalog: gfx950 (default), cpu, ...")
+    parser.add_argument("--arch", default="gfx950", help="of the catalog: gfx950 (default), cpu, ...")
     add_defaults(parser)
     parser.add_argument("--count", type=options.positive, default=1000, metavar="N", help="default: 1000")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
@@ -43,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, help="default: stdout")
     options.add_store(parser)
     options.add_json(parser)
+    bench_options.configure(parser)
 
 
 def _size(text: str) -> int:
@@ -62,18 +65,21 @@ def _rules(catalog: "Catalog | None") -> "Serves":
 def run(args: argparse.Namespace) -> None:
     from kernelrank.catalogs.lookup import read_catalog
     from kernelrank.collector.corpus import Recipe, generate
-    from kernelrank.core.files import write_bytes
+    from kernelrank.collector.corpus_engine import for_engine
     from kernelrank.core.problem import problem_from_key
     from kernelrank.core.store import Store
     from kernelrank.formats.shapes import read_shapes
 
+    if args.catalog and (args.engine or args.descriptors):
+        raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
+    bench, engine = bench_options.find(args) if args.engine or args.descriptors else (None, None)
     catalog, known = read_catalog(args.catalog, args.arch) if args.catalog else None, []
     if args.revision:
         store = Store(args.store)
         revision = store.revision(args.revision)
         catalog = catalog or revision.catalog
         known = [*map(problem_from_key, store.read(revision.id, ["problem"])["problem"].unique().to_pylist())]
-    op = catalog.op if catalog else args.op
+    op = catalog.op if catalog else args.op or (engine.op if engine else None)
     if args.op not in (None, op):
         raise InputError(f"the catalog is for {op}, not {args.op}: leave --op out", "op")
     own, held_out = (read_shapes(paths, op, args.dtype, args.layout) for paths in (args.files, args.held_out))
@@ -82,15 +88,19 @@ def run(args: argparse.Namespace) -> None:
     if op is None:
         if len(ops := {problem.op for problem in own.counts}) != 1:
             raise InputError(
-                "name the operation: pass --catalog, --revision or --op, such as --catalog conv_dgrad"
+                "name the operation: pass --catalog, --revision or --op, such as --op conv_dgrad"
             )
         (op,) = ops
 
     memory = args.memory if args.memory is not None else 2**23 if args.arch == "cpu" else 2**30
-    recipe = Recipe(
-        op, args.count, args.seed, memory, *([flag] if flag else [] for flag in (args.dtype, args.layout))
-    )
-    corpus = generate(recipe, _rules(catalog), own.counts, held_out.counts, known)
+    dtypes, layouts = ([flag] if flag else [] for flag in (args.dtype, args.layout))
+    recipe = Recipe(op, args.count, args.seed, memory, dtypes, layouts)
+    recipe = for_engine(recipe, engine, args.arch) if engine else recipe
+    serves = bench.serves if bench else _rules(catalog)
+    _write(args, op, generate(recipe, serves, own.counts, held_out.counts, known))
+
+
+def _write(args: argparse.Namespace, op: str, corpus: "Corpus") -> None:
     left_out = Counter(corpus.left_out.values())
     for reason, count in left_out.items():
         log.warning("%s of your problems were left out: %s", f"{count:,}", reason)

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem
+from kernelrank.formats.cells import squash
 from kernelrank.formats.problems import Defaults
 from kernelrank.formats.shapes.blas import read_bench
 from kernelrank.formats.shapes.miopen import Flags, read_driver
 
 MAX_LINE = 100_000
+COMMAND_NAMES = ("cmd", "command", "commands", "cmdline", "commandline", "driver", "drivercmd")  # of a column
 
 _START = re.compile(
     r"(?i:MIOpenDriver(?:\.exe)?)[\"']?[ \t]+(?P<driven>\w+)"
@@ -30,6 +32,11 @@ _TYPED = str.maketrans(
 
 
 def has_commands(text: str) -> bool:
+    """Whether `text` is to be read line by line. A table with a column of commands is not."""
+    for line in text[:2000].split("\n")[:10]:
+        cells = [squash(cell) for cell in re.split(r"[,;\t]", line)]
+        if len(cells) > 1 and set(cells) & set(COMMAND_NAMES):
+            return False
     if any(found.lastgroup != "other" for found in _START.finditer(text)):
         return True
     return bool(_BARE.search(text))

@@ -1,11 +1,10 @@
 """Tell a shape list's format from its content, and read it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from kernelrank.core.errors import InputError
 from kernelrank.core.progress import Progress
@@ -76,20 +75,21 @@ def _read_content(content: bytes | str, reading: Reading) -> None:
     from kernelrank.formats.timings import find_db
     from kernelrank.formats.timings.read import open_sheet
 
-    if isinstance(content, str) and not find_db.is_find_db(content) and documents.is_yaml(content):
-        try:
-            parsed = documents.parse_yaml(content)
-        except InputError:
-            if re.search(r"^- *\{.*\}[ \t]*$", content, re.MULTILINE):  # a profile among a program's output
-                return _read_lines(content, reading)
-            if not _may_be_table(content):
-                raise
-        else:
-            if not _may_be_table(content):
-                return Suite(reading, lambda node: getattr(node, "line", None)).read(
-                    parsed[0] if len(parsed) == 1 else parsed
-                )
-    return read_table(open_sheet(content, reading.source), reading)
+    if (
+        isinstance(content, bytes)
+        or find_db.is_find_db(content)
+        or not documents.is_yaml(content)
+        or _may_be_table(content)
+    ):
+        return read_table(open_sheet(content, reading.source), reading)
+    try:
+        parsed = documents.parse_yaml(content)
+    except InputError:
+        if not re.search(r"^- *\{.*\}[ \t]*$", content, re.MULTILINE):
+            raise
+        return _read_lines(content, reading)  # a profile among a program's other output
+    suite = Suite(reading, lambda node: getattr(node, "line", None))
+    return suite.read(parsed[0] if len(parsed) == 1 else parsed)
 
 
 def _may_be_table(text: str) -> bool:
@@ -114,8 +114,8 @@ def _read_json(text: str, reading: Reading) -> None:
             Suite(reading, partial(_json_line, first, lines), first).read(value)
 
 
-def _json_line(first: int, lines: Any, node: Any) -> int:
-    return first + int(lines().get(id(node), 0))
+def _json_line(first: int, lines: Callable[[], dict[int, int]], node: object) -> int:
+    return first + lines().get(id(node), 0)
 
 
 def _read_lines(text: str, reading: Reading) -> None:

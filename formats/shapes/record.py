@@ -1,7 +1,7 @@
 """What reading shape lists gives."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,10 +54,3 @@ class Reading:
             raise InputError(f"count must be a whole number of 1 or more, not {brief(times)}", "count")
         for problem in problems:
             self.counts[problem] = self.counts.get(problem, 0) + int(number)
-
-    def add(self, place: str, read: Callable[[], Iterable[Problem]], times: Any = None) -> None:
-        """Count the problems that `read` gives, or keep the reason why it gave none."""
-        try:
-            self.count(read(), times)
-        except InputError as error:
-            self.refuse(place, error)

@@ -10,7 +10,7 @@ from kernelrank.formats.documents import MAX_DEPTH, Undefined
 from kernelrank.formats.hipdnn.graph import graph_to_problem, is_graph
 from kernelrank.formats.problems import family_of, problems_from_record, stated_op
 from kernelrank.formats.shapes import blas
-from kernelrank.formats.shapes.commands import read_line
+from kernelrank.formats.shapes.commands import COMMAND_NAMES, read_line
 from kernelrank.formats.shapes.record import Reading
 
 MAX_REPEATS = 100_000  # visits to what YAML aliases have already shown
@@ -62,7 +62,7 @@ class Suite:
         elif blas.is_entry(node):
             for problem, count in list(blas.expand(node, self._defaults)):
                 self._reading.count([problem], count)
-        elif not spellings.family_of_names(tuple(node)) and (children := self._children(node, shared)):
+        elif not _is_case(node) and (children := self._children(node, shared)):
             return children
         else:
             self._case(node, shared)
@@ -104,6 +104,15 @@ class Suite:
         self._reading.count(problems_from_record(record, self._defaults), counts[0] if counts else None)
 
 
+def _is_case(node: Mapping[str, Any]) -> bool:
+    """Whether a mapping has sizes of its own, whatever else it holds."""
+    if spellings.family_of_names(tuple(node)):
+        return True
+    op = stated_op(node)
+    sized = any(type(value) in (int, float) and not spellings.is_field(name) for name, value in node.items())
+    return isinstance(op, str) and not spellings.parse_op(op)[0] and sized and "problem" not in node
+
+
 def _under(key: str, shared: dict[str, Any]) -> dict[str, Any]:
     """Cases may be grouped under the name of their type, operation or direction."""
     family, direction, _ = spellings.parse_op(key)
@@ -121,4 +130,4 @@ def _nests(items: list[Any]) -> bool:
 def _holds_cases(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return _nests(value) or any(isinstance(item, str) and " -" in item for item in value)
-    return isinstance(value, dict) or (key in ("cmd", "command") and isinstance(value, str))
+    return isinstance(value, dict) or (key in COMMAND_NAMES and isinstance(value, str))

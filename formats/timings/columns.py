@@ -91,7 +91,11 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             role = _choice(name, stated[name], family, roles)
         elif role == "problem" and not family:
             pass
-        elif role not in ("knob", *CONDITIONS, *CARRIED) and (held := fields.get(headings.bare(name))):
+        elif family and not role and (held := _vague_field(name, sheet)):
+            role, roles.field[name] = "problem", held
+        elif role not in ("knob", "outcome", *CONDITIONS, *CARRIED) and (
+            held := fields.get(headings.bare(name))
+        ):
             # `kernel` is a filter's size only if another column labels the instances, and none gives the filter.
             if role != "instance" or (len(labelled) > 1 and not {"y", "x"} & set(fields.values())):
                 role = "bookkeeping" if held == "count" else "problem" if held != "op" else "op"
@@ -121,6 +125,15 @@ def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
     raise InputError(
         f"--column cannot take {brief(name)} as {brief(choice)}: use a problem's field or {known}"
     )
+
+
+def _vague_field(name: str, sheet: Sheet) -> str | None:
+    if spellings.field_by_value(name, "fwd") is None:
+        return None
+    held = {
+        spellings.field_by_value(name, str(value)) for value in sheet.column(name).values if value is not None
+    }
+    return held.pop() if len(held) == 1 else None
 
 
 def _by_type(name: str, role: str, sheet: Sheet) -> str:

@@ -45,7 +45,9 @@ def resolve_device(
 ) -> tuple[DeviceInfo, list[str]]:
     """The device and notes on it. `stated` has the table's `device`, `arch`, `cu_count` and `partition`."""
     notes = []
-    name, arch, partition = (str(stated.get(key) or "") for key in ("device", "arch", "partition"))
+    name, arch, partition = (
+        " ".join(str(stated.get(key) or "").split()) for key in ("device", "arch", "partition")
+    )
     arch, cu_count = arch.partition(":")[0], stated.get("cu_count") or 0
     if type(cu_count) not in (int, float) or not 0 <= cu_count < 100_000 or cu_count % 1:
         raise InputError(f"the CU count {brief(cu_count)} is not a whole number: correct it", "cu_count")

@@ -60,7 +60,8 @@ _EXACT = {
         "revision": "revision selectorrevision",
         "outcome": "rank best isbest winner score converged spread noise cv flop bytes nonzero temp clock "
         "weight lowerbound candidates selected chosen fastest cycles",
-        "bookkeeping": "run job seed date day host hostname node user note notes comment comments source file "
+        "bookkeeping": "run job seed date day host hostname node user note notes remark remarks comment comments "
+        "description source file "
         "model network layer case problem problemname shape benchmark commit trial repeat rep round row card "
         "tag suite split fold version toolchain flags measuredat collectedat createdat indexlevel0",
     }.items()
@@ -138,5 +139,7 @@ def leaning(name: str) -> str:
 def is_known(name: str) -> bool:
     """Whether a cell reads as a heading of a timing table or a shape list."""
     return len(name) < 40 and (
-        is_field(name) or squash(name) in (*INSTANCE_NAMES, "sizei", "sizej") or bool(time_heading(name))
+        is_field(name)
+        or squash(name) in (*INSTANCE_NAMES, "sizei", "sizej", "cmd", "command")
+        or bool(time_heading(name))
     )

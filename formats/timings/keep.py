@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,14 +82,21 @@ def _content_hash(rows: pa.Table) -> str:
     return hashlib.sha256(np.sort(_row_hashes(rows)).astype("<u8").tobytes()).hexdigest()[:16]
 
 
-def _append(store: Store, revision_id: str, rows: pa.Table) -> int:
+def _append(store: Store, revision_id: str, tables: Iterable[pa.Table]) -> int:
     """Rows keep the name of their run through `export`, so the store knows them when they come back."""
-    rows = row_format.conform(rows)
-    if pc.unique(rows["run"]).dictionary_decode().to_pylist() == [""]:
-        run = pa.repeat(f"import-{_content_hash(rows)}", len(rows)).dictionary_encode()
-        rows = rows.set_column(rows.schema.get_field_index("run"), "run", run)
-    rows = rows.filter(~np.isin(_row_hashes(rows), _row_hashes(store.read(revision_id, _CONTENT))))
-    return len(rows) if len(rows) and store.append(revision_id, rows, _content_hash(rows)) else 0
+    stored, added = pa.array(_row_hashes(store.read(revision_id, _CONTENT))), 0
+    for table in tables:
+        rows = row_format.conform(table)
+        known = pc.is_in(_row_hashes(rows), stored)
+        if pc.unique(rows["run"]).dictionary_decode().to_pylist() == [""]:
+            run = pa.repeat(f"import-{_content_hash(rows)}", len(rows)).dictionary_encode()
+            rows = rows.set_column(rows.schema.get_field_index("run"), "run", run)
+            known = pc.or_(known, pc.is_in(_row_hashes(rows), stored))
+        rows = rows.filter(pc.invert(known))
+        if len(rows) and store.append(revision_id, rows, _content_hash(rows)):
+            stored = pa.concat_arrays([stored, pa.array(_row_hashes(rows))])
+            added += len(rows)
+    return added
 
 
 def keep(store: Store, groups: Sequence[tuple[Revision, Sequence[Imported]]]) -> list[Kept]:
@@ -98,7 +105,7 @@ def keep(store: Store, groups: Sequence[tuple[Revision, Sequence[Imported]]]) ->
     for revision, members in sorted(groups, key=lambda group: sum(len(member.rows) for member in group[1])):
         for name in dict.fromkeys(member.name for member in members):
             store.add(revision, "" if name == revision.id else name)
-        added = sum(_append(store, revision.id, member.rows) for member in members)
+        added = _append(store, revision.id, (member.rows for member in members))
         problems: set[str] = set()
         statuses: Counter[str] = Counter()
         for member in members:

@@ -63,11 +63,15 @@ class Part:
         return next((self.columns[name].values[0] for name in self.roles.of(role)), None)
 
     def stored_name(self, heading: str) -> str:
-        """A knob's or a value's name: `Tile M` and `TILE_M` are `tile_m`, unless the header's case is mixed."""
+        """A knob's or a value's name: `Tile M` is `tile_m`, and so is `TILE_M` in a header all of capitals."""
         if heading != headings.bare(heading) or column_roles.is_export(self.sheet.names):
             return headings.bare(heading)
         name = re.sub(r"[\s-]+", "_", heading.strip())
-        return name if any(other[:1].islower() for other in self.sheet.names) else name.lower()
+        return (
+            name
+            if name == heading and any(other[:1].islower() for other in self.sheet.names)
+            else name.lower()
+        )
 
     def only(self, keep: Codes) -> "Part":
         columns = {name: column.take(keep) for name, column in self.columns.items()}
@@ -122,7 +126,9 @@ def _directions(
 ) -> Codes:
     """Rows that spell one direction in two ways get one code."""
     names = [
-        n for n, field in roles.field.items() if field in ("op", "direction", "forw", "grads", "transposed")
+        n
+        for n, field in roles.field.items()
+        if field in ("op", "direction", "forw", "grads", "transposed", "variant")
     ]
     if family != "conv" or not names:
         return np.zeros(count, dtype=np.int32)
@@ -150,6 +156,9 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
             raise column_roles.doubt(name, f"and {brief(twin)} both give {field}, and differ", "ignore")
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
+    for name, field in zip(names, fields, strict=True):
+        if part.family and None in part.columns[name].values:
+            defaults.gap(field)
     numbers, firsts = group(*(part.columns[name].codes for name in names))
     found: list[Problem | str] = []
     with Progress("reading problems", len(firsts), "problems") as progress:

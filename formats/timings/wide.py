@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
@@ -19,13 +18,14 @@ from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_problem
 
 _UNIT_SUFFIX = re.compile(r"[\s_.]*[(\[]?(?:time[\s_]*)?(?<![^\W_])([^\W\d_]+(?:/s)?)[)\]]?$")
+_TENSILE_OWN = re.compile(r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+|[gt]flops|us|ms|ns")
 _STATISTIC = re.compile(
     r"(time|latency|duration|elapsed|min|max|mean|avg|median|std|p\d+|kernel|gpu|device)+"
 )
 
 
 def is_tensile(sheet: Sheet) -> bool:
-    return {"sizei", "sizej", "sizek"} <= set(map(squash, sheet.names[:20]))
+    return {"sizei", "sizej", "sizek"} <= set(map(squash, sheet.names))
 
 
 def _label_and_unit(name: str) -> tuple[str, str | None]:
@@ -44,12 +44,10 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
     """The columns that each hold one instance's times. Empty if the table is long."""
     stated = chosen(sheet.names, options)
     if is_tensile(sheet):
-        names = [name for name in sheet.names[1:] if name not in stated]
-        return [
-            n
-            for n in names
-            if not re.fullmatch(r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+", squash(n))
+        names = [
+            name for name in sheet.names if name not in stated and not _TENSILE_OWN.fullmatch(squash(name))
         ]
+        return [name for name in names if _numeric(sheet.column(name))]
     family = family_of(renamed(sheet.names, options), None, Defaults(options.op))
     roles = by_heading(sheet, family, options)
     if roles.of("chosen time", "knob") or any(
@@ -80,7 +78,7 @@ def _check_times(sheet: Sheet, names: list[str]) -> None:
 def _tensile_columns(sheet: Sheet) -> dict[str, str]:
     """Free indices I and J, then the batch index K if there is a summation index L."""
     sizes = {"sizei": "m", "sizej": "n", "sizek": "batch", "sizel": "k"}
-    names = {squash(name): name for name in sheet.names[:20]}
+    names = {squash(name): name for name in sheet.names}
     if "sizem" in names:
         raise InputError("it is a contraction over more than four indices, not a GEMM")
     return {
@@ -91,16 +89,18 @@ def _tensile_columns(sheet: Sheet) -> dict[str, str]:
 
 
 def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported]:
+    timed = dict.fromkeys(names)
     labels, units = zip(*map(_label_and_unit, names), strict=True)
     stated = dict(options.columns)
     unit = options.unit if None in units else units[0]
     if is_tensile(sheet):  # its first heading is the unit of the table, above the rows' numbers
-        unit = options.unit or headings.unit_of(sheet.names[0])
-        stated = _tensile_columns(sheet) | stated
-        stated |= {sheet.names[0]: "ignore"} if headings.unit_of(sheet.names[0]) else {}
-        stated |= {
-            name: "ignore" for name in sheet.names if squash(name).startswith(("winner", "totalflops"))
-        }
+        unit = options.unit or next(filter(None, map(headings.unit_of, sheet.names)), None)
+        own = [
+            name
+            for name in sheet.names
+            if _TENSILE_OWN.fullmatch(squash(name)) and not spellings.is_field(name)
+        ]
+        stated = dict.fromkeys(own, "ignore") | _tensile_columns(sheet) | stated
     else:
         _check_times(sheet, names)
     if not unit or len(set(units) - {None}) > 1:
@@ -124,7 +124,10 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
     for field in ("trans", "dtype") if all(map(tensile_problem, labels)) else ():
         if field not in spellings.fields_of(tuple(sheet.names), "gemm").values():
             added[field] = Column.of(which, [tensile_problem(label)[field] for label in labels])
-    kept = sheet.table.drop_columns(names).take(rows) if len(names) < len(sheet.names) else pa.table({})
+    others = [name for name in sheet.names if name not in timed]
+    if not others:
+        raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
+    kept = sheet.table.select(others).take(rows)
     long = replace(sheet, table=kept, lines=rows + 1 if sheet.lines is None else sheet.lines[rows]).adding(
         added
     )
@@ -133,7 +136,7 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
         replace(
             one,
             columns={n: how for n, how in one.columns.items() if n not in added}
-            | dict.fromkeys(names, f"timed ({unit})"),
+            | dict.fromkeys(timed, f"timed ({unit})"),
         )
         for one in read_long(long, replace(options, columns=stated))
     ]

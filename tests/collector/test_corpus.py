@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from helpers.hipdnn_tree import NAME, Bench, Descriptors
 from kernelrank.catalogs.lookup import read_catalog
 from kernelrank.collector.corpus import Recipe, generate
 from kernelrank.collector.corpus_networks import conv_layers, network_layers
@@ -111,3 +112,13 @@ def test_the_command_keeps_to_a_catalogs_rules(kernelrank, tmp_path):
     assert read_catalog("conv_dgrad", "gfx950").serves(list(counts)).any(axis=1).all()
     assert {problem.fields["dtype"] for problem in counts} == {"bf16", "fp16"}
     assert "name the operation" in kernelrank.error("corpus")
+
+
+def test_the_command_asks_a_hipdnn_engine_and_covers_its_baked_geometries(kernelrank, tmp_path):
+    bench = Bench(tmp_path, Descriptors(tmp_path).root)
+    result = kernelrank.json("corpus", "--engine", NAME, "--op", "conv_dgrad", "--count", 24, env=bench.env)
+    problems = [parse_problem(shape) for shape in result["shapes"]]
+    assert len(problems) == 24 and {problem.fields["dtype"] for problem in problems} == {"bf16"}
+    depthwise = {p.fields["filter"][0] for p in problems if p.fields["groups"] == p.fields["c"]}
+    assert depthwise >= {3, 5}
+    assert 24 <= len(bench.log) < 100

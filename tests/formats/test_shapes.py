@@ -163,6 +163,8 @@ def test_json_lines_and_flat_csv_read_back(read, tmp_path_factory, problems):
         ({"stage": "backward", "grads": ["dInput", "dWeight"]}, [conv(), conv("conv_wgrad")]),
         ({"op": "conv2d", "direction": "WrW", "output_spatial": [12, 12]}, [conv("conv_wgrad")]),
         ({"op": "ConvTranspose2d", "direction": "fwd"}, [conv(c=32, k=16, input=[16, 12])]),
+        ({"mode": "trans", "phase": "fwd", "type": "bf16"}, [conv(dtype="bf16", c=32, k=16, input=[16, 12])]),
+        ({"stage": 3, "weight": 0.5}, [conv()]),
         ({"dtype": "torch.bfloat16", "layout": "channels_last"}, [conv(dtype="bf16", layout="NHWC")]),
     ],
 )
@@ -189,6 +191,22 @@ def test_doubtful_json_cases_are_reported_by_line(read, changes, reason):
     (entry,) = shapes.unread
     assert (len(shapes.counts), entry.place) == (1, "line 3")
     assert reason in entry.reason
+
+
+def test_whole_tensor_shapes_in_either_order(read):
+    cases = [
+        {"input_shape": [8, 16, 14, 12], "weight_shape": [32, 8, 3, 1], "groups": 2},
+        {"input_shape": [8, 14, 12, 16], "weight_shape": [32, 3, 1, 8], "groups": 2},
+        {"input_shape": [8, 3, 14, 3], "weight_shape": [32, 3, 3, 3]},
+    ]
+    shapes = read(cases, op="conv_dgrad", dtype="fp16", layout="NCHW")
+    assert shapes.counts == {conv(groups=2): 2}
+    assert "channels first or last" in shapes.unread[0].reason
+
+
+def test_a_case_is_not_mistaken_for_its_own_metadata(read):
+    with pytest.raises(InputError, match="'meta' is not"):
+        read({"op": "attention", "seq": 128, "meta": {"version": 2}})
 
 
 def test_nested_suites_hand_their_fields_down(read):
@@ -262,6 +280,7 @@ def test_a_profile_among_other_output(read):
         ('layer,N,C,K,input,kernel_size,count\nstem,8,16,32,14x12,"(3, 1)",3\n' * 2, {conv(): 6}),
         ("N,C,K,H,W,kernel\n8,16,32,14,12,3\n", {conv(filter=[3, 3]): 1}),
         ("M,N,K,transA,bias\n1,2,3,T,False\n1,2,3,T,True\n", {gemm(1, 2, 3, trans="TN"): 2}),
+        (f"layer,command,count\nstem,MIOpenDriver convfp16 {FLAGS} -F 2 -t 1,12\n", {conv(): 12}),
         ("m,n,k,kernel,time_us\n1,2,3,a,4.5\n1,2,3,b,5.5\n", {gemm(1, 2, 3): 1}),
     ],
 )
@@ -271,6 +290,7 @@ def test_csv_under_the_usual_names(read, table, expected):
 
 def test_a_table_without_a_header_is_read_only_as_m_n_k(read):
     assert read("DeepBench\n1, 2, 3\n4, 5, 6\n", dtype="fp16").counts == {gemm(1, 2, 3): 1, gemm(4, 5, 6): 1}
+    assert [entry.place for entry in read(",2,3\n4,5,6\n7,8,9\n", dtype="fp16").unread] == ["line 1"]
     with pytest.raises(InputError, match="no header"):
         read("1,2,3,4\n", dtype="fp16")
 

@@ -54,6 +54,7 @@ SAVED = {
     "utf16-unmarked": lambda text: text.encode("utf-16-be"),
     "blank-rows": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "no-last-newline": lambda text: text.rstrip().encode(),
+    "code-fence": lambda text: f"```text\n{text}```\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bz2": lambda text: bz2.compress(text.encode()),
 }
