@@ -14,13 +14,22 @@ from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 _REAP_SECONDS = 30  # a process stuck in a GPU driver can outlive SIGKILL
+# No fault raises these. Schedulers send the last two as a warning of the time limit.
+_OUTSIDE_SIGNALS = (
+    signal.SIGKILL,
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
 
 
 class ChildDied(Exception):
     def __init__(self, code: int, last_words: str) -> None:
         cause = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
         super().__init__(f"{cause}: {last_words}" if last_words else cause)
-        self.from_outside = -code in (signal.SIGKILL, signal.SIGTERM)
+        self.from_outside = -code in _OUTSIDE_SIGNALS
 
 
 class ChildTimedOut(Exception):

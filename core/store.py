@@ -7,25 +7,26 @@ Names that start with `_` are manifests, which parquet readers pass over.
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from kernelrank.core import parts, withdrawal
 from kernelrank.core import revision as revision_format
 from kernelrank.core import rows as row_format
-from kernelrank.core import withdrawal
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.files import atomic_path, check_format, digest, read_json, write_json
+from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.revision import Revision
 from kernelrank.core.withdrawal import Withdrawal
 
 _NAME_FORMAT = "kernelrank-revision-name"
 _PROBE_FORMAT = "kernelrank-probe"
+_RUN_FORMAT = "kernelrank-run"
 
 
 class Store:
@@ -88,38 +89,72 @@ class Store:
 
         Naming the `part`, by a hash of its content, makes this repeatable: False says it was already there.
         """
-        part = part or secrets.token_hex(8)
-        if part in self._parts(revision_id):
+        if part is not None and part in parts.locate(self.folder(revision_id)):
             return False
+        part = part or secrets.token_hex(8)
         numbers = pa.array(np.arange(len(rows))).cast(pa.string())
         ids = pc.binary_join_element_wise(digest([revision_id, part]), numbers, "-")
-        with atomic_path(self.folder(revision_id) / f"part-{part}.parquet") as scratch:
-            pq.write_table(row_format.conform(rows).set_column(0, "row_id", ids), scratch, compression="zstd")
+        parts.write(self.folder(revision_id), part, row_format.conform(rows).set_column(0, "row_id", ids))
         return True
 
-    def _parts(self, revision_id: str) -> dict[str, Path]:
-        paths = sorted(self.folder(revision_id).glob("part-*.parquet"))
-        return {path.stem.removeprefix("part-"): path for path in paths}
-
-    def read(self, revision_id: str, columns: Sequence[str] | None = None) -> pa.Table:
-        """The revision's rows that are not withdrawn, in no set order, with columns of `rows.SCHEMA`."""
-        wanted, withdrawals = list(columns or row_format.SCHEMA.names), self.withdrawals()
+    def read(
+        self, revision_id: str, columns: Sequence[str] | None = None, withdrawn: bool = False
+    ) -> pa.Table:
+        """The revision's rows, in no set order, with columns of `rows.SCHEMA`. `withdrawn` keeps those too."""
+        wanted = list(columns or row_format.SCHEMA.names)
+        withdrawals = [] if withdrawn else self.withdrawals()
         names = list(dict.fromkeys([*wanted, *(withdrawal.COLUMNS if withdrawals else ())]))
-        tables = [_read_part(path, names) for path in self._parts(revision_id).values()]
-        table = pa.concat_tables(tables or [row_format.SCHEMA.empty_table().select(names)]).combine_chunks()
-        if withdrawals:
-            table = table.filter(pc.invert(withdrawal.withdrawn(table, withdrawals)))
+        table = parts.read(self.folder(revision_id), names)
+        if withdrawals and (covered := withdrawal.withdrawn(table, withdrawals)).any():
+            return table.select(wanted).filter(~covered)
         return table.select(wanted)
+
+    def row(self, row_id: str) -> tuple[str, dict[str, Any]]:
+        """The id of the revision that has this row, and the row, withdrawn or not."""
+        stem = row_id.partition("-")[0]
+        for revision_id in reversed(self.ids()):
+            folder = self.folder(revision_id)
+            part = next((p for p in parts.locate(folder) if digest([revision_id, p]) == stem), None)
+            rows = parts.read_part(folder, part) if part else None
+            if rows is not None and (found := rows.filter(pc.equal(rows["row_id"], row_id)).to_pylist()):
+                return revision_id, found[0]
+        raise InputError(
+            f"there is no row {brief(row_id)} in {self.root}: take a row_id from `revisions show` or `export`"
+        )
+
+    def compact(self, revision_id: str) -> parts.Compaction:
+        return parts.compact(self.folder(revision_id))
 
     def withdraw(self, what: Withdrawal) -> None:
         record = {"format": withdrawal.FORMAT, "version": withdrawal.VERSION, "rows": asdict(what)}
         write_json(self.root / "datasets" / f"_withdrawn-{digest(record)}.json", record)
 
+    def restore(self, what: Withdrawal) -> None:
+        for path, stored in self._withdrawals().items():
+            if stored == what:
+                path.unlink(missing_ok=True)
+
     def withdrawals(self) -> list[Withdrawal]:
-        paths = sorted(self.root.glob("datasets/_withdrawn-*.json"))
-        return [
-            Withdrawal(**read_json(path, withdrawal.FORMAT, withdrawal.VERSION)["rows"]) for path in paths
-        ]
+        return list(self._withdrawals().values())
+
+    def _withdrawals(self) -> dict[Path, Withdrawal]:
+        found = {}
+        for path in sorted(self.root.glob("datasets/_withdrawn-*.json")):
+            stored = read_json(path, withdrawal.FORMAT, withdrawal.VERSION)
+            if path.name != f"_withdrawn-{digest(stored)}.json":
+                raise InputError(f"{path} was altered: delete it, and withdraw the run again")
+            found[path] = Withdrawal(**stored["rows"])
+        return found
+
+    def record_run(self, revision_id: str, run: str, options: Mapping[str, Any]) -> None:
+        """Keep how a run was made, such as its catalog and its seed, so that its rows can be run again."""
+        record = {"format": _RUN_FORMAT, "version": 1, "options": options}
+        write_json(self.folder(revision_id) / f"_run-{run}.json", record)
+
+    def run_options(self, revision_id: str) -> dict[str, dict[str, Any]]:
+        """What `record_run` kept, by run, oldest first."""
+        paths = sorted(self.folder(revision_id).glob("_run-*.json"))
+        return {path.stem.removeprefix("_run-"): read_json(path, _RUN_FORMAT, 1)["options"] for path in paths}
 
     def record_probe(self, revision_id: str, probe_us: float) -> None:
         """Keep a time of the probe kernel, for later runs to tell a slow card by."""
@@ -129,19 +164,3 @@ class Store:
     def best_probe_us(self, revision_id: str) -> float:
         paths = self.folder(revision_id).glob("_probe-*.json")
         return min((float(read_json(path, _PROBE_FORMAT, 1)["probe_us"]) for path in paths), default=math.inf)
-
-
-def _read_part(path: Path, columns: list[str]) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as part:
-            stated = part.schema_arrow.metadata or {}
-            header = {
-                "format": stated.get(b"format", b"").decode(),
-                "version": int(stated.get(b"version", 0)),
-            }
-            check_format(header, row_format.FORMAT, row_format.VERSION, path)
-            return part.read(columns, use_threads=False)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is damaged: restore it, or move it away and collect its rows again"
-        ) from error
