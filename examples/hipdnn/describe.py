@@ -31,7 +31,7 @@ def describe(catalog, folder):
     kernels = [
         header(instance.label, instance.label)
         | {"kernel_source": {"kind": "kernelrank", "instance": instance.label}}
-        | {"metadata": dict(instance.knobs), "priority": instance.priority}
+        | {"metadata": dict(instance.knobs), "priority": int(instance.priority)}
         for instance in catalog.instances
     ]
     symbol = f"example.{catalog.op}"

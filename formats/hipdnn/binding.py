@@ -192,7 +192,7 @@ class Binder:
 def _only(matcher: Matcher, instance: Instance, labels: list[str], problem: str, source: str) -> str:
     if len(labels) == 1:
         return labels[0]
-    row = f"{source}: the row of {brief(instance.label)} on {problem_from_key(problem)}"
+    row = f"{source}: the row of {brief(instance.label, 120)} on {problem_from_key(problem)}"
     if labels:
         raise InputError(
             f"{row} could be {brief(labels[0], 100)} or {brief(labels[1], 100)}, which share their knobs. "

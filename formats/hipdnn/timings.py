@@ -186,6 +186,8 @@ def _problems(sheet: Sheet, options: Options) -> tuple[Column, list[Unread]]:
         )
 
     def make(values: dict[str, Any]) -> Problem | str:
+        if not values:
+            return "it does not describe a graph"
         try:
             if published:
                 return problem_from_variables(values)
