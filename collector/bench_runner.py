@@ -141,6 +141,8 @@ class BenchRunner:
         labels, asked = labels_of(listing, self._catalog), set(task.labels)
         task = replace(task, candidates=len(labels))
         wanted = {kernel: label for kernel, label in labels.items() if label in asked}
+        if task.seconds == 0:  # a budget first asks only which kernels serve
+            return [task.untimed(label, Status.SKIPPED, "listed, not timed") for label in wanted.values()]
         rows = [
             task.untimed(
                 wanted.pop(kernel), Status.SKIPPED, f"it hung on {self._hangs[kernel]} problems in a row"

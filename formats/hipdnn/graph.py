@@ -1,8 +1,8 @@
 """hipDNN graphs as problems, and back.
 
-One convolution or matmul of one data type becomes our problem of that name. Matrices are row-major, so `T`
-says that a matrix's rows are adjacent in memory. Any other graph passes through: its `op` is its node types
-and its values are hipDNN's own `graph.` names.
+One convolution or matmul of one data type becomes our problem of that name. A matmul keeps hipDNN's own M
+and N, which its kernels' `tile_m` and `tile_n` divide. So unlike in BLAS, `N` is row-major here.
+Any other graph passes through: its `op` is its node types and its values are hipDNN's own `graph.` names.
 """
 
 import math

@@ -69,6 +69,13 @@ def test_one_process_times_a_graph_whatever_the_candidate_limit(bench, monkeypat
     assert worker.measure(dgrad(layout="NCHW")) == {}
 
 
+def test_with_no_time_kernels_are_only_listed(bench):
+    worker = Worker(bench)
+    rows = worker.runner.measure(Task(dgrad(), (BAD, "bf16_dw3_w4"), seconds=0), lambda label: None)
+    assert [(row.instance, row.status, row.candidates) for row in rows] == [(BAD, "skipped", 18)]
+    assert not bench.launched
+
+
 def test_a_subset_is_pinned_and_a_new_kernel_keeps_company_until_it_has_agreed(bench):
     worker, wanted = Worker(bench), (BAD, "bf16_compv3_32x32_v8")
     rows = worker.measure(labels=wanted, faults={BAD: "wrong"})
