@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.device import DeviceInfo
-from kernelrank.core.expressions import KERNEL, Expr, literal
+from kernelrank.core.expressions import KERNEL, Expr, literal, references
 from kernelrank.core.problem import CONV_OPS, Problem, Scalar
+from kernelrank.core.program import Program
 from kernelrank.features import cross
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.views import view
@@ -56,6 +59,16 @@ def numeric_names(rows: Sequence[Mapping[str, Scalar]]) -> list[str]:
     return sorted(n for n in rows[0] if all(isinstance(row.get(n), int | float) for row in rows))
 
 
+def _distinct(features: Mapping[str, Expr], rows: Sequence[Mapping[str, Scalar]]) -> dict[str, Expr]:
+    """Without the problem features that are constant on `rows`, or equal to an earlier one."""
+    own = [name for name, expr in features.items() if not any(n.startswith(KERNEL) for n in references(expr))]
+    index = np.arange(len(rows))
+    columns = Program(features[name] for name in own).run(rows, [{}], index, np.zeros_like(index)).T
+    first = {c.tobytes(): name for name, c in reversed(list(zip(own, columns, strict=True))) if np.ptp(c)}
+    idle = set(own) - set(first.values())
+    return {name: expr for name, expr in features.items() if name not in idle} or {"constant": guarded(0)}
+
+
 def generate(
     catalog: Catalog,
     problems: Sequence[Problem],
@@ -74,10 +87,12 @@ def generate(
     features = plain_features(rows) | plain_features(cards)
     features |= plain_features(instance.variables for instance in catalog.instances)
     derived = names.define(view(catalog.op))
-    names.define(cross.ASSUMED)
+    names.define(cross.assumed(devices[0].arch))
     time = "1"
     if roofline:
         launch, flops, traffic = roofline
         time = f"{launch} + flops * 1000 / {flops} + bytes * 1000 / {traffic}"
     derived |= names.define({"roofline_ns": (time, "1")} | cross.PROBLEM | cross.TILE | cross.PAIR)
-    return features | {name: guarded(expr) for name, expr in derived.items()}
+    features |= {name: guarded(expr) for name, expr in derived.items()}
+    # Many say the same on these problems, such as both paddings, and would crowd out the others.
+    return _distinct(features, [{**row, **card} for row in rows for card in cards])

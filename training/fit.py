@@ -1,40 +1,212 @@
-"""A model from a dataset."""
+"""A model from a dataset.
 
-import lightgbm
+A teacher learns the timings and labels untimed neighbours. The trees learn from both while validation problems
+watch, and then close on every problem. Last, the score is calibrated.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
 import numpy as np
 
-from kernelrank.features.generate import generate
+from kernelrank.core.expressions import Expr
+from kernelrank.core.program import Floats
+from kernelrank.core.progress import Progress
+from kernelrank.core.trees import Ensemble, concatenate
 from kernelrank.features.roles import recognise
 from kernelrank.models.model import Model
-from kernelrank.training.boosting import REPEATABLE, to_ensemble
+from kernelrank.training import boosting, calibration, preparation, splits, warm
 from kernelrank.training.dataset import Dataset
+from kernelrank.training.plan import Plan, plan_for
 from kernelrank.training.roofline import fit_roofline
+from kernelrank.training.search import choose_features
+from kernelrank.training.student import ODDS_PER_LOG_SPEED, Student
+from kernelrank.training.teacher import Networks, lessons
+from kernelrank.training.validation import Validation, clearly_worse
+
+_FEWEST_VALIDATING = 4
 
 
-def fit(data: Dataset, seed: int = 0) -> Model:
-    """Learn from every case of `data`, partial ones included."""
-    features = generate(
-        data.catalog, data.problems, data.devices, recognise(data.catalog), fit_roofline(data)
-    )
-    params = REPEATABLE | {
-        "objective": "lambdarank",
-        "label_gain": list(range(31)),
-        "lambdarank_truncation_level": 8,
-        "num_leaves": 127 if len(data) > 2000 else 31,
-        "learning_rate": 0.05,
-        "feature_fraction": 0.6,
-        "num_threads": 1,
-        "seed": seed,
-    }
-    labels = np.rint(30 * data.speed**4)
-    rows = lightgbm.Dataset(data.matrix(list(features.values())), labels, group=data.sizes, params=params)
-    trees = to_ensemble(lightgbm.train(params, rows, 400))
+def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
+    """A tenth of the cases, or up to a quarter of few.
+
+    Where most are partial, the complete ones are few, precious and seldom typical, so all kinds validate.
+    """
+    count = min(len(data) // 4, max(60, len(data) // 10), 2000)
+    among = data.judgeable if data.complete.mean() > 0.5 else data.sizes > 1
+    count = min(count, int(among.sum()) // 3)
+    chosen = splits.sample(data, count if count >= _FEWEST_VALIDATING else 0, "validation", among)
+    return chosen if not chosen.all() else ~chosen
+
+
+class _Fit:
+    """The ranking trees. `record` collects what was measured and chosen on the way."""
+
+    def __init__(
+        self, data: Dataset, features: Mapping[str, Expr], plan: Plan, seed: int, older: Ensemble | None
+    ) -> None:
+        watched = _validating(data)
+        self.data, self.early = data, data.cases(~watched)
+        self.validation = Validation(data.cases(watched)) if watched.any() else None
+        self.plan, self.random = plan, np.random.default_rng([seed, 0])
+        self.student = Student(features, plan, seed)
+        self.record: dict[str, Any] = {"validation_problems": int(watched.sum())}
+        self.networks = (
+            Networks(self.early, list(features.values()), plan.networks, seed) if plan.networks else None
+        )
+        # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
+        self.plain = Student(features, plan_for(len(data), len(data.case), quick=True), seed)
+        self.share = 0.5
+        if older is not None:
+            # An older model counts for as much as it predicts here, which for a stranger is nothing.
+            factor = calibration.slope(self.early, self.student.scores(self.early, older))
+            for learner in (self.student, self.plain):
+                learner.adopt(boosting.scaled(older, factor * ODDS_PER_LOG_SPEED))
+
+    def _teacher(self, data: Dataset, share: float | None = None) -> Floats:
+        share = self.share if share is None else share
+        plain = self.plain.scores(data) / ODDS_PER_LOG_SPEED if share < 1 else np.zeros(len(data.case))
+        return (1 - share) * plain + share * self.networks(data) if share and self.networks else plain
+
+    def _teach(self, data: Dataset, steps: int, stages: int) -> None:
+        if self.networks and self.share > 0:
+            self.networks.learn(data, steps)
+        if self.networks and self.share < 1:
+            if not self.plain.parts:
+                self.plain.open(data)
+            scores = self.plain.scores(data)
+            for _ in range(stages):
+                scores = self.plain.stage(data, scores, len(data))
+
+    def _tune(self, validation: Validation) -> None:
+        """The networks' share of the teacher is a half, unless all or none is clearly better."""
+        losses = {
+            share: validation.losses(self._teacher(validation.data, share)) for share in (0.0, 0.5, 1.0)
+        }
+        best = min(losses, key=lambda share: losses[share].mean())
+        self.share = best if clearly_worse(losses[0.5], losses[best], 0.5) else 0.5
+        self.record["networks_share"] = self.share
+
+    def _lessons(self, data: Dataset) -> Dataset:
+        if not self.networks:
+            return data
+        return lessons(data, self._teacher, self.plan.trust, self.plan.neighbours, self.random)
+
+    def watched_stages(self) -> None:
+        """Boost until a stage makes validation regret clearly worse, and take that stage back."""
+        student, plan, validation = self.student, self.plan, self.validation
+        self._teach(self.early, plan.steps, 3)
+        if self.networks and validation:
+            self._tune(validation)
+        material, curve, least = self._lessons(self.early), [], None
+        if not student.parts:
+            student.open(material)
+        scores = student.scores(material)
+        with Progress("boosting", plan.stages, "stages") as bar:
+            for stage in range(plan.stages + 1):
+                if stage:
+                    scores = student.stage(material, scores, len(self.early))
+                    bar.advance()
+                if validation:
+                    judged = student.scores(validation.data)
+                    losses = validation.losses(judged)
+                    curve.append([student.trees, float(validation.data.regret(judged).mean())])
+                    if least is not None and clearly_worse(losses, least, 2):
+                        student.keep(len(student.parts) - 1)
+                        self.plan = replace(plan, closing_stages=1)
+                        break
+                    least = losses if least is None or losses.mean() < least.mean() else least
+        self.record["curve"] = curve
+
+    def closing_stages(self) -> None:
+        """The same again with the validation problems, so that the model has learned from every one."""
+        self._teach(self.data, self.plan.steps // 3, 2)
+        material = self._lessons(self.data)
+        scores = self.student.scores(material)
+        with Progress("boosting on every problem", self.plan.closing_stages, "stages") as bar:
+            for _ in range(self.plan.closing_stages):
+                scores = self.student.stage(material, scores, len(self.data))
+                bar.advance()
+
+
+def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict[str, Expr], Ensemble]:
+    read = np.isin(np.arange(len(features)), trees.feature)
+    read[0] |= not read.any()  # hipDNN wants at least one
+    kept = {name: expr for (name, expr), wanted in zip(features.items(), read, strict=True) if wanted}
+    return kept, boosting.renumbered(trees, (np.cumsum(read) - 1).tolist())
+
+
+def fit(
+    data: Dataset,
+    seed: int = 0,
+    quick: bool = False,
+    max_nodes: int | None = None,
+    warm_from: Model | None = None,
+) -> Model:
+    """Learn from every case of `data`, partial ones included. The same arguments give the same model.
+
+    `quick` leaves out the teacher, which takes most of the time.
+    """
+    seen = data.provenance()
+    data = preparation.within_memory(preparation.with_twins(data), np.random.default_rng(seed))
+    roles, roofline, older = recognise(data.catalog), fit_roofline(data), None
+    if warm_from is not None:
+        warm.check(warm_from, data)
+        roofline = warm.roofline(warm_from) or roofline
+    features, roles = choose_features(data, roles, roofline, seed)
+    if warm_from is not None:
+        features, older = warm.inherit(warm_from, features)
+        seen["trained_on"] = (
+            None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
+        )
+    plan = plan_for(len(data), len(data.case), quick)
+    if max_nodes is not None:
+        plan = plan.within(max_nodes - (len(older.feature) if older else 0))
+
+    run = _Fit(data, features, plan, seed, older)
+    run.watched_stages()
+    gap, scale = None, 1 / ODDS_PER_LOG_SPEED
+    calibrated = bool((data.variable("flops") > 0).all())
+    if run.validation:
+        watched = run.validation.data
+        scores = run.student.scores(watched)
+        gap = calibration.shortlist_gap(watched, scores)
+        scale = calibration.slope(watched, scores) or scale
+        if calibrated:
+            pairs = (run.early, run.student.scores(run.early)), (watched, scores)
+            scale = calibration.tame_scale(*pairs, features, scale, plan, seed)
+    run.closing_stages()
+
+    trees = boosting.scaled(concatenate(run.student.parts), scale)
+    ranking_trees, gains = len(trees.roots), np.sum(run.student.gains, axis=0)
+    if calibrated:
+        level = calibration.level_trees(data, run.student.scores(data, trees), features, plan, seed)
+        trees = concatenate([trees, level])
+    importance = {n: round(float(g / gains.sum()), 5) for n, g in zip(features, gains, strict=True) if g > 0}
+    features, trees = _without_unread(features, trees)
     return Model(
         data.catalog,
         features,
         trees,
         data.revisions,
         data.devices,
-        trained_on=frozenset(data.ids.tolist()),
-        training={"runs": list(data.runs)},
+        transform="log",
+        calibrated=calibrated,
+        shortlist_gap=None if gap is None else gap * scale,
+        training={
+            "recipe": "quick" if quick else "default",
+            "seed": seed,
+            "problems": len(data),
+            "partial_problems": int((~data.complete).sum()),
+            "runs": list(data.runs),
+            "warm_from": warm_from and warm_from.id,
+            "roles": roles,
+            "roofline": roofline and list(roofline),
+            "plan": asdict(run.plan),
+            "ranking_trees": ranking_trees,
+            "importance": importance,
+            **run.record,
+        },
+        **seen,
     )

@@ -162,7 +162,7 @@ def from_rows(sources: Sequence[Source], pool: bool = False) -> Dataset:
 
     keys: dict[str, int] = {}
     series: dict[str, int] = {}
-    series_device, parts, builds = [], [], dict[tuple[int, str], object]()
+    series_device, parts, builds = list[int](), list[_Rows](), dict[tuple[int, str], object]()
     for source in sources:
         conditions = source[0].conditions
         number = series.setdefault(repr(conditions.key), len(series))
@@ -178,7 +178,7 @@ def from_rows(sources: Sequence[Source], pool: bool = False) -> Dataset:
     rows = _Rows(*map(np.concatenate, zip(*parts, strict=True)))
     if stale := int((rows.instance < 0).sum()):
         log.warning("left out %d rows of instances that the first revision has rebuilt or lacks", stale)
-        rows = _Rows(*(column[rows.instance >= 0] for column in rows))
+        rows = _Rows._make(np.compress(rows.instance >= 0, column) for column in rows)
 
     parsed = [problem_from_key(key) for key in keys]
     by_id = np.argsort([problem.id for problem in parsed])

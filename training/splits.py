@@ -8,13 +8,20 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expressions import Expr, evaluator
 from kernelrank.core.files import digest
 from kernelrank.core.infix import parse
+from kernelrank.core.problem import Problem
 from kernelrank.core.program import Floats
 from kernelrank.training.dataset import Dataset, Mask
 
+HOLDOUT = 0.2
+
+
+def draw(problem: Problem, purpose: str) -> float:
+    """A number from 0 to 1 that depends on nothing else."""
+    return int(digest(f"{purpose}:{problem.id}".encode()), 16) / 2**64
+
 
 def _draws(data: Dataset, purpose: str) -> Floats:
-    """A number from 0 to 1 for each case that depends on nothing but its problem."""
-    return np.array([int(digest(f"{purpose}:{p.id}".encode()), 16) / 2**64 for p in data.problems])
+    return np.array([draw(problem, purpose) for problem in data.problems])
 
 
 def holdout(data: Dataset, share: float) -> Mask:
@@ -26,15 +33,15 @@ def sample(data: Dataset, count: int, purpose: str, among: Mask | None = None) -
     """`count` cases, or all if there are fewer, and their problems' cases on other devices."""
     draws = _draws(data, purpose)
     drawn = np.sort(draws if among is None else draws[among])[:count]
-    return draws <= drawn[-1] if among is None and len(drawn) else np.isin(draws, drawn)
+    return np.isin(draws, drawn)
 
 
-def region(data: Dataset, condition: str) -> Mask:
+def region(data: Dataset, condition: str, strict: bool = True) -> Mask:
     """The cases whose problem satisfies an infix `condition`, such as `n >= 128`."""
     names = {name for problem in data.problems for name in problem.variables}
 
     def resolve(name: str) -> Expr:
-        if name not in names:
+        if strict and name not in names:
             raise InputError(f"problems have no {brief(name)}: use {', '.join(sorted(names))}")
         return f"${name}"
 

@@ -1,27 +1,110 @@
 """One training run: hold problems out, fit, judge, and keep the model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kernelrank.core.files import digest, write_bytes
+import numpy as np
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import digest
 from kernelrank.core.store import Store
-from kernelrank.models.file import SUFFIX, encode
+from kernelrank.models.file import SUFFIX, encode, load
 from kernelrank.models.model import Model
-from kernelrank.training import splits
-from kernelrank.training.evaluation import evaluate
+from kernelrank.training import shelf, splits
+from kernelrank.training.baseline import fit_baseline
+from kernelrank.training.dataset import Dataset, Mask
+from kernelrank.training.evaluation import NothingUnseen, evaluate
 from kernelrank.training.fit import fit
+from kernelrank.training.inquiry import select
 from kernelrank.training.loading import load_dataset
 
+log = logging.getLogger(__name__)
 
-def train(store: Store, revisions: Sequence[str], holdout: float = 0.2) -> tuple[Model, Path]:
+_FEW = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of `kernelrank train`. The problems of `holdout_file` and `holdout_region` are held out too."""
+
+    recipe: str = "default"
+    seed: int = 0
+    holdout_file: Path | None = None
+    holdout_region: str | None = None
+    max_nodes: int | None = None
+    warm_from: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+    pool: bool = False
+
+
+def _held_out(data: Dataset, share: float, settings: Settings) -> Mask:
+    # A partial problem cannot judge, but it stays on its side: once completed it will.
+    held = splits.holdout(data, share)
+    for file, region in ((settings.holdout_file, None), (None, settings.holdout_region)):
+        if file is not None or region is not None:
+            held |= select(data, file, region)
+    if held.all():
+        raise InputError(
+            f"all {len(data)} problems are held out, which leaves none to learn from: lower --holdout"
+        )
+    return held
+
+
+def _older_model(store: Store, name: str, settings: Settings, share: float, held: Sequence[str]) -> Model:
+    """A model file, or one fitted to a revision without the problems that are held out here."""
+    if Path(name).is_file() or name.endswith(SUFFIX):
+        return load(name)
+    if len(name) > 3 and any(path.stem.startswith(name) for path in store.root.glob(f"models/*{SUFFIX}")):
+        return load(shelf.find(store, name))
+    data = load_dataset(store, [name])
+    if (unseen := splits.holdout(data, share) | data.among(held)).all():
+        raise InputError(f"every problem of --warm-from {brief(name)} is held out: leave it out")
+    log.info("fitting to revision %s first", data.revisions[0])
+    nodes = settings.max_nodes and settings.max_nodes * 2 // 3
+    model = fit(data.cases(~unseen), settings.seed, settings.recipe == "quick", nodes)
+    return replace(model, id=digest(encode(model)))
+
+
+def _warn_of_limits(data: Dataset, learning: Dataset) -> None:
+    if len(learning) < _FEW:
+        log.warning("only %d problems to learn from: expect little from the model", len(learning))
+    if not (learning.sizes > 1).any():
+        log.warning("no problem has two timed instances, so nothing shows which is better")
+    if len({tuple(device.variables.items()) for device in data.devices}) < len(data.devices):
+        log.warning("no stated number tells these devices apart, so the model will rank alike on them")
+
+
+def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) -> tuple[Model, Path]:
     """The model, with its held-out figures in `evaluation`, and its file in the store."""
-    data = load_dataset(store, revisions)
-    held = splits.holdout(data, holdout)
-    model = fit(data.cases(~held))
-    if (held & data.judgeable).any():
-        model = replace(model, evaluation=evaluate(model, data))
-    content = encode(model)
-    path = store.root / "models" / (digest(content) + SUFFIX)
-    write_bytes(path, content)
-    return replace(model, id=digest(content)), path
+    held = _held_out(data, holdout, settings)
+    learning = data.cases(~held)
+    learning = replace(
+        learning, catalog=replace(data.catalog, roles={**data.catalog.roles, **settings.roles})
+    )
+    _warn_of_limits(data, learning)
+    if settings.recipe == "uhd_gen":
+        if settings.max_nodes or settings.warm_from or settings.roles:
+            raise InputError("uhd_gen's recipe has no --max-nodes, --warm-from or --role: leave them out")
+        model = fit_baseline(learning, settings.seed)
+    else:
+        older = None
+        if settings.warm_from is not None:
+            older = _older_model(store, settings.warm_from, settings, holdout, data.ids[held].tolist())
+        model = fit(learning, settings.seed, settings.recipe == "quick", settings.max_nodes, older)
+    kept_out = {"holdout": holdout, "holdout_region": settings.holdout_region, "runs": list(data.runs)}
+    model = replace(model, training={**model.training, **kept_out})
+    try:
+        if np.any(held) or holdout:
+            model = replace(model, evaluation=evaluate(model, data))
+    except NothingUnseen as error:
+        log.warning("%s", error)
+    return shelf.keep(store, model)
+
+
+def train(
+    store: Store, revisions: Sequence[str], holdout: float = splits.HOLDOUT, settings: Settings | None = None
+) -> tuple[Model, Path]:
+    settings = settings or Settings()
+    return train_on(store, load_dataset(store, revisions, settings.pool), holdout, settings)

@@ -1,0 +1,79 @@
+"""What to try when a catalog's knob names say nothing. Training keeps what lowers validation regret."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from kernelrank.core.catalog import Catalog
+from kernelrank.core.expressions import KERNEL, Expr
+from kernelrank.core.problem import Problem
+from kernelrank.features.definitions import Definitions, guarded
+from kernelrank.features.generate import numeric_names, problem_values
+from kernelrank.features.roles import numeric_knobs
+from kernelrank.features.views import view
+
+_MOST_EXTENTS, _MOST_KNOBS = 8, 12
+
+
+def _few(least: int, most: int) -> Callable[[set[float]], bool]:
+    return lambda values: len(values) <= 32 and least <= max(values) <= most
+
+
+# Which sets of values a role can have. They only narrow the search, so they are generous.
+_PLAUSIBLE: dict[str, Callable[[set[float]], bool]] = {
+    "tile_m": _few(4, 4096),
+    "tile_n": _few(4, 4096),
+    "tile_k": _few(4, 4096),
+    "split_k": lambda values: _few(2, 256)(values) and min(values) <= 1,
+    "shared_bytes": lambda values: 2048 <= max(values) <= 2**19,
+    "warps": lambda values: _few(2, 32)(values) and all(v in (0, 1, 2, 4, 8, 12, 16, 32) for v in values),
+    "stages": _few(2, 10),
+    "registers": lambda values: len(values) > 8 and 32 <= max(values) <= 512,
+}
+SEARCHED_ROLES = tuple(_PLAUSIBLE)
+
+
+def _whole_knobs(catalog: Catalog) -> dict[str, set[float]]:
+    """The knobs that vary over whole numbers, with their values."""
+    found = {
+        name: {float(i.knobs[name]) for i in catalog.instances if name in i.knobs}
+        for name in numeric_knobs(catalog)
+    }
+    return {n: v for n, v in found.items() if len(v) > 1 and all(x >= 0 and x.is_integer() for x in v)}
+
+
+def plausible_knobs(catalog: Catalog) -> dict[str, list[str]]:
+    """For each searched role, the knobs whose values could play it, those with the largest values first."""
+    knobs = _whole_knobs(catalog)
+    ordered = sorted(knobs, key=lambda name: (-max(knobs[name]), sorted(knobs[name])))
+    return {role: [name for name in ordered if fits(knobs[name])] for role, fits in _PLAUSIBLE.items()}
+
+
+def extents(op: str, problems: Sequence[Problem]) -> dict[str, Expr]:
+    """What a knob might cut up: the sides of the matrix product, or else any large whole number."""
+    rows = problem_values(op, problems)
+    names = numeric_names(rows)
+    derived = Definitions(names).define(view(op))
+    sides: dict[str, Expr] = {
+        name: derived[name] for name in ("gemm_m", "gemm_n", "gemm_k") if name in derived
+    }
+    if len(sides) == 3:
+        return sides
+    values = {name: {float(row[name]) for row in rows} for name in names if name not in ("flops", "bytes")}
+    large = [n for n, v in values.items() if max(v) >= 16 and all(x >= 1 and x.is_integer() for x in v)]
+    return {name: f"${name}" for name in sorted(large, key=lambda n: -len(values[n]))[:_MOST_EXTENTS]}
+
+
+def quotients(catalog: Catalog, sides: Mapping[str, Expr]) -> list[dict[str, Expr]]:
+    """For each extent and knob: how many pieces the knob cuts it into, and how full they are."""
+    knobs = [name for name, values in _whole_knobs(catalog).items() if _few(4, 4096)(values)][:_MOST_KNOBS]
+    groups = []
+    for side, extent in sides.items():
+        for knob in knobs:
+            size = {"max": [guarded(f"${KERNEL}{knob}"), 1]}
+            pieces = {"ceil_div": [extent, size]}
+            groups.append(
+                {
+                    f"pieces({side}, {knob})": guarded(pieces),
+                    f"fill({side}, {knob})": guarded({"/": [extent, {"*": [pieces, size]}]}),
+                }
+            )
+    return groups

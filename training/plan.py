@@ -1,0 +1,101 @@
+"""How large a fit is. Everything follows from the size of the data and from the user's limit on nodes."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kernelrank.core.errors import InputError
+
+FEWEST_NODES = 100
+
+
+def _clip(value: float, least: int, most: int) -> int:
+    return int(min(max(value, least), most))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The teacher is `networks` trained for `steps`, and it labels `neighbours` untimed problems.
+
+    The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
+    validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
+    A stage learns from each problem's best `width` rows and from the `width` that the trees now put first.
+    """
+
+    networks: int
+    steps: int
+    neighbours: int
+    trust: float
+    leaves: int
+    learning_rate: float
+    opening_rounds: int
+    stages: int
+    closing_stages: int
+    stage_rounds: int
+    width: int
+    level_leaves: int
+    level_rounds: int
+
+    @property
+    def nodes(self) -> int:
+        """The most that the model can have."""
+        rounds = self.opening_rounds + (self.stages + self.closing_stages) * self.stage_rounds
+        return rounds * (2 * self.leaves - 1) + max(1, self.level_rounds * (2 * self.level_leaves - 1))
+
+    def within(self, nodes: int) -> "Plan":
+        """Smaller trees and fewer of them, each taking a longer step."""
+        if nodes < FEWEST_NODES:
+            raise InputError(
+                f"a model needs room for {FEWEST_NODES} nodes, and {nodes} are left: raise --max-nodes"
+            )
+        if (share := nodes / self.nodes) >= 1:
+            return self
+        leaves, level_leaves = (
+            _clip(self.leaves * share**0.4, 4, 63),
+            _clip(self.level_leaves * share**0.25, 3, 15),
+        )
+        level_rounds = _clip(nodes / 10 / (2 * level_leaves - 1), 1, self.level_rounds)
+        rounds = (nodes - level_rounds * (2 * level_leaves - 1)) // (2 * leaves - 1)
+        stage_rounds = rounds * 7 // 8 // (self.stages + self.closing_stages)
+        return replace(
+            self,
+            leaves=leaves,
+            learning_rate=min(0.4, self.learning_rate * (self.stage_rounds / stage_rounds) ** 0.4),
+            opening_rounds=rounds - stage_rounds * (self.stages + self.closing_stages),
+            stage_rounds=stage_rounds,
+            level_leaves=level_leaves,
+            level_rounds=level_rounds,
+        )
+
+
+def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
+    """`quick` has no teacher, and fewer trees.
+
+    The largest plan fits in a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
+    """
+    size = math.sqrt(min(cases, 4000) / 4000)
+    plan = Plan(
+        networks=2,
+        steps=_clip(max(3 * cases, min(rows / 20, 8 * cases), rows / 200), 60, 9000),
+        neighbours=_clip(min(rows / 2, 40 * cases, 60_000 - cases), 0, 36_000),
+        trust=0.6,
+        leaves=_clip(63 * size**0.5, 12, 63),
+        learning_rate=0.15,
+        opening_rounds=_clip(80 * size, 30, 80),
+        stages=3,
+        closing_stages=2,
+        stage_rounds=_clip(180 * size, 25, 180),
+        width=_clip(math.sqrt(rows / cases) * 0.6, 4, 60),
+        level_leaves=_clip(15 * size, 4, 15),
+        level_rounds=_clip(200 * size, 60, 200),
+    )
+    if quick:
+        return replace(
+            plan,
+            networks=0,
+            neighbours=0,
+            trust=0,
+            learning_rate=0.08,
+            width=2 * plan.width,
+            stage_rounds=_clip(80 * size, 25, 80),
+        )
+    return plan

@@ -1,0 +1,91 @@
+"""The lessons that the trees learn from: the timings, smoothed by a teacher, and the teacher's neighbours."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from kernelrank.core.expressions import Expr
+from kernelrank.core.program import Floats
+from kernelrank.core.progress import Progress
+from kernelrank.training.boosting import cores
+from kernelrank.training.dataset import Dataset
+from kernelrank.training.neighbours import neighbour
+from kernelrank.training.network import Network, Scaling, log_speed
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Gives each row's log speed, up to a constant for each case.
+Opinion = Callable[[Dataset], Floats]
+
+_CHUNK_ROWS = 100_000
+_SCALING_ROWS = 50_000
+# A neighbour's candidates are its parent's leaders, and a quarter as many others for the trees to shun.
+_LEADERS = 32
+
+
+def _in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Each item on one thread, BLAS included, so that the number of cores changes no result."""
+    with threadpool_limits(1, "blas"):
+        pool = ThreadPoolExecutor(cores())
+        try:
+            return list(pool.map(work, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Networks:
+    """Several networks, averaged."""
+
+    def __init__(self, data: Dataset, features: Sequence[Expr], count: int, seed: int) -> None:
+        self._features = features
+        sample = data.rows(
+            np.random.default_rng(seed).random(len(data.case)) * len(data.case) < _SCALING_ROWS
+        )
+        self._scaling = Scaling(sample.matrix(features))
+        self._networks = [
+            Network(len(features), len(data.catalog.instances), [seed, i]) for i in range(count)
+        ]
+
+    def learn(self, data: Dataset, steps: int) -> None:
+        inputs, wanted = self._scaling(data.matrix(self._features)), True
+
+        def tick() -> bool:
+            bar.advance()
+            return wanted
+
+        try:
+            with Progress("training the teacher", len(self._networks) * steps, "steps") as bar:
+                _in_parallel(lambda network: network.learn(data, inputs, steps, tick), self._networks)
+        finally:
+            wanted = False  # after Ctrl-C the threads would otherwise run to their end
+
+    def __call__(self, data: Dataset) -> Floats:
+        def predict(part: Dataset) -> Floats:
+            inputs = self._scaling(part.matrix(self._features))
+            return np.average([network.predict(inputs, part.instance) for network in self._networks], axis=0)
+
+        return np.concatenate(_in_parallel(predict, data.chunks(_CHUNK_ROWS)))
+
+
+def lessons(
+    data: Dataset, teacher: Opinion, trust: float, neighbours: int, random: np.random.Generator
+) -> Dataset:
+    """`data` moved towards the teacher's opinion by the share `trust`, and then `neighbours` more cases."""
+    scores = teacher(data)
+    blend = np.where(np.isinf(data.time_us), -np.inf, trust * scores + (1 - trust) * log_speed(data))
+    smoothed = replace(data, time_us=np.exp(-blend))
+    if not neighbours:
+        return smoothed
+    leaders = max(_LEADERS, int(2 * np.sqrt(data.sizes.mean())))
+    wanted = np.minimum(data.places(scores), data.true_places) < leaders
+    wanted |= random.random(len(scores)) * data.sizes[data.case] < leaders / 4
+    nearby = smoothed.rows(wanted).take(np.sort(np.resize(random.permutation(len(data)), neighbours)))
+    nearby = replace(nearby, problems=tuple(neighbour(problem, random) for problem in nearby.problems))
+    # What fails on a problem is assumed to fail near it.
+    times = np.where(np.isinf(nearby.time_us), np.inf, np.exp(-teacher(nearby)))
+    return smoothed.followed_by(replace(nearby, time_us=times))
