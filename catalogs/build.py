@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelrank.catalogs.compile_pool import Compiled, compile_all, compiler_version
+from kernelrank.catalogs.compile_pool import Compiled, check_languages, compile_all, compiler_version
 from kernelrank.catalogs.object_cache import object_path
 from kernelrank.catalogs.targets import Target
 from kernelrank.core.built import CHECK, OBJECTS, BuiltCatalog
@@ -21,7 +21,8 @@ KERNELS = Path(__file__).parent / "kernels"
 # Past this the accumulators themselves live in memory. In our H100 table no winner spills as much.
 MAX_SPILL_BYTES = 1024
 
-_RESOURCES = ("shared_bytes", "registers", "spill_bytes")
+# The knobs that the build adds, with the field of Kernel that gives each.
+_RESOURCES = {"shared_bytes": "lds_bytes", "registers": "registers", "spill_bytes": "spill_bytes"}
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +36,12 @@ class Build(NamedTuple):
 
 
 def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = None) -> Build:
-    if file.references is None or sum(tensor.output for tensor in file.tensors.values()) != 1:
-        raise InputError(
-            f"catalog {file.catalog.name} needs one tensor with output = true, and [[references]] to check it"
-        )
-    checks = read_catalog_file(KERNELS / ("checks.cpu.toml" if target.kind == "cpu" else "checks.gpu.toml"))
-    compiler = compiler_version(target)
+    check_languages(file.sources.values(), target)
+    file = _with_references(file, target)
+    assert file.references is not None
+    checks = read_catalog_file(builtin_path("checks", target))
+    ranked = (step.kernel for label in file.catalog.labels for step in file.plans[label] if step.kernel)
+    compiler = ", ".join(map(compiler_version, sorted({file.sources[key].language for key in ranked})))
     compiled = compile_all({**file.sources, **checks.sources}.values(), target, jobs)
 
     helpers = {label: file.plans[label] for label in file.references.labels}
@@ -97,14 +98,38 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     return Build(built, compiled.fresh, failed)
 
 
+def builtin_path(name: str, target: Target) -> Path:
+    return KERNELS / f"{name}.{'cpu' if target.kind == 'cpu' else 'gpu'}.toml"
+
+
+def _with_references(file: CatalogFile, target: Target) -> CatalogFile:
+    """A file with neither tensors nor references takes both from the built-in catalog of its operation."""
+    if not file.tensors and file.references is None:
+        standard = read_catalog_file(builtin_path(file.catalog.op, target))
+        plans = {label: standard.plans[label] for label in standard.plans.keys() - standard.catalog.index}
+        sources = {step.kernel: standard.sources[step.kernel] for plan in plans.values() for step in plan}
+        if clash := plans.keys() & file.plans:
+            raise InputError(f"{min(clash)} is the label of a built-in reference: rename that instance")
+        plans, sources = {**file.plans, **plans}, {**file.sources, **sources}
+        return replace(
+            file, references=standard.references, tensors=standard.tensors, plans=plans, sources=sources
+        )
+    if file.references is None or sum(tensor.output for tensor in file.tensors.values()) != 1:
+        raise InputError(
+            f"catalog {file.catalog.name} needs [[references]] and exactly one tensor with output = true. "
+            "For a built-in operation, leave out both [tensors] and [[references]] to use ours"
+        )
+    return file
+
+
 def _failure(plan: Plan, compiled: Compiled) -> str | None:
     return next((compiled.failures[s.kernel] for s in plan if s.kernel in compiled.failures), None)
 
 
 def _unfit(plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> str | None:
     for kernel in (kernels[step.kernel] for step in plan if step.kernel):
-        if kernel.shared_bytes > target.lds_bytes:
-            return f"it needs {kernel.shared_bytes} bytes of LDS and {target.arch} has {target.lds_bytes}"
+        if kernel.lds_bytes > target.lds_bytes:
+            return f"it needs {kernel.lds_bytes} bytes of LDS and {target.arch} has {target.lds_bytes}"
         if kernel.spill_bytes > MAX_SPILL_BYTES:
             return f"it spills {kernel.spill_bytes} bytes a thread, and the limit is {MAX_SPILL_BYTES}"
     return None
@@ -113,5 +138,9 @@ def _unfit(plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> str | N
 def _described(instance: Instance, plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> Instance:
     """The instance with its digest, and with what its kernels use as further knobs."""
     own = [kernels[step.kernel] for step in plan if step.kernel]
-    resources = {name: max(getattr(k, name) for k in own) for name in _RESOURCES if target.kind != "cpu"}
+    resources = {
+        knob: max(getattr(kernel, name) for kernel in own)
+        for knob, name in _RESOURCES.items()
+        if target.kind != "cpu"
+    }
     return replace(instance, knobs={**instance.knobs, **resources}, digest=digest([plan, instance.workspace]))

@@ -1,4 +1,4 @@
-"""What a code object says about one of its kernels: arguments, registers and spills."""
+"""What a code object says of itself: its architecture, and a kernel's arguments, registers and spills."""
 
 import io
 import struct
@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from kernelrank.core.errors import InputError, require
 
-_AMDGPU_METADATA_NOTE = 32
-_AMD_MACHINE = "EM_AMDGPU"
+_BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
+_AMD_MACHINE, _CUDA_MACHINE = 224, 190
+_AMD_ARCHES = {0x30: "gfx908", 0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950"}
+_AMD_METADATA_NOTE = 32
 
 # Records of a cubin's .nv.info sections, as `cuobjdump -elf` names them.
+_EIATTR_MAX_THREADS = 0x05
 _EIATTR_FRAME_SIZE = 0x11
 _EIATTR_KPARAM_INFO = 0x17
 _EIATTR_REGCOUNT = 0x2F
@@ -18,48 +21,104 @@ _EIFMT_SIZED = 4
 
 
 class Facts(NamedTuple):
-    """`arguments` has the offset and size of each one that the caller passes. `spill_bytes` is per thread."""
+    """`arguments` has the offset and size of each one that the caller passes.
+
+    `pointers` marks those that are, where the format says. `spill_bytes` is per thread, `shared_bytes` is the
+    static LDS, and `most_threads` is 0 where no limit is stated.
+    """
 
     arguments: list[tuple[int, int]]
+    pointers: list[bool] | None
     registers: int
     spill_bytes: int
+    shared_bytes: int
+    most_threads: int
+
+
+def _arch(image: bytes) -> str:
+    if len(image) < 64 or not image.startswith(b"\x7fELF"):
+        return ""
+    (machine,), (flags,) = struct.unpack_from("<H", image, 18), struct.unpack_from("<I", image, 48)
+    if machine == _CUDA_MACHINE:  # version 8 of the cubin ABI moved the number up a byte
+        return f"sm_{flags >> 8 * (image[8] >= 8) & 0xFF}"
+    return _AMD_ARCHES.get(flags & 0xFF, "another AMD GPU") if machine == _AMD_MACHINE else ""
+
+
+def _bundled(image: bytes) -> Iterator[bytes]:
+    (count,), at = struct.unpack_from("<Q", image, len(_BUNDLE)), len(_BUNDLE) + 8
+    for _ in range(count):
+        start, size, name_size = struct.unpack_from("<3Q", image, at)
+        at += 24 + name_size
+        yield image[start : start + size]
+
+
+def for_arch(image: bytes, arch: str) -> bytes:
+    """The code object for `arch`: `image` itself, or its part if it is a bundle from `hipcc --genco`."""
+    try:
+        parts = {_arch(part): part for part in (_bundled(image) if image.startswith(_BUNDLE) else [image])}
+    except (struct.error, OverflowError):
+        parts = {}
+    if arch in parts:
+        return parts[arch]
+    if others := sorted(filter(None, parts)):
+        raise InputError(f"it was compiled for {' and '.join(others)}, not {arch}")
+    raise InputError("it is not an .hsaco, a .cubin or an uncompressed offload bundle")
 
 
 def read_facts(image: bytes, symbol: str) -> Facts:
-    elf = require("elftools.elf.elffile", "build").ELFFile(io.BytesIO(image))
-    facts = _hsaco(elf, symbol) if elf["e_machine"] == _AMD_MACHINE else _cubin(elf, symbol)
-    if facts is None:
-        raise InputError(f"the code object has no kernel named {symbol}")
-    return facts
+    elffile, unpack = require("elftools.elf.elffile", "build"), require("msgpack", "build").unpackb
+    try:
+        elf = elffile.ELFFile(io.BytesIO(image))
+        kernels = dict(_cubin(elf) if _arch(image).startswith("sm_") else _hsaco(elf, unpack))
+    except Exception as error:  # the parsers raise many kinds, and all mean the same to the user
+        raise InputError(f"the code object is damaged ({error!r}): compile it again") from error
+    if symbol not in kernels:
+        held = ", ".join(list(kernels)[:5]) or "none"
+        raise InputError(f'the code object has no such kernel (it has {held}): is it declared extern "C"?')
+    return kernels[symbol]
 
 
-def _hsaco(elf: Any, symbol: str) -> Facts | None:
+def _hsaco(elf: Any, unpack: Any) -> Iterator[tuple[str, Facts]]:
     notes = (note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes())
-    metadata = next(note["n_descdata"] for note in notes if note["n_type"] == _AMDGPU_METADATA_NOTE)
-    for kernel in require("msgpack", "build").unpackb(metadata)["amdhsa.kernels"]:
-        if kernel[".name"] == symbol:
+    for metadata in (unpack(note["n_descdata"]) for note in notes if note["n_type"] == _AMD_METADATA_NOTE):
+        for kernel in metadata["amdhsa.kernels"]:
             passed = [arg for arg in kernel.get(".args", []) if not arg[".value_kind"].startswith("hidden_")]
-            places = [(arg[".offset"], arg[".size"]) for arg in passed]
-            # The vector count includes the accumulation registers.
-            return Facts(places, kernel[".vgpr_count"], kernel[".private_segment_fixed_size"])
-    return None
+            facts = Facts(
+                arguments=[(arg[".offset"], arg[".size"]) for arg in passed],
+                pointers=[arg[".value_kind"] == "global_buffer" for arg in passed],
+                registers=kernel[".vgpr_count"],  # the accumulation registers are in this count
+                spill_bytes=kernel[".private_segment_fixed_size"],
+                shared_bytes=kernel[".group_segment_fixed_size"],
+                most_threads=kernel[".max_flat_workgroup_size"],
+            )
+            yield kernel[".name"], facts
 
 
-def _cubin(elf: Any, symbol: str) -> Facts | None:
-    own = elf.get_section_by_name(f".nv.info.{symbol}")
-    if own is None:
-        return None
-    arguments = sorted(
-        struct.unpack("<4xHHI", data) for kind, data in _records(own.data()) if kind == _EIATTR_KPARAM_INFO
-    )
-    index = [entry.name for entry in elf.get_section_by_name(".symtab").iter_symbols()].index(symbol)
+def _cubin(elf: Any) -> Iterator[tuple[str, Facts]]:
+    names = [entry.name for entry in elf.get_section_by_name(".symtab").iter_symbols()]
     totals = {
-        kind: struct.unpack("<II", data)[1]
+        (kind, names[index]): value
         for kind, data in _records(elf.get_section_by_name(".nv.info").data())
-        if kind in (_EIATTR_REGCOUNT, _EIATTR_FRAME_SIZE) and struct.unpack("<II", data)[0] == index
+        if kind in (_EIATTR_REGCOUNT, _EIATTR_FRAME_SIZE)
+        for index, value in [struct.unpack("<II", data)]
     }
-    places = [(offset, flags >> 18) for _, offset, flags in arguments]
-    return Facts(places, totals[_EIATTR_REGCOUNT], totals.get(_EIATTR_FRAME_SIZE, 0))
+    for name in dict.fromkeys(names):
+        if (own := elf.get_section_by_name(f".nv.info.{name}")) is None:
+            continue
+        records, shared = list(_records(own.data())), elf.get_section_by_name(f".nv.shared.{name}")
+        listed = sorted(
+            struct.unpack("<4xHHI", data) for kind, data in records if kind == _EIATTR_KPARAM_INFO
+        )
+        limits = [struct.unpack("<3I", data) for kind, data in records if kind == _EIATTR_MAX_THREADS]
+        facts = Facts(
+            arguments=[(offset, flags >> 18) for _, offset, flags in listed],
+            pointers=None,
+            registers=totals.get((_EIATTR_REGCOUNT, name), 0),
+            spill_bytes=totals.get((_EIATTR_FRAME_SIZE, name), 0),
+            shared_bytes=shared["sh_size"] if shared is not None else 0,
+            most_threads=max((x * y * z for x, y, z in limits), default=0),
+        )
+        yield name, facts
 
 
 def _records(section: bytes) -> Iterator[tuple[int, bytes]]:

@@ -9,16 +9,23 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kernelrank.catalogs import compile_c
+from kernelrank.catalogs import compile_c, compile_native
 from kernelrank.catalogs.object_cache import CompileError
 from kernelrank.catalogs.targets import Target
+from kernelrank.catalogs.tools import COMPILE_SECONDS
 from kernelrank.core.catalog_kernels import Source
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
 from kernelrank.core.errors import InputError, require
 from kernelrank.core.plan import Kernel
 from kernelrank.core.progress import Progress
 
-_COMPILE_SECONDS = 600
+_RUNS_ON = {
+    "c": ["cpu"],
+    "hip": ["hip"],
+    "cuda": ["cuda"],
+    "triton": ["hip", "cuda"],
+    "object": ["hip", "cuda"],
+}
 _KERNELS_PER_CHILD = 200  # bounds the memory and the temporary files that Triton piles up
 
 
@@ -31,9 +38,11 @@ class Compiled:
     fresh: int = 0
 
 
-def compiler_version(target: Target) -> str:
-    if target.kind == "cpu":
-        return compile_c.version()
+def compiler_version(language: str) -> str:
+    if language == "object":
+        return "prebuilt"
+    if language != "triton":
+        return compile_c.version() if language == "c" else compile_native.version(language)
     try:
         return f"triton {importlib.metadata.version('triton')}"
     except importlib.metadata.PackageNotFoundError:  # PyTorch for ROCm installs it under another name
@@ -49,11 +58,10 @@ class _Compiler:
         self._uses = 0
 
     def compile(self, source: Source) -> tuple[Kernel, bool]:
-        if (source.language == "c") != (self._target.kind == "cpu"):
-            fix = "cpu" if source.language == "c" else "a GPU's"
-            raise InputError(f"{source.function} cannot be built for {self._target.arch}: its arch is {fix}")
         if source.language == "c":
             return compile_c.compile_kernel(source, self._target)
+        if source.language != "triton":
+            return compile_native.compile_kernel(source, self._target)
         if self._uses >= _KERNELS_PER_CHILD:
             self.close()
         if self._child is None:
@@ -63,7 +71,7 @@ class _Compiler:
             self._child = Child("kernelrank.catalogs.compile_triton", env | {"TRITON_INTERPRET": "0"})
         self._child.send((source, self._target))
         try:
-            reply: tuple[Kernel, bool] | Exception = self._child.receive(_COMPILE_SECONDS)
+            reply: tuple[Kernel, bool] | Exception = self._child.receive(COMPILE_SECONDS)
         except (ChildDied, ChildTimedOut) as error:
             self.close()
             raise CompileError(f"the compiler stopped: {str(error) or 'it ran out of time'}") from error
@@ -77,6 +85,15 @@ class _Compiler:
             self._child.close()
             self._scratch.cleanup()
         self._child, self._uses = None, 0
+
+
+def check_languages(sources: Iterable[Source], target: Target) -> None:
+    for source in sources:
+        if target.kind not in (kinds := _RUNS_ON[source.language]):
+            raise InputError(
+                f"{source.function} cannot be built for {target.arch}: a {source.language} kernel runs on "
+                f"{' or '.join(kinds)} devices. Choose another --arch or --device"
+            )
 
 
 def compile_all(sources: Iterable[Source], target: Target, jobs: int | None = None) -> Compiled:

@@ -88,15 +88,14 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
             while isinstance(cause.__cause__, Exception):
                 cause = cause.__cause__
             raise CompileError((str(cause).strip() or repr(cause)).splitlines()[-1]) from error
-        suffix = "cubin" if target.kind == "cuda" else "hsaco"
-        image, metadata = compiled.asm[suffix], compiled.metadata
+        image, metadata = compiled.asm[target.suffix[1:]], compiled.metadata
         facts = read_facts(image, symbol)
         if getattr(metadata, "global_scratch_size", 0) or getattr(metadata, "num_ctas", 1) != 1:
             raise CompileError("it needs global scratch memory or clusters, which the launcher does not give")
         if facts.arguments != layout(source.argument_types + [POINTER] * _SCRATCH_POINTERS):
             raise CompileError(f"its arguments lie at {facts.arguments}, not where the launcher puts them")
         return Kernel(
-            file=keep(image, f".{suffix}"),
+            file=keep(image, target.suffix),
             symbol=symbol,
             block=metadata.num_warps * target.warp_size,
             shared_bytes=metadata.shared,

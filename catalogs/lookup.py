@@ -4,8 +4,6 @@ import logging
 from os import PathLike
 from pathlib import Path
 
-from kernelrank.catalogs.build import KERNELS, build
-from kernelrank.catalogs.compile_pool import compiler_version
 from kernelrank.catalogs.targets import find_target
 from kernelrank.core import built as built_format
 from kernelrank.core.built import MANIFEST, BuiltCatalog, load_built
@@ -14,17 +12,21 @@ from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir, digest
 
+_KERNELS = Path(__file__).parent / "kernels"
+
 log = logging.getLogger(__name__)
 
 
 def builtin_names() -> list[str]:
-    return sorted({path.name.partition(".")[0] for path in KERNELS.glob("*.toml")} - {"checks"})
+    return sorted({path.name.partition(".")[0] for path in _KERNELS.glob("*.toml")} - {"checks"})
 
 
 def catalog_file(name: str | PathLike[str], arch: str) -> Path:
     """The catalog file for a built-in name, or the path itself."""
     if name in builtin_names():
-        return KERNELS / f"{name}.{'cpu' if find_target(arch).kind == 'cpu' else 'gpu'}.toml"
+        from kernelrank.catalogs.build import builtin_path
+
+        return builtin_path(str(name), find_target(arch))
     if not Path(name).is_file():
         raise InputError(
             f"there is no catalog {brief(str(name), 200)}: give a catalog file, a built folder, "
@@ -54,12 +56,20 @@ def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
                 f"build it with --arch {arch}, or choose another device"
             )
         return built
+    # A built folder needs none of the compilers' code, which keeps the dispatcher light.
+    from kernelrank.catalogs.build import build
+    from kernelrank.catalogs.compile_pool import compiler_version
+
     path, target = catalog_file(name, arch).resolve(), find_target(arch)
-    if path.parent == KERNELS.resolve():
+    if path.parent == _KERNELS.resolve():
         # Every ingredient of a built-in catalog is in this package, so a finished build can be trusted.
-        files = sorted(p for p in KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
+        files = sorted(p for p in _KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
         key = digest(
-            [built_format.VERSION, compiler_version(target), [digest(p.read_bytes()) for p in files]]
+            [
+                built_format.VERSION,
+                compiler_version("c" if target.kind == "cpu" else "triton"),
+                [digest(p.read_bytes()) for p in files],
+            ]
         )
         folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{key}"
         if (folder / MANIFEST).is_file():

@@ -15,6 +15,10 @@ class Target:
     warp_size: int = 1
     lds_bytes: int = 0
 
+    @property
+    def suffix(self) -> str:
+        return {"hip": ".hsaco", "cuda": ".cubin", "cpu": ".so"}[self.kind]
+
 
 _GPUS = (
     Target("gfx950", "hip", 64, 160 * 1024),

@@ -1,8 +1,8 @@
 """The catalog file: TOML that describes instances as spaces of knobs, with their rules and launch plans."""
 
 import itertools
+import logging
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.catalog_kernels import Binder, Kernels, Source
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.exclusions import parse_exclusions, read_exclusions
 from kernelrank.core.files import check_format
 from kernelrank.core.plan import EXPECTED, WORKSPACE, Plan, Tensor
 from kernelrank.core.problem import Scalar
@@ -26,6 +27,14 @@ _KEYS = (
     "arguments", "families", "references", "tolerance", "exclude",
 )  # fmt: skip
 _FAMILY_KEYS = ("label", "knobs", "where", "rules", "steps", "workspace", "deterministic", "priority")
+_STANDARD_TENSORS: dict[str, tuple[str, ...]] = {
+    "conv_fwd": ("x", "w", "y"),
+    "conv_dgrad": ("dy", "w", "dx"),
+    "conv_wgrad": ("x", "dy", "dw"),
+    "gemm": ("a", "b", "c"),
+}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,26 +50,30 @@ class CatalogFile:
     excluded: Mapping[str, str]
 
 
-def read_catalog_file(path: Path) -> CatalogFile:
+def read_catalog_file(path: Path, exclude: Mapping[str, str] | None = None) -> CatalogFile:
+    """`exclude` gives further labels to leave out, with their reasons."""
     document = read_toml(path)
     if "format" not in document:
         raise InputError(f'{path} must start with the lines format = "{FORMAT}" and version = {VERSION}')
     check_format(document, FORMAT, VERSION, path)
     with within(path):
-        return _Reader(only(document, *_KEYS), path).read()
+        return _Reader(only(document, *_KEYS), path, exclude or {}).read()
 
 
 class _Reader:
-    def __init__(self, document: dict[str, Any], path: Path) -> None:
-        self._document = document
+    def __init__(self, document: dict[str, Any], path: Path, exclude: Mapping[str, str]) -> None:
+        self._document, self._folder, self._more_excluded = document, path.resolve().parent, exclude
         self._name, self._op = get(document, "name", str, path.stem), get(document, "op", str)
         self._variables = standard_variables(self._op) | set(map(str, get(document, "variables", list, [])))
-        self._kernels = Kernels(document, path.resolve().parent)
-        self._tensors = dict(map(self._tensor, get(document, "tensors", dict).items()))
+        self._kernels = Kernels(document, self._folder)
+        tensors = get(document, "tensors", dict, {} if self._op in _STANDARD_TENSORS else None)
+        self._tensors = dict(map(self._tensor, tensors.items()))
         self._plans: dict[str, Plan] = {}
 
     def read(self) -> CatalogFile:
-        instances = self._families("families", [*self._tensors, WORKSPACE])
+        instances = self._families(
+            "families", [*(self._tensors or _STANDARD_TENSORS.get(self._op, ())), WORKSPACE]
+        )
         inputs = [name for name, tensor in self._tensors.items() if not tensor.output]
         references = self._families("references", [*inputs, EXPECTED])
         excluded = self._excluded({instance.label for instance in instances})
@@ -100,14 +113,19 @@ class _Reader:
             return name, Tensor(shape, dtype, get(table, "output", bool, False))
 
     def _excluded(self, labels: set[str]) -> dict[str, str]:
-        excluded = {}
+        listed = self._document.get("exclude", [])
         with within("exclude"):
-            for entry in get(self._document, "exclude", list, []):
-                label = get(only(entry, "label", "reason"), "label", str)
-                if label not in labels:
-                    raise InputError(f"no instance is labelled {brief(label)}: {suggestion(label, labels)}")
-                excluded[label] = get(entry, "reason", str)
-        return excluded
+            own = (
+                read_exclusions(self._folder / listed)
+                if isinstance(listed, str)
+                else parse_exclusions(listed)
+            )
+        excluded = {**own, **self._more_excluded}
+        if unknown := [label for label in excluded if label not in labels]:
+            log.warning(
+                "%d excluded labels are not in the catalog, such as %s", len(unknown), brief(unknown[0])
+            )
+        return {label: reason for label, reason in excluded.items() if label in labels}
 
     def _families(self, key: str, buffers: list[str]) -> list[Instance]:
         instances: list[Instance] = []
@@ -130,7 +148,9 @@ class _Reader:
             binder = Binder(scope, knobs)
             if not binder.constant(table.get("where", True)):
                 continue
-            label = _label(get(table, "label", str), knobs)
+            label = binder.fill(get(table, "label", str))
+            if not label or not label.isprintable():
+                raise InputError(f"a label must be text on one line, not {brief(label)}")
             if label in self._plans:
                 raise InputError(f"two instances are labelled {brief(label)}: put more knobs in the label")
             self._plans[label] = tuple(self._kernels.step(entry, binder, buffers) for entry in steps)
@@ -140,7 +160,9 @@ class _Reader:
             workspace = binder.expr(table.get("workspace", 0))
             if not workspace and any(arg.buffer == WORKSPACE for s in self._plans[label] for arg in s.args):
                 raise InputError("its steps use the workspace: give its size, as workspace = bytes")
-            yield Instance(label, knobs, rules, workspace, get(table, "deterministic", bool, True), priority)
+            yield Instance(
+                label, knobs, rules, workspace, get(table, "deterministic", bool, True), int(priority)
+            )
 
 
 def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:
@@ -160,15 +182,3 @@ def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:
 
 def _is_knob_value(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 1e15)
-
-
-def _label(template: str, knobs: Mapping[str, Scalar]) -> str:
-    def fill(field: re.Match[str]) -> str:
-        if field[1] not in knobs:
-            raise InputError(f"label: unknown knob {brief(field[1])}: {suggestion(field[1], knobs)}")
-        return str(knobs[field[1]])
-
-    label = re.sub(r"\{([^{}]*)\}", fill, template)
-    if not label or not label.isprintable():
-        raise InputError(f"a label must be text on one line, not {brief(label)}")
-    return label

@@ -1,7 +1,8 @@
 """The `[kernels]` of a catalog file, and the steps that launch them, worked out for one instance's knobs."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from kernelrank.core.problem import Scalar
 from kernelrank.core.scope import Scope
 from kernelrank.core.toml_table import get, only, suggestion, within
 
-LANGUAGES = ("triton", "c")
+LANGUAGES = ("triton", "c", "hip", "cuda", "object")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Source:
 
     @cached_property
     def key(self) -> str:
-        return digest(asdict(self))
+        return digest(vars(self))
 
     @property
     def argument_types(self) -> list[str]:
@@ -49,7 +50,23 @@ class Binder:
         return substitute(self._scope.parse(text), self._literals)
 
     def formula(self, text: object) -> Formula:
-        return canonical_json(self.expr(text))
+        """Most depend on few knobs or none, so the instances of a family share the work."""
+        key = repr([text, *(self._literals[name] for name in self._scope.knobs_read(text))])
+        if key not in self._scope.formulas:
+            self._scope.formulas[key] = canonical_json(self.expr(text))
+        return self._scope.formulas[key]
+
+    def fill(self, template: str, later: Collection[str] = ()) -> str:
+        """`template` with each `{knob}` replaced. The names in `later` are left for the build."""
+
+        def value(field: re.Match[str]) -> str:
+            if field[1] not in later and field[1] not in self.knobs:
+                raise InputError(
+                    f"{brief(template)} names no knob {field[1]}: {suggestion(field[1], self.knobs)}"
+                )
+            return field[0] if field[1] in later else str(self.knobs[field[1]])
+
+        return re.sub(r"\{([^{}]*)\}", value, template)
 
     def constant(self, text: object) -> Scalar:
         expr = self.expr(text)
@@ -69,6 +86,7 @@ class Kernels:
     def __init__(self, document: Mapping[str, Any], folder: Path) -> None:
         self._tables, self._lists = get(document, "kernels", dict), get(document, "arguments", dict, {})
         self._folder = folder
+        self._found: set[str] = set()
         self.sources: dict[str, Source] = {}
 
     def step(self, entry: object, binder: Binder, buffers: Collection[str]) -> Step:
@@ -102,16 +120,21 @@ class Kernels:
         languages = [name for name in LANGUAGES if name in table]
         if len(languages) != 1:
             raise InputError(f'give exactly one of {", ".join(LANGUAGES)}, as "file:function"')
-        file, _, function = get(table, languages[0], str).rpartition(":")
+        (language,) = languages
+        place = get(table, language, str)
+        file, _, function = binder.fill(place, ("arch", "suffix") if language == "object" else ()).rpartition(
+            ":"
+        )
         if not file or not function.isidentifier():
-            raise InputError(f'{languages[0]} must be "file:function", not {brief(table[languages[0]])}')
-        if not (self._folder / file).is_file():
+            raise InputError(f'{language} must be "file:function", not {brief(place)}')
+        if language != "object" and file not in self._found and not (self._folder / file).is_file():
             raise InputError(f"there is no file {brief(file)} beside the catalog file")
+        self._found.add(file)
         constants, options = (
             {name: binder.constant(text) for name, text in get(table, key, dict, {}).items()}
             for key in ("constants", "options")
         )
-        return Source(languages[0], str(self._folder / file), function, types, constants, options)
+        return Source(language, str(self._folder / file), function, types, constants, options)
 
 
 def _buffer(name: str, buffers: Collection[str]) -> str:

@@ -65,6 +65,13 @@ class Kernel:
     registers: int = 0
     spill_bytes: int = 0
     null_pointers: int = 0
+    static_shared_bytes: int = 0
+    block_y: int = 1
+    block_z: int = 1
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.shared_bytes + self.static_shared_bytes
 
 
 def layout(types: Sequence[str]) -> list[tuple[int, int]]:

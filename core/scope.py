@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelrank.core.catalog import Rule
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import KERNEL, Expr, validate
+from kernelrank.core.expressions import KERNEL, Expr, references, validate
 from kernelrank.core.infix import parse
 from kernelrank.core.problem import CONV_OPS, parse_problem
 from kernelrank.core.toml_table import get, only, suggestion, within
@@ -30,6 +30,8 @@ class Scope:
         self._variables, self._knobs, self._definitions = variables, knobs, definitions
         self._parsed: dict[str, Expr] = {}
         self._expanding: list[str] = []
+        self._knobs_read: dict[str, list[str]] = {}
+        self.formulas: dict[str, str] = {}
 
     def parse(self, text: object) -> Expr:
         if isinstance(text, int):
@@ -40,6 +42,13 @@ class Scope:
         if text not in self._parsed:
             self._parsed[text] = parse(text, self._resolve)
         return self._parsed[text]
+
+    def knobs_read(self, text: object) -> list[str]:
+        if repr(text) not in self._knobs_read:
+            self._knobs_read[repr(text)] = sorted(
+                n for n in references(self.parse(text)) if n.startswith(KERNEL)
+            )
+        return self._knobs_read[repr(text)]
 
     def rules(self, table: Mapping[str, Any]) -> tuple[Rule, ...]:
         """The `rules` of a table: a list of `{require = expression, reason = text}`."""

@@ -72,8 +72,9 @@ class GpuDevice:
 
     def launch(self, function: Function, grid: tuple[int, int, int], params: int, stream: int) -> None:
         calls, kernel = self._calls, function.kernel
+        block = kernel.block, kernel.block_y, kernel.block_z
         result = calls.launch(
-            function.handle, *grid, kernel.block, 1, 1, kernel.shared_bytes, stream, params, calls.no_extra
+            function.handle, *grid, *block, kernel.shared_bytes, stream, params, calls.no_extra
         )
         if result[0]:
             check(result, "launching")

@@ -25,6 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=options.positive, metavar="N", help="compilers at once (default: one a core)"
     )
+    parser.add_argument(
+        "--exclude", type=Path, metavar="FILE", help="instances to leave out, as `prune` lists them"
+    )
     options.add_json(parser)
 
 
@@ -33,9 +36,11 @@ def run(args: argparse.Namespace) -> int:
     from kernelrank.catalogs.lookup import catalog_file
     from kernelrank.catalogs.targets import find_target
     from kernelrank.core.catalog_file import read_catalog_file
+    from kernelrank.core.exclusions import read_exclusions
 
     target = find_target(args.arch)
-    file = read_catalog_file(catalog_file(args.catalog, args.arch))
+    exclude = read_exclusions(args.exclude) if args.exclude else None
+    file = read_catalog_file(catalog_file(args.catalog, args.arch), exclude)
     built, compiled, failed = build(file, target, args.out, args.jobs)
     count = len(built.catalog.instances)
     lines = [
