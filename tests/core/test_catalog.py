@@ -1,0 +1,118 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers.shapes import awkward_convs, conv
+from kernelrank.catalogs.lookup import read_catalog
+from kernelrank.core.catalog import Catalog, Instance
+from kernelrank.core.catalog_file import read_catalog_file
+from kernelrank.core.device import DeviceInfo
+from kernelrank.core.errors import InputError
+from kernelrank.core.revision import Conditions, Revision
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "catalogs"
+TEXT = (EXAMPLES / "softmax.toml").read_text()
+
+
+@pytest.fixture(scope="module")
+def dgrad():
+    return read_catalog("conv_dgrad", "gfx950")
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = Path(shutil.copytree(EXAMPLES, tmp_path_factory.mktemp("files") / "examples")) / "softmax.toml"
+
+    def write_and_read(text, encoding="utf-8"):
+        path.write_bytes(text.encode(encoding))
+        return read_catalog_file(path)
+
+    return write_and_read
+
+
+def test_rules_answer_yes_or_no_with_a_reason(dgrad):
+    problems = awkward_convs("conv_dgrad", "bf16", 14)
+    for problem, served in zip(problems, dgrad.serves(problems), strict=True):
+        assert served.any()
+        assert [instance.refusal(problem) is None for instance in dgrad.instances] == served.tolist()
+    assert dgrad.why_none(conv(dtype="fp32")) == "the GPU kernels take bf16 or fp16"
+    assert not dgrad.serves([conv("conv_fwd", "bf16")]).any()
+
+
+def test_a_catalog_survives_json(dgrad):
+    assert Catalog.from_json(json.loads(json.dumps(dgrad.to_json()))) == dgrad
+
+
+def test_ties_go_by_priority_then_id():
+    instances = (Instance("a", kernel_id="2"), Instance("b", kernel_id="1"), Instance("c", priority=1))
+    assert Catalog("x", "gemm", instances).declared_order.tolist() == [2, 1, 0]
+
+
+def test_a_revision_counts_what_moves_timings_and_nothing_else():
+    a, b = Instance("a", {"tile": 1}, digest="1"), Instance("b", {"tile": 2}, digest="2")
+    h100 = Conditions(DeviceInfo("H100", "sm_90", 132), "triton", "13.0", "v1", "warm", "normal")
+
+    def revision(instances=(a, b), name="x", **changes):
+        return Revision(Catalog(name, "gemm", instances), replace(h100, **changes)).id
+
+    assert revision() == revision((replace(b, priority=3), a), name="renamed")
+    others = [
+        revision((a,)),
+        revision((a, replace(b, digest="3"))),
+        revision((a, replace(b, knobs={"tile": 3}))),
+    ]
+    others += [revision(**{name: "other"}) for name in ("compiler", "runtime", "protocol", "cache", "inputs")]
+    for change in ({"name": "H200"}, {"cu_count": 66}, {"partition": "CPX"}):
+        others.append(revision(device=replace(h100.device, **change)))
+    assert len({revision(), *others}) == 1 + len(others)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("i32 columns", "i32 colums", "unknown name colums: did you mean columns"),
+        ("*fp32 y", "*fp32 z", "unknown buffer 'z'"),
+        ("*fp32 expected", "*fp32 y", "unknown buffer 'y'"),
+        ("i32 rows", "int rows", "must start with a type"),
+        ("*fp32 y", "*fp32 workspace", "give its size"),
+        ('steps = ["softmax"]', 'steps = ["softmin"]', "did you mean softmax"),
+        ("_keep{keep}", "", "two instances are labelled 'l1'"),
+        ("{lanes}", "{lane}", "names no knob lane"),
+        ('LANES = "lanes"', 'LANES = "rows"', "fixed at build time"),
+        ("keep = [0, 1]", "keep = [0, 1], rows = 1", "rows has two meanings"),
+        ("softmax.c:", "missing.c:", "no file 'missing.c'"),
+        ("version = 1", "version = 2", "upgrade kernelrank"),
+        ("tolerance", "tolerence", "did you mean tolerance"),
+        ("[tensors]", '[define]\nlanes2 = "lanes2"\n[tensors]\nz.shape = ["lanes2"]', "by way of itself"),
+        ("[tensors]", "[tensors", "not valid TOML"),
+    ],
+)
+def test_mistakes_in_a_catalog_file_are_named(read, old, new, message):
+    assert old in TEXT
+    with pytest.raises(InputError, match=message):
+        read(TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(read, encoding):
+    assert read(TEXT.replace("\n", "\r\n"), encoding) == read(TEXT)
+
+
+@given(
+    st.sampled_from([line for line in TEXT.splitlines() if " = " in line]),
+    st.sampled_from(
+        ["1", "1.5", "true", '""', '"a b"', "[]", "[1]", "[[]]", "[{}]", "{}", "{ a = [] }", "1979-05-27"]
+    ),
+)
+def test_a_value_of_any_kind_is_read_or_refused(read, line, value):
+    try:
+        file = read(TEXT.replace(line, f"{line.partition(' = ')[0]} = {value}"))
+    except InputError as error:
+        assert "softmax.toml" in str(error)
+    else:
+        assert set(file.catalog.labels) <= set(file.plans)
