@@ -7,7 +7,7 @@ setup(
         Extension(
             "kernelrank.models.native",
             sources=["models/native.c", "models/machine.c"],
-            depends=["models/machine.h", "models/lanes.h", "models/walk.h"],
+            depends=["models/machine.h", "models/lanes.h", "models/prune.h", "models/walk.h"],
             # A fused multiply-add rounds differently, which would move a feature across a threshold.
             extra_compile_args=[
                 "-O3",

@@ -24,6 +24,8 @@ _CONV_KEYS = ("op", "dtype", "layout", "n", "c", "k", "input", "filter")
 _CONV_OPTIONS = ("groups", "stride", "pad", "pad_end", "dilation")
 _LEADING_DIMENSIONS = ("lda", "ldb", "ldc", "ldd")
 _GEMM_KEYS = ("op", "dtype", "m", "n", "k", "batch", "trans", *_LEADING_DIMENSIONS)
+_CONV_KNOWN = frozenset(_CONV_KEYS + _CONV_OPTIONS)
+_SEQUENCES = (list, tuple)
 _CHANNELS_LAST = ("NWC", "NHWC", "NDHWC")
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
 
@@ -73,7 +75,7 @@ def parse_problem(raw: object) -> Problem:
         raise InputError(f"a problem must be a JSON object, not {brief(raw)}", "problem")
     op = _text(raw, "op")
     fields = _conv(raw) if op in CONV_OPS else _gemm(raw) if op == "gemm" else _named_scalars(raw)
-    return Problem(canonical_json(fields), fields)
+    return Problem(_conv_key(fields) if op in CONV_OPS else canonical_json(fields), fields)
 
 
 def problem_from_key(key: str) -> Problem:
@@ -105,11 +107,14 @@ def _whole(value: Any, name: str, least: int = 1) -> int:
 
 
 def _per_axis(value: Any, name: str, rank: int, least: int = 1) -> list[int]:
-    if not isinstance(value, list | tuple) or len(value) != rank:
+    if not isinstance(value, _SEQUENCES) or len(value) != rank:
         raise InputError(
             f"{name} must list {rank} numbers, one for each extent of input, not {brief(value)}", name
         )
-    return [_whole(item, name, least) for item in value]
+    for item in value:
+        if type(item) is not int or not least <= item <= MAX_EXTENT:
+            return [_whole(item, name, least) for item in value]
+    return list(value)
 
 
 def _dtype(raw: Mapping[str, Any]) -> str:
@@ -145,26 +150,41 @@ def _refuse_oversized(name: str, *sizes: int) -> None:
 
 
 def _outputs(conv: Mapping[str, Any]) -> list[int]:
-    axes = zip(
-        *(conv[name] for name in ("input", "filter", "stride", "pad", "pad_end", "dilation")), strict=True
-    )
-    return [(i + p + e - d * (f - 1) - 1) // s + 1 for i, f, s, p, e, d in axes]
+    taps = conv["filter"], conv["stride"], conv["pad"], conv["pad_end"], conv["dilation"]
+    return list(map(_output, conv["input"], *taps))
+
+
+def _output(extent: int, taps: int, stride: int, pad: int, pad_end: int, dilation: int) -> int:
+    return (extent + pad + pad_end - dilation * (taps - 1) - 1) // stride + 1
+
+
+def _conv_key(conv: Mapping[str, Any]) -> str:
+    """What `canonical_json` gives, in half the time: parsing a convolution is a part of every sort."""
+    return (
+        f'{{"c":{conv["c"]},"dilation":{conv["dilation"]},"dtype":"{conv["dtype"]}","filter":{conv["filter"]},'
+        f'"groups":{conv["groups"]},"input":{conv["input"]},"k":{conv["k"]},"layout":"{conv["layout"]}",'
+        f'"n":{conv["n"]},"op":"{conv["op"]}","pad":{conv["pad"]},"pad_end":{conv["pad_end"]},'
+        f'"stride":{conv["stride"]}}}'
+    ).replace(" ", "")
 
 
 def _conv(raw: Mapping[str, Any]) -> dict[str, Any]:
-    _refuse_unknown(raw, _CONV_KEYS + _CONV_OPTIONS)
+    if not _CONV_KNOWN.issuperset(raw):
+        _refuse_unknown(raw, _CONV_KEYS + _CONV_OPTIONS)
     extents = _required(raw, "input")
-    if not isinstance(extents, list | tuple) or not 1 <= len(extents) <= 3:
+    if not isinstance(extents, _SEQUENCES) or not 1 <= len(extents) <= 3:
         raise InputError(
             f"input must list 1 to 3 spatial extents, such as [56, 56], not {brief(extents)}", "input"
         )
     rank = len(extents)
     pad = _per_axis(raw.get("pad", [0] * rank), "pad", rank, 0)
     conv: dict[str, Any] = {
-        "op": raw["op"],
+        "op": CONV_OPS[CONV_OPS.index(raw["op"])],  # plain text, where the caller's may be an enum
         "dtype": _dtype(raw),
         "layout": _layout(raw, rank),
-        **{name: _whole(_required(raw, name), name) for name in "nck"},
+        "n": _whole(_required(raw, "n"), "n"),
+        "c": _whole(_required(raw, "c"), "c"),
+        "k": _whole(_required(raw, "k"), "k"),
         "input": _per_axis(extents, "input", rank),
         "filter": _per_axis(_required(raw, "filter"), "filter", rank),
         "groups": _whole(raw.get("groups", 1), "groups"),
@@ -235,31 +255,30 @@ def _named_scalars(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def _conv_variables(conv: Mapping[str, Any]) -> dict[str, Scalar]:
     """Every convolution reads as 3-D: the axes that it lacks come first and have extent 1."""
-    rank, outputs = len(conv["input"]), _outputs(conv)
-    names: dict[str, Scalar] = {
-        name: conv[name] for name in ("op", "dtype", "layout", "n", "c", "k", "groups")
-    }
-    for axes, values, absent in (
-        (("di", "hi", "wi"), conv["input"], 1),
-        (("do", "ho", "wo"), outputs, 1),
-        (("z", "y", "x"), conv["filter"], 1),
-        (("stride_d", "stride_h", "stride_w"), conv["stride"], 1),
-        (("pad_d", "pad_h", "pad_w"), conv["pad"], 0),
-        (("pad_end_d", "pad_end_h", "pad_end_w"), conv["pad_end"], 0),
-        (("dilation_d", "dilation_h", "dilation_w"), conv["dilation"], 1),
-    ):
-        names.update(zip(axes, [absent] * (3 - rank) + values, strict=True))
-    x = conv["n"] * conv["c"] * math.prod(conv["input"])
-    y = conv["n"] * conv["k"] * math.prod(outputs)
-    per_output = conv["c"] // conv["groups"] * math.prod(conv["filter"])
-    size = ELEMENT_BYTES[conv["dtype"]]
-    return names | {
+    n, c, k, groups, rank = conv["n"], conv["c"], conv["k"], conv["groups"], len(conv["input"])
+    ones, zeros = [1] * (3 - rank), [0] * (3 - rank)
+    di, hi, wi = ones + conv["input"]
+    do, ho, wo = ones + _outputs(conv)
+    z, y, x = ones + conv["filter"]
+    stride, dilation = ones + conv["stride"], ones + conv["dilation"]
+    pad, pad_end = zeros + conv["pad"], zeros + conv["pad_end"]
+    outputs, per_output, size = n * k * do * ho * wo, c // groups * z * y * x, ELEMENT_BYTES[conv["dtype"]]
+    return {
+        "op": conv["op"], "dtype": conv["dtype"], "layout": conv["layout"],
+        "n": n, "c": c, "k": k, "groups": groups,
+        "di": di, "hi": hi, "wi": wi,
+        "do": do, "ho": ho, "wo": wo,
+        "z": z, "y": y, "x": x,
+        "stride_d": stride[0], "stride_h": stride[1], "stride_w": stride[2],
+        "pad_d": pad[0], "pad_h": pad[1], "pad_w": pad[2],
+        "pad_end_d": pad_end[0], "pad_end_h": pad_end[1], "pad_end_w": pad_end[2],
+        "dilation_d": dilation[0], "dilation_h": dilation[1], "dilation_w": dilation[2],
         "spatial_dims": rank,
         "channels_last": conv["layout"] in _CHANNELS_LAST,
         "element_bytes": size,
-        "flops": 2 * y * per_output,
-        "bytes": size * (x + y + conv["k"] * per_output),
-    }
+        "flops": 2 * outputs * per_output,
+        "bytes": size * (n * c * di * hi * wi + outputs + k * per_output),
+    }  # fmt: skip
 
 
 def _gemm_variables(gemm: Mapping[str, Any]) -> dict[str, Scalar]:

@@ -116,3 +116,10 @@ def _check(model: Model) -> None:
     numbers = [model.shortlist_gap or 0, *(end for low, high in model.ranges.values() for end in (low, high))]
     if not all(isinstance(number, int | float) for number in numbers):
         raise ValueError("a range or the shortlist's gap is not a number")
+    texts = [
+        *model.revisions,
+        *model.catalog.labels,
+        *(text for seen in model.choices.values() for text in seen),
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("a revision, a label or a training value is not text")

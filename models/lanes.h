@@ -4,6 +4,12 @@
  * core/operators.py: a result that is not finite is null, and null spreads.
  */
 
+#define DOUBLES (WIDTH / 8)
+typedef double NAME(Doubles) __attribute__((vector_size(WIDTH)));
+typedef int64_t NAME(Counts) __attribute__((vector_size(WIDTH)));
+#define Doubles NAME(Doubles)
+#define Counts NAME(Counts)
+
 #define EACH(value) \
     for (int i = 0; i < padded; i++) to[i] = (value); \
     break
@@ -33,26 +39,46 @@ TARGET static inline void NAME(compute)(int op, double *restrict to, const doubl
     }
 }
 
-/* How many of the `size` cuts lie below each value. Searches go side by side, to hide their latency. */
+/* How many of the `size` cuts lie below each value: whole runs of 16 in vector lanes, then the rest by halves. */
 TARGET static inline void NAME(rank)(double *restrict to, const double *restrict a, const double *cuts, int size,
                                      int padded)
 {
+    int64_t below[LANES];
     for (int i = 0; i < padded; i += STEP) {
-        const double *at[STEP];
-        for (int j = 0; j < STEP; j++) at[j] = cuts;
-        for (size_t half = size / 2; half; half /= 2)
-            for (int j = 0; j < STEP; j++) at[j] = at[j][half - 1] < a[i + j] ? at[j] + half : at[j];
-        for (int j = 0; j < STEP; j++) to[i + j] = (int)(at[j] - cuts);
+        Doubles values[STEP / DOUBLES];
+        Counts runs[STEP / DOUBLES] = {{0}};
+        memcpy(values, a + i, sizeof values);
+        for (int last = 15; last < size - 1; last += 16)
+            for (int v = 0; v < STEP / DOUBLES; v++) runs[v] -= cuts[last] < values[v];
+        for (int v = 0; v < STEP / DOUBLES; v++) runs[v] *= 16;
+        memcpy(below + i, runs, sizeof runs);
+    }
+    for (int i = 0; i < padded; i++) {
+        Counts more = {0};
+        for (int j = 0; j < 16; j += DOUBLES) {
+            Doubles run;
+            memcpy(&run, cuts + below[i] + j, sizeof run);
+            more -= run < a[i];
+        }
+        int64_t total = below[i];
+        for (int j = 0; j < DOUBLES; j++) total += more[j];
+        to[i] = (int32_t)total;
     }
     for (int i = 0; i < padded; i++) to[i] = unless_null(a[i], a[i], to[i]);
 }
 
-TARGET static inline int NAME(store)(int8_t *restrict column, const double *restrict ranks, int first, int padded)
+TARGET static inline void NAME(store)(Scratch *s, int column, const double *restrict ranks, int first, int padded)
 {
+    int8_t *restrict bytes = s->columns + (size_t)column * LANES, least = INT8_MAX, greatest = INT8_MIN;
     int64_t nulls = 0;
-    for (int i = 0; i < padded; i++) column[i] = as_byte(ranks[i], first);
+    for (int i = 0; i < padded; i++) bytes[i] = as_byte(ranks[i], first);
     for (int i = 0; i < padded; i++) nulls |= isnan(ranks[i]) ? 1 : 0;
-    return nulls != 0;
+    for (int i = 0; i < padded; i++) {
+        least = bytes[i] < least ? bytes[i] : least;
+        greatest = bytes[i] > greatest ? bytes[i] : greatest;
+    }
+    track(s, column, least, greatest);
+    s->saw_null |= nulls != 0;
 }
 
 TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, const int32_t *instances, int count)
@@ -70,7 +96,7 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
         case OP_GATHER: {
             const double *table = m->tables + (size_t)in->a * m->instance_count;
             for (int i = 0; i < count; i++) to[i] = table[instances[i]];
-            for (int i = count; i < padded; i++) to[i] = to[0]; /* spare lanes must not invent a null */
+            for (int i = count; i < padded; i++) to[i] = to[0]; /* spare lanes must not widen a bound or invent a null */
             break;
         }
         case OP_GIVE_UP:
@@ -83,12 +109,15 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
             NAME(rank)(to, file + in->a * stride, m->cuts + in->b, in->c, padded);
             break;
         case OP_STORE:
-            s->saw_null |= NAME(store)(s->columns + (size_t)in->to * LANES, file + in->a * stride, in->b, padded);
+            NAME(store)(s, in->to, file + in->a * stride, in->b, padded);
             break;
-        case OP_FILL:
+        case OP_FILL: {
+            const int8_t byte = as_byte(s->scalars[in->a], in->b);
+            memset(s->columns + (size_t)in->to * LANES, byte, padded);
+            track(s, in->to, byte, byte);
             s->saw_null |= isnan(s->scalars[in->a]) != 0;
-            memset(s->columns + (size_t)in->to * LANES, as_byte(s->scalars[in->a], in->b), LANES);
             break;
+        }
         default:
             NAME(compute)(in->op, to, file + in->a * stride, file + in->b * stride, file + in->c * stride, padded);
         }
@@ -96,3 +125,6 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
 }
 
 #undef EACH
+#undef DOUBLES
+#undef Doubles
+#undef Counts

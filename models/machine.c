@@ -4,13 +4,11 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
-#define SWAP(a, b) \
-    do { \
-        __typeof__(a) held = a; \
-        a = b; \
-        b = held; \
-    } while (0)
+#include "prune.h"
 
 static inline double finite_or_null(double x) { return fabs(x) < INFINITY ? x : NAN; }
 static inline double unless_null(double a, double b, double x) { return isunordered(a, b) ? NAN : x; }
@@ -31,32 +29,48 @@ static inline int8_t as_byte(double rank, int first)
     return (int8_t)((int32_t)(capped > 0 ? capped : 0) - 128);
 }
 
-/* In float64 and in tree order, so that the sum has the very bits of LightGBM's. */
-__attribute__((noinline)) static void add_leaves(const uint8_t *restrict labels, const double *restrict reached,
-                                                 int trees, int count, double *restrict scores)
+static inline void track(Scratch *s, int column, int8_t least, int8_t greatest)
 {
-    int t = 0;
-    for (; t + 8 <= trees; t += 8, labels += 8 * LANES, reached += 8 * LANES)
-        for (int i = 0; i < count; i++) {
-            double sum = scores[i];
-            for (int u = 0; u < 8; u++) sum += reached[u * LANES + labels[u * LANES + i]];
-            scores[i] = sum;
-        }
-    for (; t < trees; t++, labels += LANES, reached += LANES)
-        for (int i = 0; i < count; i++) scores[i] += reached[labels[i]];
+    if (column < TRACKED - 1) s->bounds[column] = least, s->bounds[TRACKED + column] = greatest;
+}
+
+static inline uint8_t *label_row(const Machine *m, const Scratch *s, int page)
+{
+    return s->labels + (size_t)(page & (m->label_rows - 1)) * LANES;
+}
+
+/* In float64 and in tree order, so that the sum has the very bits of LightGBM's. */
+__attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t *restrict labels, const Page *pages,
+                                                 int page_count, int count, double *restrict scores)
+{
+    if (page_count < BATCH) {
+        for (int p = 0; p < page_count; p++)
+            for (int i = 0; i < count; i++) scores[i] += m->leaves[pages[p].first_leaf + labels[p * LANES + i]];
+        return;
+    }
+    const double *leaves[BATCH];
+    for (int p = 0; p < BATCH; p++) leaves[p] = m->leaves + pages[p].first_leaf;
+    for (int i = 0; i < count; i++) {
+        double sum = scores[i];
+        for (int p = 0; p < BATCH; p++) sum += leaves[p][labels[p * LANES + i]];
+        scores[i] = sum;
+    }
 }
 
 #define NAME(name) name##_scalar
 #define TARGET
 #define STEP 1
+#define WIDTH 8
 #include "lanes.h"
 #undef NAME
+#undef WIDTH
 #undef STEP
 #define STEP 8
 
 #define NAME(name) name##_portable
 #define LABEL "portable"
 #define WIDTH 16
+#define PRUNE prune_portable
 #include "lanes.h"
 #include "walk.h"
 
@@ -65,28 +79,32 @@ __attribute__((noinline)) static void add_leaves(const uint8_t *restrict labels,
 #define LABEL "avx512-emulated"
 #define TARGET
 #define WIDTH 64
+#define PRUNE prune_portable
 #define run_emulated run_portable
 #include "walk.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
 #define NAME(name) name##_avx2
 #define LABEL "avx2"
-#define TARGET __attribute__((target("avx2")))
+#define TARGET __attribute__((target("avx2,bmi,bmi2")))
 #define WIDTH 32
-#define ANY(set) !_mm256_testz_si256((__m256i)(set), (__m256i)(set))
-#define BLEND(set, yes, no) (Bytes) _mm256_blendv_epi8((__m256i)(no), (__m256i)(yes), (__m256i)(set))
-/* An average with 0 or 255 shifts right and sets the top bit, in one instruction. */
-#define SHIFT_IN(set, bits) (Bytes) _mm256_avg_epu8((__m256i)(set), (__m256i)(bits))
+#define PRUNE prune_avx2
+#define MOVE(labels, from, to, column, threshold) \
+    (Bytes) _mm256_blendv_epi8((__m256i)(labels), (__m256i)(to), (__m256i)(((labels) == (from)) & ((column) > (threshold))))
 #include "lanes.h"
 #include "walk.h"
 
 #define NAME(name) name##_avx512
 #define LABEL "avx512"
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2")))
 #define WIDTH 64
-#define ANY(set) (_mm512_test_epi64_mask((__m512i)(set), (__m512i)(set)) != 0)
+#define PRUNE prune_avx2
+#define MOVE(labels, from, to, column, threshold) \
+    (Bytes) _mm512_mask_mov_epi8( \
+        (__m512i)(labels), \
+        _mm512_mask_cmpeq_epi8_mask(_mm512_cmpgt_epi8_mask((__m512i)(column), (__m512i)(threshold)), \
+                                    (__m512i)(labels), (__m512i)(from)), \
+        (__m512i)(to))
 #include "lanes.h"
 #include "walk.h"
 #endif
@@ -97,7 +115,7 @@ int machine_paths(const Path *paths[4])
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         paths[count++] = &path_avx512;
-    if (__builtin_cpu_supports("avx2")) paths[count++] = &path_avx2;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) paths[count++] = &path_avx2;
 #endif
     paths[count++] = &path_portable;
     paths[count++] = &path_emulated;
@@ -107,22 +125,15 @@ int machine_paths(const Path *paths[4])
 /* Lay the arrays out from `base` on, and return the bytes used. */
 static size_t lay_out(const Machine *m, Scratch *s, uintptr_t base)
 {
-    /* A candidate is at one node of each tree, which bounds the queues. A push may write one entry further. */
-    const size_t queue = GROUP * LANES + 1, instances = m->instance_count;
-    size_t used = 0;
+    const size_t instances = m->instance_count;
+    size_t used = (sizeof *s + WIDEST - 1) / WIDEST * WIDEST;
 #define TAKE(field, count) \
     s->field = (void *)(base + used); \
     used += ((count) * sizeof *s->field + WIDEST - 1) / WIDEST * WIDEST
-    used = (sizeof *s + WIDEST - 1) / WIDEST * WIDEST;
     TAKE(scalars, (size_t)m->scalar_count);
     TAKE(registers, (size_t)m->register_count * LANES);
     TAKE(columns, (size_t)m->column_count * LANES);
-    TAKE(labels, GROUP * LANES);
-    TAKE(reached, GROUP * LANES);
-    for (int i = 0; i < 3; i++) {
-        TAKE(masks[i], queue * WIDEST);
-        TAKE(nodes[i], queue);
-    }
+    TAKE(labels, (size_t)m->label_rows * LANES);
     TAKE(scores, instances);
     TAKE(allowed, instances);
     TAKE(selected, instances);
@@ -139,7 +150,8 @@ Scratch *machine_scratch(const Machine *m)
     lay_out(m, s, (uintptr_t)s);
     memcpy(s->scalars, m->scalars, m->scalar_count * sizeof(double));
     memset(s->columns, 0, (size_t)m->column_count * LANES);
-    memset(s->labels, 0, GROUP * LANES);
+    memset(s->bounds, INT8_MIN, TRACKED);
+    memset(s->bounds + TRACKED, INT8_MAX, TRACKED);
     return s;
 }
 
@@ -185,6 +197,7 @@ void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t
     for (size_t done = 0; done < count; done += path->block) {
         const int some = count - done < (size_t)path->block ? (int)(count - done) : path->block;
         path->run(m, s, m->problem_end, m->features_end, instances + done, some);
+        for (int i = 0; i < 2 * TRACKED; i++) s->steps[i] = s->bounds[i] ^ (i % TRACKED < 16 ? 0 : s->bounds[i - 16]);
         path->walk(m, s, some, scores + done);
     }
 }
@@ -207,7 +220,9 @@ const Scored *machine_sort(Scratch *s, int count)
             while (a < middle) to[out++] = from[a++];
             while (b < end) to[out++] = from[b++];
         }
-        SWAP(from, to);
+        Scored *merged = to;
+        to = from;
+        from = merged;
     }
     return from;
 }

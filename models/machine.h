@@ -1,6 +1,6 @@
 /* The scorer's tables and entry points. Nothing here touches Python, so all of it runs without the GIL.
  *
- * lowering.py and packing.py fill the tables, from trees that were validated first. Null is NaN throughout.
+ * packing.py and paging.py fill the tables, from trees that were validated first. Null is NaN throughout.
  */
 #ifndef KERNELRANK_MACHINE_H
 #define KERNELRANK_MACHINE_H
@@ -8,9 +8,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define LANES 256 /* candidates in a block; so a tree reaches at most 256 leaves, and a byte can name each */
-#define GROUP 16  /* trees walked together, so that one's cache misses overlap with another's work */
-#define WIDEST 64 /* bytes in the widest vector */
+#define LANES 256     /* candidates in a block */
+#define BATCH 8       /* pages whose leaves are added in one pass */
+#define CHUNK 64      /* splits in a chunk: one for each bit of a word */
+#define PAGE_CHUNKS 4 /* so a page has under 256 leaves */
+#define TRACKED 128   /* columns whose bounds prune. The last stands for all further ones, and never prunes */
+#define WIDEST 64     /* bytes in the widest vector */
 
 #define OPS(X) \
     X(ADD) X(SUB) X(MUL) X(DIV) X(MOD) X(CEIL) X(MIN) X(MAX) X(ABS) X(POW) X(LOG2) X(SQRT) X(LT) X(LE) X(EQ) \
@@ -27,24 +30,34 @@ typedef struct {
     int32_t start, end, result, first, last;
 } Rule;
 
-/* A child is an index times 2 GROUP, plus twice its tree's place in the group, plus 1 if it is a leaf. */
+/* A tree, or a part of a large one that candidates enter from the leaf `entry` of the page `parent`. */
 typedef struct {
-    uint32_t column;    /* offset of the byte column that it tests */
-    uint32_t threshold; /* one byte, four times over: a broadcast is then a plain load */
-    uint32_t child[2];
-} Split;
+    int32_t splits, first_chunk, first_leaf, parent, entry;
+} Page;
+
+/* `branch` leads to the split: its parent's tracked column, plus TRACKED if it is the right one. */
+typedef struct {
+    uint8_t tracked[CHUNK];
+    int8_t threshold[CHUNK];
+    uint8_t branch[CHUNK];
+    int8_t branch_threshold[CHUNK];
+    uint8_t end[CHUNK]; /* the place after the last split under this one */
+    int8_t from[CHUNK], to[CHUNK];
+    uint16_t column[CHUNK];
+} Chunk;
 
 typedef struct {
     const double *scalars; /* the constants, in their places among the scalar registers */
     const double *tables;  /* knob-only terms: a row each, with a value for each instance */
-    const double *cuts;    /* each feature's thresholds, sorted, and padded with infinity to a power of two */
+    const double *cuts;    /* each feature's thresholds, sorted, and padded with infinity to a multiple of 16 */
     const double *leaves;
     const Instruction *code;
     const Rule *rules;
-    const Split *splits;
+    const Page *pages;
+    const Chunk *chunks;
     const int32_t *members, *declared;
-    const uint32_t *roots;
-    int scalar_count, register_count, column_count, instance_count, tree_count;
+    int scalar_count, register_count, column_count, tracked_count, instance_count, page_count;
+    int label_rows;                /* a power of two: a page's labels are kept until its last child has run */
     int problem_end, features_end; /* code[0..problem_end) runs once a query, the rest once a block */
     double base;
 } Machine;
@@ -56,10 +69,11 @@ typedef struct {
 
 /* One call's working memory. */
 typedef struct {
-    double *scalars, *registers, *scores, *reached;
-    int8_t *columns, *masks[3];
+    int8_t bounds[2 * TRACKED]; /* each tracked column's least byte in this block, then its greatest */
+    int8_t steps[2 * TRACKED];  /* the same, in the form that prune_avx2 reads */
+    double *scalars, *registers, *scores;
+    int8_t *columns; /* each feature's rank among its cuts, less 128, for each candidate */
     uint8_t *labels, *allowed;
-    uint32_t *nodes[3];
     int32_t *selected;
     Scored *sorted, *spare;
     int saw_null, gave_up;

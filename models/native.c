@@ -37,8 +37,9 @@ static void scorer_dealloc(Scorer *self)
 static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {
-        "path", "scalars", "tables", "cuts", "leaves", "code", "rules", "splits", "members", "declared", "roots",
-        "names", "texts", "labels", "record", "register_count", "column_count", "problem_end", "features_end",
+        "path", "scalars", "tables", "cuts", "leaves", "code", "rules", "chunks", "members", "declared", "pages",
+        "names", "texts", "labels", "record", "register_count", "column_count", "label_rows",
+        "problem_end", "features_end",
         "plain_rules", "limit_scalar", "exponential", "base", NULL};
     PyObject *a[10], *variables, *texts, *labels, *record;
     const char *path;
@@ -46,9 +47,9 @@ static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self) return NULL;
     Machine *m = &self->machine;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "sSSSSSSSSSSO!O!O!O!iiiiiipd", names, &path, a, a + 1, a + 2, a + 3, a + 4, a + 5, a + 6,
+            args, keywords, "sSSSSSSSSSSO!O!O!O!iiiiiiipd", names, &path, a, a + 1, a + 2, a + 3, a + 4, a + 5, a + 6,
             a + 7, a + 8, a + 9, &PyTuple_Type, &variables, &PyDict_Type, &texts, &PyTuple_Type, &labels, &PyType_Type,
-            &record, &m->register_count, &m->column_count, &m->problem_end, &m->features_end, &self->plain_rules,
+            &record, &m->register_count, &m->column_count, &m->label_rows, &m->problem_end, &m->features_end, &self->plain_rules,
             &self->limit_scalar, &self->exponential, &m->base) ||
         !(self->arrays = PyTuple_Pack(10, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])))
         goto failed;
@@ -59,9 +60,10 @@ static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 #define DATA(i) (const void *)PyBytes_AS_STRING(a[i])
 #define COUNT(i, field) (int)(PyBytes_GET_SIZE(a[i]) / sizeof *m->field)
     m->scalars = DATA(0), m->tables = DATA(1), m->cuts = DATA(2), m->leaves = DATA(3), m->code = DATA(4);
-    m->rules = DATA(5), m->splits = DATA(6), m->members = DATA(7), m->declared = DATA(8), m->roots = DATA(9);
+    m->rules = DATA(5), m->chunks = DATA(6), m->members = DATA(7), m->declared = DATA(8), m->pages = DATA(9);
     m->scalar_count = COUNT(0, scalars), self->all_rules = COUNT(5, rules);
-    m->instance_count = COUNT(8, declared), m->tree_count = COUNT(9, roots);
+    m->instance_count = COUNT(8, declared), m->page_count = COUNT(9, pages);
+    m->tracked_count = m->column_count < TRACKED ? m->column_count : TRACKED;
 
     const Path *paths[4];
     for (int i = machine_paths(paths); i--;)
@@ -257,8 +259,9 @@ PyMODINIT_FUNC PyInit_native(void)
     for (int i = 0; i < path_count; i++) path_names[i] = paths[i]->name;
 
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &scorer_type) < 0 || PyModule_AddIntMacro(module, LANES) < 0 ||
-                   PyModule_AddIntMacro(module, GROUP) < 0 || add_names(module, "PATHS", path_names, path_count) < 0 ||
+    if (module && (PyModule_AddType(module, &scorer_type) < 0 || PyModule_AddIntMacro(module, BATCH) < 0 ||
+                   PyModule_AddIntMacro(module, CHUNK) < 0 || PyModule_AddIntMacro(module, TRACKED) < 0 ||
+                   add_names(module, "PATHS", path_names, path_count) < 0 ||
                    add_names(module, "OPS", ops, sizeof ops / sizeof *ops) < 0))
         Py_CLEAR(module);
     return module;

@@ -4,8 +4,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-LANES: int
-GROUP: int
+BATCH: int
+CHUNK: int
+TRACKED: int
 OPS: tuple[str, ...]
 PATHS: tuple[str, ...]
 

@@ -1,18 +1,19 @@
 """A model as the flat tables of the native scorer, which machine.h describes."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.expressions import DEVICE, Expr, references, substitute
 from kernelrank.core.files import canonical_json
-from kernelrank.core.program import Floats, Program
+from kernelrank.core.program import Floats, Indices, Program
 from kernelrank.core.trees import Ensemble
 from kernelrank.models import native
 from kernelrank.models.lowering import Graph, Lowering, Unsupported
+from kernelrank.models.paging import paginate
 
 _CUTS_PER_COLUMN = 255  # a byte tells 256 ranks apart
 _UNBOUND = f"${DEVICE}unbound"
@@ -92,7 +93,7 @@ def _instruction(op: str, *operands: int) -> tuple[int, ...]:
     return (native.OPS.index(op), *operands, *[0] * (4 - len(operands)))
 
 
-def _cuts(trees: Ensemble, feature_count: int) -> tuple[list[Floats], NDArray[np.intp]]:
+def _cuts(trees: Ensemble, feature_count: int) -> tuple[list[Floats], Indices]:
     """Each feature's distinct thresholds in order, and each node's place among those of its feature."""
     by_feature = np.argsort(trees.feature, kind="stable")
     bounds = np.searchsorted(trees.feature[by_feature], np.arange(feature_count + 1))
@@ -104,43 +105,33 @@ def _cuts(trees: Ensemble, feature_count: int) -> tuple[list[Floats], NDArray[np
     return cuts, places
 
 
-def _forest(trees: Ensemble, first_columns: Sequence[int], places: NDArray[np.intp]) -> dict[str, bytes]:
-    if len(trees.feature) >= 2**32 // (2 * native.GROUP):
-        raise Unsupported("over a hundred million tree nodes")
-    leaf = trees.feature < 0
-    index = np.where(leaf, np.cumsum(leaf), np.cumsum(~leaf)) - 1
-    tree = np.searchsorted(trees.roots, np.arange(len(leaf)), side="right") - 1
-    child = (index * native.GROUP + tree % native.GROUP) * 2 + leaf
-    further, place = np.divmod(places[~leaf], _CUTS_PER_COLUMN)
-    column = np.array(first_columns, dtype=np.intp)[trees.feature[~leaf]] + further
-    signed = place ^ 0x80  # vector instructions compare bytes as signed
-    splits = [column * native.LANES, signed * 0x01010101, child[trees.left[~leaf]], child[trees.right[~leaf]]]
-    return {
-        "splits": np.stack(splits, axis=1).astype(np.uint32).tobytes(),
-        "roots": child[trees.roots].astype(np.uint32).tobytes(),
-        "leaves": trees.value[leaf].tobytes(),
-    }
+def _columns(trees: Ensemble, cuts: Sequence[Floats], places: Indices) -> tuple[list[list[int]], Indices]:
+    """Each feature's byte columns, and each node's. The most used come first, since only the first ones prune."""
+    # A feature that no tree reads still gets a column: its being null decides the order.
+    counts = [max(1, -(-len(some) // _CUTS_PER_COLUMN)) for some in cuts]
+    firsts, splits = np.cumsum([0, *counts]), trees.feature >= 0
+    of_split = firsts[trees.feature[splits]] + places[splits] // _CUTS_PER_COLUMN
+    renumbered = np.argsort(np.argsort(-np.bincount(of_split, minlength=firsts[-1]), kind="stable"))
+    of_node = np.zeros_like(places)
+    of_node[splits] = renumbered[of_split]
+    return [renumbered[start:end].tolist() for start, end in pairwise(firsts)], of_node
 
 
 def _stores(
-    graph: Graph, outputs: Sequence[int], cuts: Sequence[Floats]
-) -> tuple[list[int], list[int], list[float]]:
-    """The nodes that write each feature's rank among its cuts, its first byte column, and all the cuts."""
+    graph: Graph, outputs: Sequence[int], cuts: Sequence[Floats], columns: Sequence[Sequence[int]]
+) -> tuple[list[int], list[float]]:
+    """The nodes that write each feature's rank among its cuts into its columns, and all the cuts end to end."""
     stores: list[int] = []
-    first_columns: list[int] = []
     padded: list[float] = []
-    for output, some in zip(outputs, cuts, strict=True):
+    for output, some, own in zip(outputs, cuts, columns, strict=True):
         if (values := graph.tables.get(output)) is not None:
             rank = graph.table(np.where(np.isnan(values), np.nan, np.searchsorted(some, values)))
         else:
-            size = 2 ** len(some).bit_length()
+            size = len(some) // 16 * 16 + 16
             rank = graph("RANK", output, extra=(len(padded), size))
             padded += [*some.tolist(), *[np.inf] * (size - len(some))]
-        first_columns.append(len(stores))
-        # A feature that no tree reads still gets a column: its being null decides the order.
-        for first in range(0, max(len(some), 1), _CUTS_PER_COLUMN):
-            stores.append(graph("STORE", rank, extra=(len(stores), first)))
-    return stores, first_columns, padded
+        stores += [graph("STORE", rank, extra=(column, i * _CUTS_PER_COLUMN)) for i, column in enumerate(own)]
+    return stores, padded
 
 
 def _conditions(catalog: Catalog) -> tuple[list[Expr], list[list[int]]]:
@@ -171,7 +162,10 @@ def pack(catalog: Catalog, features: Sequence[Expr], trees: Ensemble) -> dict[st
     graph, limit_scalar = lowering.graph, 2 * len(lowering.names)
 
     cuts, places = _cuts(trees, len(features))
-    stores, first_columns, padded_cuts = _stores(graph, outputs[: len(features)], cuts)
+    feature_columns, node_columns = _columns(trees, cuts, places)
+    stores, padded_cuts = _stores(graph, outputs[: len(features)], cuts, feature_columns)
+    if len(stores) > 2**16:
+        raise Unsupported("more features than the native scorer can number")
     assembler = _Assembler(graph, limit_scalar + 1)
     assembler.routine(stores)
     features_end = len(assembler.lane_code)
@@ -187,7 +181,7 @@ def pack(catalog: Catalog, features: Sequence[Expr], trees: Ensemble) -> dict[st
     rules[: len(catalog.rules)] = sorted(rules[: len(catalog.rules)], key=lambda rule: rule[0] != rule[1])
     shift = len(assembler.scalar_code)
 
-    return _forest(trees, first_columns, places) | {
+    return paginate(trees, node_columns, places % _CUTS_PER_COLUMN) | {
         "scalars": _bytes(assembler.scalars, np.float64),
         "tables": _bytes([graph.tables[index] for index in assembler.tables], np.float64),
         "cuts": _bytes(padded_cuts, np.float64),

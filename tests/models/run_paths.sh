@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Build the native scorer in a scratch folder and test each of its paths on this CPU, without installing
+# kernelrank. Needs a C compiler, and numpy, pytest and hypothesis for $PYTHON. $CFLAGS can add a sanitizer.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+python=${PYTHON:-python3}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir "$scratch/kernelrank"
+cp -r core models "$scratch/kernelrank"
+rm -f "$scratch"/kernelrank/models/*.so
+include=$("$python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')
+# shellcheck disable=SC2086
+"${CC:-cc}" -shared -fPIC -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${CFLAGS:-} \
+    -I"$include" models/native.c models/machine.c -lm -o "$scratch/kernelrank/models/native.so"
+export PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH}
+"$python" -c 'from kernelrank.models import native; print("paths:", *native.PATHS)'
+"$python" -m pytest -q -p no:cacheprovider tests/models/test_paths.py "$@"
