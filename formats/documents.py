@@ -9,12 +9,14 @@ from typing import Any
 import yaml
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.formats.cells import parse_number
 from kernelrank.formats.text import parse_json
 
 MAX_DEPTH = 64
 MAX_MERGED_KEYS = 10_000
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\["\]]|\d+\s*,))')
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _COMMENT = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
 _JSON_TOKEN = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|[{\n]')
 _YAML_LINE = re.compile(r"^(---|[ \t]*- *\{.*|[ \t]*- +\w+:.*|\w+:[ \t]*)$", re.MULTILINE)
@@ -91,7 +93,7 @@ def parse_json_values(text: str) -> list[Any]:
 
 
 def parse_yaml(text: str) -> list[Any]:
-    """The documents of `text`. Scalars stay text, so that `transA: N` is not false.
+    """The documents of `text`. Only `true` and `false` are booleans, so that `transA: N` stays text.
 
     It is built from the parser's events because AMD's files use anchors from files that they include, which
     `yaml.safe_load` refuses.
@@ -111,7 +113,7 @@ def parse_yaml(text: str) -> list[Any]:
                 if isinstance(event, yaml.MappingStartEvent):
                     value = _mapping(value, event.start_mark.line + 1 if event.start_mark else 0)
             elif isinstance(event, yaml.ScalarEvent):
-                value = None if event.value in ("", "~", "null") else event.value
+                value = event.value if event.style else _plain(event.value)
             elif isinstance(event, yaml.AliasEvent):
                 stack[-1][1].append(anchors.get(str(event.anchor), Undefined(str(event.anchor))))
                 continue
@@ -127,17 +129,22 @@ def parse_yaml(text: str) -> list[Any]:
     return stack[0][1]
 
 
+def _plain(text: str) -> Any:
+    number = parse_number(text) if "," not in text else None
+    return _WORDS.get(text.lower(), text) if number is None else number
+
+
 def _mapping(items: list[Any], line: int) -> Located:
     mapping = Located()
     mapping.line = line
     for key, value in zip(items[::2], items[1::2], strict=True):
-        if not isinstance(key, str):
+        if isinstance(key, dict | list):
             raise InputError(f"line {line}: a YAML key must be text, not {brief(type(key).__name__)}")
         if key != "<<":
-            mapping[key] = value
+            mapping[str(key)] = value
             continue
         for merged in value if isinstance(value, list) else [value]:
-            for name, inherited in merged.items() if isinstance(merged, dict) else [(key, merged)]:
+            for name, inherited in merged.items() if isinstance(merged, dict) else [("<<", merged)]:
                 mapping.setdefault(name, inherited)
             if len(mapping) > MAX_MERGED_KEYS:
                 raise InputError(

@@ -59,14 +59,22 @@ def family_of(names: tuple[str, ...], stated_op: object, defaults: Defaults) -> 
     return asked and (by_names or asked)
 
 
-def stated_op(record: Record) -> Any:
-    names = [name for name, role in spellings.fields_of(tuple(record), "").items() if role == "op"]
-    return record["op"] if "op" in names else record[names[0]] if names else None
+def key_for(record: Record, field: str) -> str:
+    """The one key that gives `op` or `count`. Beside `count`, a `frequency` is a value of the problem."""
+    if field in record:
+        return field
+    return next(
+        (name for name, held in spellings.fields_of(tuple(record), "").items() if held == field), field
+    )
+
+
+def stated(record: Record, field: str) -> Any:
+    return record.get(key_for(record, field))
 
 
 def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
     """One problem for each direction that `record` asks for."""
-    op = stated_op(record)
+    op = stated(record, "op")
     family = family_of(tuple(record), op, defaults)
     if not family:
         if op is None and defaults.op is None:
@@ -74,8 +82,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             raise InputError(
                 f"{names} is neither a convolution nor a GEMM: name its operation with --op", "op"
             )
-        roles = spellings.fields_of(tuple(record), "")
-        scalars = {k: v for k, v in record.items() if v is not None and roles.get(k) not in ("op", "count")}
+        used = key_for(record, "op"), key_for(record, "count")
+        scalars = {k: v for k, v in record.items() if v is not None and k not in used}
         op = defaults.op if op is None else op
         if nested := [name for name, value in scalars.items() if isinstance(value, dict | list | tuple)]:
             raise InputError(
@@ -297,18 +305,18 @@ def conv_problems(fields: Record, defaults: Defaults) -> list[Problem]:
         axes = zip(
             conv["input"], conv["stride"], conv["pad"], conv["pad_end"], _spans(conv), extra, strict=True
         )
-        stated, conv["input"] = conv["input"], [(i - 1) * s - p - e + f + o for i, s, p, e, f, o in axes]
+        output, conv["input"] = conv["input"], [(i - 1) * s - p - e + f + o for i, s, p, e, f, o in axes]
         conv["c"], conv["k"] = conv.get("k"), conv.get("c")
     else:
-        stated = _axes(fields, "output", rank, None)
+        output = _axes(fields, "output", rank, None)
     conv |= {"layout": _layout(fields, defaults), "dtype": fields.get("dtype") or defaults.need_dtype()}
     problems = [parse_problem({"op": op, **conv}) for op in ops]
-    if stated:
+    if output:
         axes = zip(conv["input"], conv["pad"], conv["pad_end"], _spans(conv), conv["stride"], strict=True)
-        if stated != (outputs := [(i + p + e - f) // s + 1 for i, p, e, f, s in axes]):
+        if output != (outputs := [(i + p + e - f) // s + 1 for i, p, e, f, s in axes]):
             fix = "check its output padding" if transposed else "if the padding is asymmetric, give pad_end"
             raise InputError(
-                f"it states an output of {stated}, but its extents give {outputs}: {fix}", "output"
+                f"it states an output of {output}, but its extents give {outputs}: {fix}", "output"
             )
     return problems
 

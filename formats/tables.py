@@ -1,7 +1,6 @@
 """CSV as people save it, and parquet, behind one record that gives each column as its distinct values."""
 
 import csv
-import io
 import itertools
 import math
 import re
@@ -188,7 +187,8 @@ def _rows(text: str, delimiter: str, source: object) -> Iterator[tuple[int, list
     """The rows that hold something, each with the number of its first line."""
     if delimiter == " ":
         text = re.sub(r"[ \t]+", " ", text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would hold four bytes a character
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:

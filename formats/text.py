@@ -55,6 +55,12 @@ class Unread:
         return f"{self.source}, {self.place}: {self.reason}"
 
 
+def about(path: Path, error: InputError) -> InputError:
+    """`error`, naming the file once."""
+    named = re.search(rf"(^|\s){re.escape(str(path))}[\s,:./]", str(error))
+    return error if named else InputError(f"{path}: {error}", error.field)
+
+
 def read_data(path: Path) -> bytes:
     """The file's content, unpacked if it is gzip, bzip2 or xz. `-` is standard input."""
     try:

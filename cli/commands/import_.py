@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> None:
     }
     lines = [_columns_text(source, taken) for source, taken in columns.items() if taken]
     lines += [_revision_text(one) for one in kept]
-    lines += [f"{len(unread):,} rows were not read; --json lists each"] * bool(unread)
+    lines += [f"not read: {_counted(len(unread), 'row')}, which --json lists"] * bool(unread)
     options.emit(args, result, "\n".join(lines))
 
 
@@ -132,14 +132,23 @@ def _columns_text(source: str, taken: Mapping[str, str]) -> str:
     by_role: dict[str, list[str]] = {}
     for name, how in taken.items():
         role, _, detail = how.partition(" ")
+        role = "as named" if role == name and role != "instance" and not role.startswith("time_") else role
         by_role.setdefault(role, []).append(f"{name if name.isprintable() else brief(name)} {detail}".strip())
     lines = [source]
     for role, names in by_role.items():
-        shown = names if len(names) <= 40 and role != "timed" else [*names[:2], f"... {len(names):,} in all"]
+        shown = (
+            names
+            if len(names) <= (4 if role == "timed" else 40)
+            else [*names[:2], f"... {len(names):,} in all"]
+        )
         lines += textwrap.wrap(
             ", ".join(shown), 110, initial_indent=f"  {role:<12} ", subsequent_indent=" " * 15
         )
     return "\n".join(lines)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _revision_text(kept: "Kept") -> str:
@@ -148,5 +157,6 @@ def _revision_text(kept: "Kept") -> str:
     added = {kept.rows: "all new", 0: "all in the store already"}.get(kept.added, f"{kept.added:,} new")
     return (
         f"revision {kept.revision.id}: {catalog.op} on {kept.revision.conditions.device}\n"
-        f"  {kept.problems:,} problems, {len(catalog.instances):,} instances, {kept.rows:,} rows ({statuses}), {added}"
+        f"  {_counted(kept.problems, 'problem')}, {_counted(len(catalog.instances), 'instance')}, "
+        f"{_counted(kept.rows, 'row')} ({statuses}), {added}"
     )

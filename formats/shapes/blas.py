@@ -95,7 +95,7 @@ def _gemm(settings: Mapping[str, Any], defaults: Defaults) -> Problem:
     if "matmul" not in function[0] and not function[2]:  # rocBLAS reads batch_count only in batched functions
         fields.pop("batch", None)
     for name in ("lda", "ldb", "ldc", "ldd"):
-        if fields.get(name) == "-1":
+        if str(fields.get(name)) == "-1":
             del fields[name]
     for name, off in _EPILOGUE.items():
         if str(settings.get(name, off[0])).lower() not in off:

@@ -13,7 +13,7 @@ from kernelrank.formats.problems import Defaults
 from kernelrank.formats.shapes import commands
 from kernelrank.formats.shapes.record import Reading, Shapes
 from kernelrank.formats.shapes.suites import Suite
-from kernelrank.formats.text import PARQUET_MAGIC, decode, parse_json, read_data
+from kernelrank.formats.text import PARQUET_MAGIC, about, decode, parse_json, read_data
 
 _SUFFIXES = (".json", ".jsonl", ".txt", ".log", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".sh")
 _FLOW_ENTRY = re.compile(r"- *\{.*\}$")
@@ -55,9 +55,7 @@ def _read_file(path: Path, defaults: Defaults, among_others: bool) -> Reading:
         _read_content(data if data.startswith(PARQUET_MAGIC) else decode(data, path), reading)
     except InputError as error:
         if not among_others:
-            raise InputError(
-                str(error) if str(path) in str(error) else f"{path}: {error}", error.field
-            ) from None
+            raise about(path, error) from None
         reading.refuse("all of it", error)
     return reading
 

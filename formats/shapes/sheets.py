@@ -10,7 +10,7 @@ from kernelrank.core.problem import Problem, problem_from_key
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import squash
 from kernelrank.formats.hipdnn import timings as hipdnn
-from kernelrank.formats.problems import Defaults, family_of, problems_from_record
+from kernelrank.formats.problems import Defaults, family_of, problems_from_record, stated
 from kernelrank.formats.shapes.commands import COMMAND_NAMES, read_line
 from kernelrank.formats.shapes.record import Reading
 from kernelrank.formats.tables import Column, Sheet, group
@@ -21,6 +21,11 @@ from kernelrank.formats.timings.record import Options
 
 def read_table(sheet: Sheet, reading: Reading) -> None:
     names = sheet.names if sheet.headed else _unheaded_names(sheet, reading.defaults)
+    if not any(map(headings.is_known, names)) and not (reading.defaults.op and len(sheet)):
+        raise InputError(
+            "it holds no commands, JSON or YAML, and no header with a problem's fields, such as m,n,k. "
+            "For a table of named scalars, pass --op"
+        )
     roles = set(map(headings.role_of, names))
     timed = "time" in roles and ("instance" in roles or "knob" in map(headings.leaning, names))
     plain = bool(spellings.family_of_names(tuple(names)))
@@ -28,7 +33,6 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
         _read_timings(sheet, reading)
         return
     columns = _columns(sheet, names, timed, reading.defaults)
-    weights = [name for name, field in spellings.fields_of(tuple(columns), "").items() if field == "count"]
     numbers, firsts = group(np.zeros(len(sheet), np.int32), *(column.codes for column in columns.values()))
     rows = zip(*(column.at(firsts) for column in columns.values()), strict=True)
     reasons = {}
@@ -38,7 +42,7 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
             problems = (
                 problems_from_record(record, reading.defaults) if plain else _other(record, reading.defaults)
             )
-            reading.count(problems * repeats, record[weights[0]] if weights else None)
+            reading.count(problems * repeats, stated(record, "count"))
         except InputError as error:
             reasons[number] = str(error)
     if timed:

@@ -8,7 +8,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
 from kernelrank.formats.documents import MAX_DEPTH, Undefined
 from kernelrank.formats.hipdnn.graph import graph_to_problem, is_graph
-from kernelrank.formats.problems import family_of, problems_from_record, stated_op
+from kernelrank.formats.problems import family_of, problems_from_record, stated
 from kernelrank.formats.shapes import blas
 from kernelrank.formats.shapes.commands import COMMAND_NAMES, read_line
 from kernelrank.formats.shapes.record import Reading
@@ -51,7 +51,8 @@ class Suite:
         if isinstance(node, list):
             if len(node) == 3 and not _nests(node) and all(str(item).isdecimal() for item in node):
                 self._defaults.notes["three numbers without names were taken as a GEMM's m, n and k"] += 1
-                return [({"op": "gemm", **dict(zip("mnk", node, strict=True))}, shared)]
+                self._case({"op": "gemm", **dict(zip("mnk", node, strict=True))}, shared)
+                return []
             return [(item, shared) for item in node]
         if isinstance(node, str) and (found := read_line(node, self._defaults)):
             self._reading.count(*found)
@@ -74,7 +75,7 @@ class Suite:
         nested = {
             key: value for key, value in node.items() if _holds_cases(key, value) and key != "Definitions"
         }
-        common = [nested.pop(key) for key in _SHARED_KEYS if isinstance(nested.get(key), dict)]
+        common = [nested.pop(key) for key in _SHARED_KEYS if _only_settings(nested.get(key))]
         own = {
             k: v
             for part in (*common, node)
@@ -94,23 +95,28 @@ class Suite:
         record = dict(node)
         if shared:
             merged = {**shared, **node}
-            family = family_of(tuple(merged), stated_op(merged), self._defaults)
+            family = family_of(tuple(merged), stated(merged, "op"), self._defaults)
             taken = set(spellings.fields_of(tuple(node), family).values())
             fields = spellings.fields_of(tuple(shared), family)
             record |= {name: shared[name] for name, field in fields.items() if field not in taken}
-        counts = [
-            record[name] for name, field in spellings.fields_of(tuple(record), "").items() if field == "count"
-        ]
-        self._reading.count(problems_from_record(record, self._defaults), counts[0] if counts else None)
+        self._reading.count(problems_from_record(record, self._defaults), stated(record, "count"))
 
 
 def _is_case(node: Mapping[str, Any]) -> bool:
     """Whether a mapping has sizes of its own, whatever else it holds."""
     if spellings.family_of_names(tuple(node)):
         return True
-    op = stated_op(node)
+    op = stated(node, "op")
     sized = any(type(value) in (int, float) and not spellings.is_field(name) for name, value in node.items())
     return isinstance(op, str) and not spellings.parse_op(op)[0] and sized and "problem" not in node
+
+
+def _only_settings(node: Any) -> bool:
+    return (
+        isinstance(node, dict)
+        and not _is_case(node)
+        and not any(_holds_cases(*item) for item in node.items())
+    )
 
 
 def _under(key: str, shared: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class Roles:
     field: dict[str, str] = dataclasses.field(default_factory=dict)
     why: dict[str, str] = dataclasses.field(default_factory=dict)
     unit: str = ""
+    chosen_knobs: list[str] = dataclasses.field(default_factory=list)
+    in_label: list[str] = dataclasses.field(default_factory=list)
 
     def of(self, *roles: str) -> list[str]:
         return [name for name, role in self.role.items() if role in roles]
@@ -117,6 +119,7 @@ def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
     if choice in _CHOICES:
         if choice == "problem" and (held := spellings.fields_of((name,), family).get(name)) and family:
             roles.field[name] = held
+        roles.chosen_knobs += [name] * (choice == "knob")
         return choice
     if held := spellings.fields_of((choice,), family).get(choice):
         roles.field[name] = held
@@ -220,15 +223,17 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         )
     if not roles.of("instance"):
         _knobs_without_labels(columns, roles, family)
-    instances = group(*(columns[name].codes for name in roles.of("instance") or roles.of("knob")))
+    labels = roles.of("instance") or roles.of("knob")
+    instances = _grouped(columns, labels)
+    roles.in_label = [name for name in roles.chosen_knobs if not _constant_within(columns[name], instances)]
+    if roles.in_label:
+        roles.why |= dict.fromkeys(roles.in_label, "added to the label")
+        instances = _grouped(columns, labels + roles.in_label)
     for name in roles.of("knob", ""):
         column, leans = columns[name], headings.leaning(name)
         if not _constant_within(column, instances):
             if roles.role[name] == "knob" or (leans == "knob" and family):
-                cause = "is not constant within an instance, so it is not a knob"
-                raise doubt(
-                    name, f"{cause}. To make it part of the label, ignore the labels' column; else", "ignore"
-                )
+                raise _varying_knob(name)
         elif roles.role[name] == "knob":
             continue
         elif column.values == [None]:
@@ -243,6 +248,11 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         _leftovers(columns, roles, instances[0], family)
     else:
         _named_scalars(columns, roles, instances[0])
+
+
+def _varying_knob(name: str, *other_choices: str) -> InputError:
+    cause = "sounds like a knob, but varies within an instance. As a knob it would join the label"
+    return doubt(name, cause, "knob", *other_choices, "ignore")
 
 
 def _knobs_without_labels(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
@@ -295,7 +305,7 @@ def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes
     problems = _grouped(columns, settled + kept)
     for name in roles.of(""):
         if name in kept and headings.leaning(name) == "knob":
-            raise doubt(name, "sounds like a knob, but varies within an instance", "problem", "ignore")
+            raise _varying_knob(name, "problem")
         if _constant_within(columns[name], problems):
             roles.role[name] = "problem"
         else:

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from kernelrank.core import revision as revision_format
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import atomic_path, check_format, write_json
-from kernelrank.core.problem import CONV_OPS, Problem, problem_from_key
+from kernelrank.core.problem import CONV_OPS, MAX_ELEMENTS, Problem, problem_from_key
 from kernelrank.core.revision import Revision
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import guard, spell
@@ -44,7 +44,8 @@ def _beside(path: Path) -> Path:
 def _spread(name: str, values: Sequence[Any], codes: pa.Array, as_csv: bool) -> tuple[pa.Field, pa.Array]:
     """A column of `values[code]`. Parquet cannot mix text and numbers, so such a column is spelled as in CSV."""
     kinds = {type(value) for value in values if value is not None}
-    mixed = len(kinds) > 1 and kinds != {int, float}
+    huge = any(type(value) is int and abs(value) > MAX_ELEMENTS for value in values)
+    mixed = huge or (len(kinds) > 1 and kinds != {int, float})
     if mixed or (as_csv and kinds == {str}):
         values = [None if value is None else spell(value) for value in values]
     array = pa.array(values).take(codes)

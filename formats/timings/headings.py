@@ -22,7 +22,7 @@ _UNIT_WORDS = {
     }.items()
     for word in (unit, *others.split())
 }
-_TIME_WORDS = ("time", "latency", "duration", "elapsed", "runtime")
+_TIME_WORDS = ("time", "times", "timing", "latency", "duration", "elapsed", "runtime")
 # Of several times, the first kind here that a table has is taken.
 _STATISTICS = ("", "median med p50", "robust", "mean avg average", "min best")
 _NOT_THE_KERNEL = re.compile(
@@ -93,7 +93,7 @@ def unit_of(word: str) -> str | None:
 def time_heading(name: str) -> tuple[str, int] | None:
     """If `name` heads the kernel's time or speed: its unit, which may be empty, and its rank among such."""
     parts = list(words(name))
-    if len(parts) == 1 and (joined := re.fullmatch(rf"(\w*?)({'|'.join(_TIME_WORDS)})([num]?s)?", parts[0])):
+    if len(parts) == 1 and (joined := re.fullmatch(rf"(\w*?)({'|'.join(_TIME_WORDS)})([num]s)?s?", parts[0])):
         parts = [part for part in joined.groups() if part]
     timed = any(part in _TIME_WORDS for part in parts)
     units = [_UNIT_WORDS[part] for part in parts if part in _UNIT_WORDS and (part != "s" or timed)]

@@ -200,19 +200,24 @@ def _knob_values(column: Column) -> Column:
 
 
 def _labels(part: Part) -> Column:
-    """Each row's label, or None. A table without labels gets them from its knobs."""
-    for name in part.roles.of("instance"):
-        return part.columns[name].map(
-            lambda value: None if value is None else str(_knob(value)).strip() or None
-        )
-    names = part.roles.of("knob")
-    numbers, firsts = group(*(part.columns[name].codes for name in names))
-    settings = zip(*(_knob_values(part.columns[name]).at(firsts) for name in names), strict=True)
-    pairs = (
-        [f"{part.stored_name(n)}={v}" for n, v in zip(names, row, strict=True) if v is not None]
-        for row in settings
+    """Each row's label, or None. Knobs make it up where the table has none, or where it hides a setting."""
+    named = [
+        part.columns[name].map(lambda value: None if value is None else str(_knob(value)).strip() or None)
+        for name in part.roles.of("instance")
+    ]
+    pieces = named + [
+        _settings(part, name) for name in (part.roles.in_label if named else part.roles.of("knob"))
+    ]
+    numbers, firsts = group(*(piece.codes for piece in pieces))
+    rows = zip(*(piece.at(firsts) for piece in pieces), strict=True)
+    return Column.of(
+        numbers, [None if named and not row[0] else ",".join(filter(None, row)) or None for row in rows]
     )
-    return Column.of(numbers, [",".join(pair) or None for pair in pairs])
+
+
+def _settings(part: Part, name: str) -> Column:
+    knob = part.stored_name(name)
+    return _knob_values(part.columns[name]).map(lambda value: None if value is None else f"{knob}={value}")
 
 
 def _instances(part: Part, labels: Column) -> tuple[Instance, ...]:

@@ -9,7 +9,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import documents
 from kernelrank.formats.hipdnn import timings as hipdnn
 from kernelrank.formats.tables import Sheet, read_csv, read_parquet
-from kernelrank.formats.text import PARQUET_MAGIC, decode, read_data
+from kernelrank.formats.text import PARQUET_MAGIC, about, decode, read_data
 from kernelrank.formats.timings import export, find_db, wide
 from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.headings import is_known
@@ -33,8 +33,10 @@ def read_timings(path: Path, options: Options | None = None) -> list[Imported]:
                 return hipdnn.read_json(values, path, options)
             return read_sheet(_json_sheet(values, str(path)), options)
         return read_sheet(open_sheet(content, str(path)), options)
+    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which parquet cannot store
+        raise InputError(f"{path} holds text that is not valid Unicode: correct its \\u escapes") from None
     except InputError as error:
-        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}", error.field) from None
+        raise about(path, error) from None
 
 
 def open_sheet(content: bytes | str, source: str) -> Sheet:
@@ -53,6 +55,8 @@ def read_sheet(sheet: Sheet, options: Options) -> list[Imported]:
         raise InputError(
             "it has no header: add a line that names the columns, such as m,n,k,instance,time_us"
         )
+    if not len(sheet) and not any(map(is_known, sheet.names)):
+        raise InputError("it is not a timing table, a find-db or hipdnn_bench's output. Check the path")
     if not len(sheet):
         raise InputError(f"no row could be read from {sheet.unread[0]}" if sheet.unread else "it has no rows")
     if is_export(sheet.names):

@@ -1,10 +1,14 @@
+import contextlib
 import json
+import math
 import random
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from helpers.formats import SAVED_TABLES
 from kernelrank.core.device import DeviceInfo
@@ -105,6 +109,7 @@ def test_of_several_times_the_plain_or_median_one_is_taken(read):
     ("table", "name", "choice"),
     [
         (TABLE.replace("time_us", "time"), "time", "us"),
+        (TABLE.replace("time_us", "soltimes"), "soltimes", "us"),
         (with_column("latency_ms", [1, 2, 3, 4]), "time_us", "us"),
         (with_column("block_k", [1, 2, 3, 2]), "block_k", "ignore"),
         (with_column("max_abs_err", [0, 0.5, 0, 0]), "max_abs_err", "ignore"),
@@ -116,6 +121,12 @@ def test_a_doubt_names_the_column_and_a_flag_settles_it(read, table, name, choic
     with pytest.raises(InputError, match=f"column '{name}'.*--column '{name}={choice}'"):
         read(table)
     assert column(read(table, columns={name: choice})[0], "time_us") == TIMES
+
+
+def test_a_setting_that_the_labels_hide_joins_them_when_called_a_knob(read):
+    (imported,) = read(with_column("splitK", [1, 1, 2, 1]), columns={"splitk": "knob"})
+    assert list(knobs(imported)) == ["large,splitK=1", "small,splitK=1", "small,splitK=2"]
+    assert knobs(imported)["small,splitK=2"] == {"tile_m": 32, "splitK": 2}
 
 
 def test_flags_rename_columns_to_fields(read):
@@ -293,6 +304,19 @@ def test_tables_as_people_save_them(read, way):
     (clean,), (saved,) = read(TABLE), read(SAVED_TABLES[way](TABLE))
     assert (saved.rows.to_pylist(), saved.unread) == (clean.rows.to_pylist(), [])
     assert saved.revision.id == clean.revision.id
+
+
+@given(data=st.data())
+def test_damage_gives_a_message_and_never_a_crash_or_a_bad_time(tmp_path_factory, data):
+    text = data.draw(st.sampled_from([TABLE, FIND_DB, "dtype,m,n,k,a_us,b_us\nfp16,1,2,3,4.5,6\n"]))
+    start = data.draw(st.integers(0, len(text)))
+    patch = data.draw(st.text('-0 \n,;"x.e9', max_size=4))
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    path.write_text(text[:start] + patch + text[start + data.draw(st.integers(0, 12)) :])
+    with contextlib.suppress(InputError):
+        for imported in read_timings(path):
+            for status, time in zip(column(imported, "status"), column(imported, "time_us"), strict=True):
+                assert 0 < time < math.inf if status == "ok" else time is None
 
 
 def test_the_same_rows_add_nothing_but_another_run_does(read, tmp_path):

@@ -204,6 +204,10 @@ def test_whole_tensor_shapes_in_either_order(read):
     assert "channels first or last" in shapes.unread[0].reason
 
 
+def test_beside_a_count_a_frequency_belongs_to_the_problem(read):
+    assert read({"op": "fft", "freq": 50, "count": 3}).counts == {parse_problem({"op": "fft", "freq": 50}): 3}
+
+
 def test_a_case_is_not_mistaken_for_its_own_metadata(read):
     with pytest.raises(InputError, match="'meta' is not"):
         read({"op": "attention", "seq": 128, "meta": {"version": 2}})
@@ -264,6 +268,11 @@ def test_bench_yaml_multiplies_lists_and_survives_foreign_anchors(read):
     assert "hpa_half_precision" in shapes.notes[0]
 
 
+def test_a_yaml_suite_keeps_its_numbers(read):
+    shapes = read("default:\n  cases:\n  - op: attention\n    seq: 128\n    causal: true\n    tag: '7'\n")
+    assert list(shapes.counts) == [parse_problem({"op": "attention", "seq": 128, "causal": True, "tag": "7"})]
+
+
 def test_a_profile_among_other_output(read):
     entry = "- { function: matmul, M: 1, N: 2, K: 3, a_type: f16_r, call_count: 4 }\n"
     assert read(f"step 1: [ok\n{entry}done: yes: really\n{entry}").counts == {gemm(1, 2, 3): 8}
@@ -311,6 +320,7 @@ def test_text_as_people_save_it(read, text, way):
     ("text", "cause"),
     [
         ("", "empty"),
+        ("hello world\nthis is a letter\n", "no commands"),
         ("[" * 100_000, "nests"),
         ('{"a":' * 100 + "{}" + "}" * 100, "nests"),
         ("Tests:\n" + "- " * 100 + "x", "nests"),
@@ -323,7 +333,7 @@ def test_text_as_people_save_it(read, text, way):
         ('{"m": ' + "9" * 9000 + "}", "thousands of digits"),
         ("conv -n 1 " * 20_000, "longer than"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_limits_refuse_by_name(read, text, cause):
     with pytest.raises(InputError, match=cause):
