@@ -60,7 +60,7 @@ def measure(folder, max_nodes, most_problems, table=TABLE):
     revision = kernelrank(folder, "import", table, "--descriptors", source)["revision"]
     if not model_file.exists():
         limit = ["--max-nodes", max_nodes] if max_nodes else []
-        kernelrank(folder, "train", "--revision", revision, "--out", model_file, *limit)
+        kernelrank(folder, "train", "--revision", revision, "--out", model_file, "--no-mlflow", *limit)
     shutil.copytree(source, tree, dirs_exist_ok=True)
     shipped = kernelrank(folder, "ship", model_file, "--descriptors", tree)
     model, data = load(model_file), load_dataset(Store(folder / "store"), [revision])

@@ -21,7 +21,7 @@ from kernelrank.devices.discovery import find_cards
 from kernelrank.formats.hipdnn import outcomes
 from kernelrank.formats.hipdnn.catalog import engine_revision, source_kind
 from kernelrank.formats.hipdnn.engine import DEFAULT_ARCH, Engine, load_engine
-from kernelrank.formats.hipdnn.tree import Tree
+from kernelrank.formats.hipdnn.tree import Tree, is_uuid
 
 TREE_VARIABLE = "HIPDNN_DESCRIPTOR_DIR"
 
@@ -80,7 +80,8 @@ def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Seque
     if engine is None:
         revision = Revision(_listed_catalog(on_cards[0], probe.op, problems), conditions)
     else:
-        if (loaded := str(listing.page.get("engine_descriptor_id")).lower()) != engine.ued.id:
+        loaded = str(listing.page.get("engine_descriptor_id")).lower()
+        if is_uuid(loaded) and loaded != engine.ued.id:
             raise InputError(
                 f"hipdnn_bench runs engine {loaded}, but {engine.ued.path} is {engine.ued.id}: "
                 "build hipDNN again, or pass the tree that it loads as --descriptors"

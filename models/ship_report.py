@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kernelrank.formats.hipdnn.dvc import tracked
+from kernelrank.formats.hipdnn.dvc import HEURISTICS, tracked
 from kernelrank.formats.hipdnn.promotion import MODEL_FILE
 from kernelrank.formats.hipdnn.runtime import Ranker
 from kernelrank.formats.hipdnn.uhd import SEMANTICS_REVISION, json_nodes
@@ -71,7 +71,7 @@ def check_text(check: Check) -> str:
     engine = check.engine
     helpers = len(engine.kernels) - len(engine.selectable())
     lines = [
-        f"{engine.name}: {len(engine.selectable()):,} kernels, {helpers} helpers, {len(engine.knobs)} knobs"
+        f"{engine.name} (kernels: {len(engine.selectable()):,}, helpers: {helpers}, knobs: {len(engine.knobs)})"
     ]
     for ranker in check.rankers:
         state = "DISABLED" if ranker.faults else f"loads, {cost_text(ranker)}" if ranker.model else "loads"
@@ -82,7 +82,7 @@ def check_text(check: Check) -> str:
         if verdict.model is None:
             continue
         lines.append(
-            f"  scored {len(verdict.picks)} problems from the files alone"
+            f"  scored {len(verdict.picks)} problems from the files alone, on every kernel whose type and geometry fit"
             + " (give some with --shapes)" * (not verdict.picks)
         )
         for problem, label, score in verdict.picks[:_SHOWN_PICKS]:
@@ -123,17 +123,25 @@ def diff(shipment: Shipment) -> str:
 
 
 def dvc_commands(shipment: Shipment) -> list[str]:
-    """Empty unless DVC keeps the files that were written."""
-    ued, files = shipment.engine.ued.path, [path.absolute() for path in shipment.promotion.files]
-    owners = [item for item in tracked(ued.parent) if any(_inside(path, item.path) for path in files)]
-    if not owners:
+    """Empty for an engine that keeps nothing in DVC."""
+    model, *_ = files = list(shipment.promotion.files)
+    folder = shipment.engine.ued.path.parent
+    if not (items := tracked(folder)):
         return []
-    pointers = [str(item.pointer) for item in owners]
-    in_git = [] if any(_inside(ued, item.path) for item in owners) else [str(ued)]
+    added = {item.path: item.pointer for item in items if any(_inside(path, item.path) for path in files)}
+    if not any(_inside(model, path) for path in added):
+        # Upstream tracks either the whole of heuristics/ or each model.bin in it.
+        singly = any(_inside(item.path, folder / HEURISTICS) for item in items)
+        new = model if singly else folder / HEURISTICS
+        added[new] = new.with_name(new.name + ".dvc")
+    in_git = [path for path in files if not any(_inside(path, kept) for kept in added)]
     return [
-        shlex.join(["dvc", "add", *(str(item.path) for item in owners)]),
-        shlex.join(["dvc", "push", *pointers]),
-        shlex.join(["git", "add", *pointers, *in_git]),
+        shlex.join(map(str, command))
+        for command in (
+            ["dvc", "add", *added],
+            ["dvc", "push", *added.values()],
+            ["git", "add", *added.values(), *in_git],
+        )
     ]
 
 

@@ -195,7 +195,14 @@ def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None 
     assert ranker.uhd is not None and ranker.model is not None
     uhd, scorer = ranker.uhd, Scorer(ranker.uhd, ranker.model)
     known = remembered(uhd)
-    op = known.pop("op", None) or _operation(engine, uhd) or (catalog.op if catalog else "graph")
+    # What a model reads cannot tell, for example, a convolution from one fused with a bias.
+    passed_through = catalog.op if catalog and catalog.op not in OPERATIONS else None
+    op = (
+        known.pop("op", None)
+        or passed_through
+        or _operation(engine, uhd)
+        or (catalog.op if catalog else "graph")
+    )
     if catalog is not None and catalog.op != op:
         raise InputError(f"{ranker} ranks {op}, and these timings are of {catalog.op}: check the folder")
     if not known.get("devices"):

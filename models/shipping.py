@@ -107,7 +107,7 @@ def prepare(
         log.warning("apart from this model, %s", fault)
     if unmeasured := sorted(set(model.unmeasured) & set(labels.values())):
         log.warning(
-            "%d kernels were never timed and are ranked by their knobs alone, such as %s",
+            "kernels that were never timed are ranked by their knobs alone (%d, such as %s)",
             len(unmeasured),
             unmeasured[0],
         )
@@ -141,8 +141,8 @@ def _same_kernels(model: Model, engine: Engine, arch: str) -> dict[str, str]:
     again = "Time the present catalog, and train again"
     if added := [label for label in matcher.kernels if label not in found]:
         raise KernelrankError(
-            f"not shipped, because {engine.name} has {len(added)} kernels that were added since the model "
-            f"was trained, such as {added[0]}. {again}"
+            f"not shipped, because {engine.name} has kernels that were added since the model was trained "
+            f"({len(added)}, such as {added[0]}). {again}"
         )
     for label, instance in found.items():
         if change := _alteration(model, instance, matcher, label):

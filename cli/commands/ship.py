@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a file, or an id in the store, or latest")
     place = parser.add_mutually_exclusive_group(required=True)
     place.add_argument("--descriptors", metavar="DIR", type=Path, help="the tree to ship into")
     place.add_argument("--check", metavar="DIR", type=Path, help="say which ranker would decide, and why")
@@ -69,9 +69,12 @@ def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
 
 
 def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
+    from kernelrank.core.store import Store
     from kernelrank.models import load, ship_report, shipping
+    from kernelrank.training import shelf
 
-    shipment = shipping.prepare(load(args.model), args.descriptors, args.engine, args.arch, problems)
+    model = load(shelf.find(Store(args.store), args.model))
+    shipment = shipping.prepare(model, args.descriptors, args.engine, args.arch, problems)
     evidence = _evidence(args, shipment)
     changed, diff = shipment.changes, ship_report.diff(shipment) if args.dry_run else ""
     commands, text = ship_report.dvc_commands(shipment), ship_report.pull_request(shipment, evidence)
@@ -122,17 +125,31 @@ def _evidence(args: argparse.Namespace, shipment: "Shipment") -> dict[str, Any]:
             raise
         what = "the pruned catalog was not re-evaluated" if shipment.pruned else "regret was not compared"
         log.warning("%s: %s", what, error)
-        return {"notes": [f"The timings were not at hand, so {what}."]}
+        stored = shipment.model.evaluation
+        known = {key: stored[key] for key in ("problems", "regret")} if stored.get("regret") else {}
+        return known | {"held_out": True, "notes": [f"The timings were not at hand, so {what}."]}
     revisions = [store.revision(name) for name in data.revisions]
-    tables = (store.read(r.id, ["host", "card"]).group_by(["host", "card"]).aggregate([]) for r in revisions)
-    cards = {(row["host"], row["card"]) for table in tables for row in table.to_pylist() if row["host"]}
+    columns = ["host", "card", "instance", "status"]
+    rows = [
+        row
+        for r in revisions
+        for row in store.read(r.id, columns).group_by(columns).aggregate([]).to_pylist()
+    ]
+    cards = {(row["host"], row["card"]) for row in rows if row["host"]}
+    regret = _regret(args.descriptors, shipment, data)
+    if wrong := sorted({row["instance"] for row in rows if row["status"] == "wrong"} - set(shipment.pruned)):
+        regret["notes"].append(
+            f"Kernels that gave wrong results are still in the catalog ({len(wrong)}, such as {wrong[0]}). "
+            "A ranker can only put them last."
+        )
+        log.warning("%s", regret["notes"][-1])
     return {
         "gpus": len(cards),
         "hosts": len({host for host, _ in cards}),
         "toolchains": sorted(
             {t for r in revisions for t in (r.conditions.compiler, r.conditions.runtime) if t}
         ),
-        **_regret(args.descriptors, shipment, data),
+        **regret,
     }
 
 

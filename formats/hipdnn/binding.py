@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kernelrank.core.catalog import Instance
+from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem, problem_from_key
@@ -20,7 +20,7 @@ from kernelrank.formats.hipdnn.engine import DEFAULT_ARCH, Engine, Kernel, flatt
 from kernelrank.formats.hipdnn.graph import problem_variables
 from kernelrank.formats.hipdnn.schema import DTYPE_NAMES, NODE, OPERATIONS
 from kernelrank.formats.hipdnn.tree import Tree
-from kernelrank.formats.tables import Sheet, group
+from kernelrank.formats.tables import Codes, Column, Sheet, group
 from kernelrank.formats.timings.record import Imported
 
 log = logging.getLogger(__name__)
@@ -142,13 +142,7 @@ class Binder:
                 raise InputError(f"{source} times no kernel of {matcher.engine.name}: check --descriptors")
             codes, labels = instances.codes, list(named.values())
         else:
-            codes, firsts = group(instances.codes, problems.codes)
-            alike = {label: matcher.alike(catalog[label]) for label in instances.values}
-            baked = {key: baked_values(problem_from_key(key)) for key in problems.values}
-            labels = [
-                _only(matcher, catalog[label], matcher.resolve(alike[label], baked[key]), key, source)
-                for label, key in zip(instances.at(firsts), problems.at(firsts), strict=True)
-            ]
+            codes, labels = _by_knobs(matcher, catalog, instances, problems, source)
         column = pa.array(labels, pa.string()).dictionary_encode().take(codes)
         rows = imported.rows.set_column(sheet.names.index("instance"), "instance", column)
         kept = np.array([label is not None for label in labels])[codes]
@@ -159,7 +153,6 @@ class Binder:
                 *(source, (~kept).sum(), len(gone), matcher.engine.name, brief(gone[0], 100)),
             )
         notes = [note for note in imported.notes if "--descriptors" not in note]
-        notes.append(f"rows were bound to {matcher.engine.name} by {'name' if by_name else 'knob values'}")
         if hidden := [name for name in catalog.knob_names if name not in revision.catalog.knob_names]:
             notes.append(f"the engine has no knob, and so a ranker cannot read: {', '.join(hidden)}")
         return replace(imported, revision=revision, rows=rows.filter(kept), notes=notes)
@@ -187,6 +180,25 @@ class Binder:
             revision = engine_revision(engine, op, arch, replace(conditions, device=device))
             self._bound[key] = Matcher(engine, arch), revision
         return self._bound[key]
+
+
+def _by_knobs(
+    matcher: Matcher, catalog: Catalog, instances: Column, problems: Column, source: str
+) -> tuple[Codes, list[str | None]]:
+    """Each row's code, and the kernel for each code. Problems that bake alike are resolved together."""
+    alike = {label: matcher.alike(catalog[label]) for label in instances.values}
+    baked = problems.map(
+        lambda key: tuple(
+            item for item in baked_values(problem_from_key(key)).items() if item[0] in matcher.engine.types
+        )
+    )
+    codes, firsts = group(instances.codes, baked.codes)
+    return codes, [
+        _only(matcher, catalog[label], matcher.resolve(alike[label], dict(values)), key, source)
+        for label, values, key in zip(
+            instances.at(firsts), baked.at(firsts), problems.at(firsts), strict=True
+        )
+    ]
 
 
 def _only(matcher: Matcher, instance: Instance, labels: list[str], problem: str, source: str) -> str:

@@ -1,6 +1,7 @@
 """An engine of a descriptor tree, with its kernels. Whatever hipDNN would drop in silence is refused."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _OP_WORDS = {
     "gemm": "gemm",
     "matmul": "gemm",
 }
-_HELPER_FAMILY = 2  # in AMD's dgrad engines: weight transforms, which other kernels launch first
+_HELPER_FAMILY = 2  # in AMD's dgrad and wgrad engines: steps that other kernels launch
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def load_engine(tree: Tree, name: str | None = None) -> Engine:
     if any(isinstance(entry, str) for pack in packs for entry in pack.descriptor.data["kernelDescriptors"]):
         for ukd in tree.all("ukd"):
             standalone.setdefault(ukd.id, []).append(ukd)
-    has_helpers = "dgrad" in f"{ued.name} {ued.data.get('graph_match')}".lower()
+    has_helpers = bool(re.search("dgrad|wgrad", f"{ued.name} {ued.data.get('graph_match')}", re.IGNORECASE))
     kernels = tuple(
         _kernel(_ukd(tree, pack, entry, standalone), pack, types, defaults, has_helpers)
         for pack in packs
@@ -150,7 +151,9 @@ def _choose(tree: Tree, name: str | None) -> Descriptor:
         next((ued for ued in every if not ued.data), every[0]).checked()
         raise InputError(f"{tree.root} has no engine {brief(name)}, only {names}", "engine")
     if len({ued.id for ued in found}) > 1:
-        raise InputError(f"{tree.root} holds several engines ({names}): name the folder of one", "engine")
+        raise InputError(
+            f"{tree.root} holds several engines ({names}): name the folder of one, or pass --engine", "engine"
+        )
     return single(found)
 
 

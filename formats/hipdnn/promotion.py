@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -139,14 +140,16 @@ def write_all(files: Mapping[Path, bytes]) -> None:
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                if path.is_file():
+                if path.is_file() and not path.is_symlink():  # DVC's links lead to its read-only cache
                     shutil.copymode(path, staged[path])
+                if os.path.lexists(path):
+                    undo.callback(kept[path].unlink, missing_ok=True)
+                    shutil.copy2(path, kept[path], follow_symlinks=False)
             for path in places:
-                if path.is_file() or path.is_symlink():
-                    path.replace(kept[path])
-                    undo.callback(kept[path].replace, path)
                 staged[path].replace(path)
-                undo.callback(path.unlink)
+                undo.callback(
+                    partial(kept[path].replace, path) if os.path.lexists(kept[path]) else path.unlink
+                )
             undo.pop_all()
             for old in kept.values():
                 with suppress(OSError):

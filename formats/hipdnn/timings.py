@@ -116,7 +116,7 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
         "instance": _take(instance_codes, [instance.label for instance in instances]),
         "card": _take(*_texts(_column(sheet, "device"))),
     }
-    notes = ["the time is avgTimeMs"]
+    notes = []
     if "kernel" not in sheet.names:
         notes.append("the file names no kernels, so knob values stand for them unless --descriptors is given")
     table, imports = pa.table(rows), list[Imported]()

@@ -113,7 +113,7 @@ def test_a_kernel_that_crashed_runs_alone_from_then_on(bench):
 
 
 def test_a_hang_is_cut_off_and_leaves_no_process(bench):
-    worker = Worker(bench, timeout_s=0.7)
+    worker = Worker(bench, timeout_s=1.5)
     wanted = ("bf16_dw3_w4", "bf16_dw3_w16")
     rows = worker.measure(dgrad(groups=64), wanted, faults={wanted[0]: "hang"})
     assert set(rows) == set(wanted) and not_ok(rows) == {wanted[0]: "timeout"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helpers.hipdnn_bench import DEVICE
-from helpers.hipdnn_models import ensemble, install, model_for, stump
+from helpers.hipdnn_models import ensemble, install, model_bin, model_for, stump
 from helpers.hipdnn_reader import Reader
 from helpers.hipdnn_tree import Descriptors, dgrad, id_of, problems
 from kernelrank.core.catalog import Catalog, Instance
@@ -132,8 +132,8 @@ def test_a_failure_at_any_step_leaves_the_tree_as_it_was(tree, monkeypatch, ship
     if shipped_before:
         ship(model_for(tree.root, seed=1), tree.root)
     before, shipment = tree.snapshot(), shipping.prepare(model_for(tree.root), tree.root)
-    for name, steps in (("fsync", 3), ("replace", 6 if shipped_before else 4)):
-        for step in range(steps):
+    for name in ("fsync", "replace"):
+        for step in range(3):
             real, calls = getattr(os, name), iter(range(99))
 
             def flaky(*args, real=real, calls=calls, step=step):
@@ -160,7 +160,7 @@ def edit(tree, kind, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.add_kernels({"new": {"tile_m": 7}}), "1 kernels that were added.*such as new"),
+        (lambda t: t.add_kernels({"new": {"tile_m": 7}}), "were added.*1, such as new"),
         (lambda t: t.rebuild(KERNEL), "was altered.*kernel_source"),
         (lambda t: edit_metadata(t, tile_k=64), "was altered.*tile_k 64"),
         (lambda t: edit_metadata(t, filter_h=7), "was altered.*filter_h 7"),
@@ -213,12 +213,29 @@ def test_a_model_trained_without_descriptors_is_matched_by_its_knobs(tree):
     assert_same_order(bound, tree.root, [dgrad()])
 
 
+def real_tree(shared, folder):
+    source = shared / "hipdnn/descriptors/gfx950_conv_dgrad_aot"
+    root = shutil.copytree(source, folder / "real", copy_function=shutil.copyfile)
+    for path in (root, *filter(Path.is_dir, root.rglob("*"))):
+        path.chmod(0o755)
+    return root
+
+
+def test_every_feature_of_amds_own_dgrad_ranker_has_a_value(shared, tmp_path):
+    """Its model.bin is not published, so one stump stands in."""
+    path = next((root := real_tree(shared, tmp_path)).rglob("heuristic.uhd.json"))
+    uhd = json.loads(path.read_text())
+    del uhd["tree_data"]["hash"]
+    path.write_text(json.dumps(uhd))
+    signature = uhd["features_signature"]
+    trees = [stump(signature.index("$kernel.tile_m"), 128, 1, 2)]
+    path.with_name("model.bin").write_bytes(model_bin(trees, len(signature), uhd["features_hash"]))
+    assert not faults(root)
+    assert load(root).catalog[load(root).sort(dgrad())[0].instance].knobs["tile_m"] == 256
+
+
 def test_a_model_ships_into_the_real_dgrad_descriptors(shared, kernelrank, tmp_path):
-    root = shutil.copytree(
-        shared / "hipdnn/descriptors/gfx950_conv_dgrad_aot", tmp_path / "real", copy_function=shutil.copyfile
-    )
-    for folder in (root, *filter(Path.is_dir, root.rglob("*"))):
-        folder.chmod(0o755)
+    root = real_tree(shared, tmp_path)
     assert "model.bin is missing" in kernelrank.error("ship", "--check", root, code=1)
     model, ued = save(model_for(root), tmp_path / "model.krm"), next(root.glob("*.ued.json"))
     before = ued.read_text()
@@ -298,6 +315,27 @@ def test_a_tree_that_dvc_has_not_pulled_is_refused(tree):
     install(tree, ["$kernel.tile_m"], [stump(0, 1, 1, 2)])
     with pytest.raises(InputError, match="has 2 of its 4 files"):
         ship(model, tree.root)
+
+
+@pytest.mark.parametrize(
+    ("kept", "added", "in_git"),
+    [
+        ("heuristics", "heuristics", []),
+        ("artifacts", "heuristics", []),
+        ("heuristics/old/model.bin", "model.bin", ["heuristic.uhd.json"]),
+    ],
+)
+def test_dvc_commands_follow_the_trees_own_pointers(tree, kept, added, in_git):
+    assert not ship_report.dvc_commands(shipping.prepare(model_for(tree.root), tree.root))
+    (path := tree.root / kept).mkdir(parents=True)
+    (path / "file").touch()
+    Path(f"{path}.dvc").write_text(f"outs:\n- path: {path.name}\n")
+    commands = ship_report.dvc_commands(ship(model_for(tree.root), tree.root))
+    assert [[Path(word).name for word in command.split()] for command in commands] == [
+        ["dvc", "add", added],
+        ["dvc", "push", f"{added}.dvc"],
+        ["git", "add", f"{added}.dvc", *in_git, "example.ued.json"],
+    ]
 
 
 @pytest.mark.exhaustive
