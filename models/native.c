@@ -149,6 +149,7 @@ static PyObject *new_record(Scorer *self, Scored entry)
 #endif
     PyTuple_SET_ITEM(record, 0, Py_NewRef(PyTuple_GET_ITEM(self->labels, entry.instance)));
     PyTuple_SET_ITEM(record, 1, score);
+    PyObject_GC_UnTrack(record); /* text and a float make no cycle, so the collector need not visit it */
     return record;
 }
 

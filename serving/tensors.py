@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,11 +19,9 @@ from kernelrank.devices.base import Device
 from kernelrank.serving import dlpack
 
 _HOST, _ANY_GPU = -1, -2  # where a tensor lives, if not on the card with that ordinal
-_DLPACK_HOSTS, _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED = (1, 3, 11), 2, 10, 13
 
-# An array's data pointer follows its object header, as NumPy's ABI fixes. `.ctypes.data` takes ten times longer.
-_DATA_OFFSET = object.__basicsize__
-_read_pointer = ctypes.c_size_t.from_address
+# An array's data pointer follows its object header, as NumPy's ABI fixes. `.ctypes.data` is ten times slower.
+_array_data = struct.Struct(f"{object.__basicsize__}xP").unpack_from
 
 
 class _Layout(NamedTuple):
@@ -47,46 +46,44 @@ class Slot:
         self._passed: object = None
 
     def address(self, tensor: Any, stream: int) -> int:
-        if type(tensor) is int:
-            return tensor
+        seen: Any
         if isinstance(tensor, np.ndarray):
-            seen: object = (
-                tensor.shape,
-                tensor.strides,
-                tensor.dtype,
-                not self.output or tensor.flags.writeable,
-            )
+            seen = (tensor.shape, tensor.strides, tensor.dtype, not self.output or tensor.flags.writeable)
             if seen != self._passed:
                 strides = [stride / (tensor.itemsize or 1) for stride in tensor.strides]
                 self._check(_Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable))
                 self._passed = seen
-            return _read_pointer(id(tensor) + _DATA_OFFSET).value
-        if hasattr(tensor, "data_ptr") and hasattr(tensor, "get_device"):  # PyTorch, without importing it
-            seen = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-            if seen != self._passed:
-                self._check(_Layout(str(tensor.dtype), tensor.shape, tensor.stride(), tensor.get_device()))
-                self._passed = seen
-            return tensor.data_ptr()  # type: ignore[no-any-return]
+            return _array_data(dlpack.MEMORY, id(tensor))[0]  # type: ignore[no-any-return]
         try:
-            address, layout = self._describe(tensor, stream)
-        except (BufferError, RuntimeError, LookupError, TypeError) as error:
+            if hasattr(tensor, "get_device") and hasattr(tensor, "data_ptr"):  # PyTorch, without importing it
+                address: int = tensor.data_ptr()
+                seen = (tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device())
+            elif hasattr(tensor, "__dlpack__"):
+                address, seen = self._from_dlpack(tensor, stream)
+            else:
+                address, seen = self._from_interface(tensor, stream)
+        except InputError:
+            raise
+        except (BufferError, RuntimeError, LookupError, TypeError, ValueError) as error:
             raise self._refusal(f"would not share its memory ({error}): pass a plain tensor") from error
-        if layout is not None and layout != self._passed:
-            self._check(layout)
-            self._passed = layout
+        if seen != self._passed and seen is not None:
+            self._check(_Layout(str(seen[0]), *seen[1:]))
+            self._passed = seen
         return address
 
-    def _describe(self, tensor: Any, stream: int) -> tuple[int, _Layout | None]:
-        if hasattr(tensor, "__dlpack__"):
-            kind, ordinal = tensor.__dlpack_device__()
-            place = _HOST if kind in _DLPACK_HOSTS else _ANY_GPU if kind == _DLPACK_MANAGED else ordinal
-            if kind not in (*_DLPACK_HOSTS, _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED):
-                raise self._refusal(f"is on a DLPack device of type {kind}: move it to {self._device.card}")
+    def _from_dlpack(self, tensor: Any, stream: int) -> tuple[int, tuple[Any, ...]]:
+        kind, place = tensor.__dlpack_device__()
+        if kind in dlpack.HOSTS:
+            place, waiting = _HOST, None
+        elif kind in (dlpack.CUDA, dlpack.ROCM, dlpack.MANAGED):
             # The producer makes this stream wait for its own work. DLPack calls CUDA's default stream 1.
-            waiting = None if place == _HOST else stream or int(kind != _DLPACK_ROCM)
-            t, writable, _capsule = dlpack.export(tensor, waiting)
-            strides = t.strides[: t.ndim] if t.strides else None
-            return t.data + t.byte_offset, _Layout(t.type_name, t.shape[: t.ndim], strides, place, writable)
+            place, waiting = _ANY_GPU if kind == dlpack.MANAGED else place, stream or int(kind != dlpack.ROCM)
+        else:
+            raise self._refusal(f"is on a DLPack device of type {kind}: move it to {self._device.card}")
+        address, dtype, shape, strides, writable = dlpack.describe(tensor, waiting)
+        return address, (dtype, shape, strides, place, writable)
+
+    def _from_interface(self, tensor: Any, stream: int) -> tuple[int, _Layout | None]:
         for attribute, place in (("__cuda_array_interface__", _ANY_GPU), ("__array_interface__", _HOST)):
             if (stated := getattr(tensor, attribute, None)) is not None:
                 dtype, (address, read_only) = np.dtype(stated["typestr"]), stated["data"]
@@ -153,17 +150,19 @@ class Tensors:
             Slot(name, dtype, shape, built.tensors[name].output, problem.op in CONV_OPS, device)
             for name, (dtype, shape) in built.buffers(problem).items()
         ]
+        self._names = set(built.tensors)
         self._apart = [(a, b) for a in self.slots for b in self.slots if a.output and a is not b]
 
     def addresses(self, buffers: Mapping[str, Any], stream: int) -> dict[str, int]:
+        if buffers.keys() != self._names:
+            names, given = ", ".join(slot.name for slot in self.slots), ", ".join(buffers) or "nothing"
+            raise InputError(f"the kernels take {names}, not {given}: pass each by name")
         found = {}
         for slot in self.slots:
-            if slot.name not in buffers or len(buffers) != len(self.slots):
-                names = ", ".join(slot.name for slot in self.slots)
-                raise InputError(
-                    f"the kernels take {names}, not {', '.join(buffers) or 'nothing'}: pass each by name"
-                )
-            found[slot.name] = address = slot.address(buffers[slot.name], stream)
+            address = buffers[slot.name]
+            if type(address) is not int:
+                address = slot.address(address, stream)
+            found[slot.name] = address
             if address % ALIGNMENT or not 0 < address < 2**64:
                 raise InputError(
                     f"{slot.name} is at {address:#x}, and the kernels need an address that is a multiple of "
