@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,9 +95,13 @@ class Local:
     def revision(self) -> Revision:
         return self.setup.revision
 
+    @property
+    def cards(self) -> int:
+        return len(self.setup.cards)
+
     def time(self, store: Store, jobs: Sequence[Job], settings: Settings) -> Outcome:
-        sweep = Sweep(self.setup, store, settings.run, settings.timeout_s)
-        sweep.run(jobs)
+        with Sweep(self.setup, store, settings.run, settings.timeout_s) as sweep:
+            sweep.run(jobs)
         return Outcome(sweep.timed, sweep.retired)
 
 
@@ -105,11 +109,17 @@ class Collector:
     """Call it with a request, once or in rounds. All its rows belong to one run.
 
     `on_open` is called once, when the revision is in the store and before anything is looked up there. It may
-    add rows, and may call the collector.
+    add rows, and may call the collector. `options` are kept with the run, to say how it was made.
     """
 
-    def __init__(self, site: Site, store: Store, settings: Settings | None = None) -> None:
-        self.site, self.store, self.settings = site, store, settings or Settings()
+    def __init__(
+        self,
+        site: Site,
+        store: Store,
+        settings: Settings | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.site, self.store, self.settings, self._options = site, store, settings or Settings(), options
         self.on_open: Callable[[], None] | None = None
         self._opened = False
         self._started, self._timed = time.monotonic(), 0
@@ -123,6 +133,8 @@ class Collector:
         if not self._opened:
             self._opened = True
             self.store.add(self.revision)
+            if self._options:
+                self.store.record_run(self.revision.id, self.settings.run, self._options)
             if self.on_open:
                 self.on_open()
 
@@ -149,27 +161,31 @@ class Collector:
         self.check(request)
         self.open()
         if jobs := self.jobs(request, again):
-            self.record(self.site.time(self.store, jobs, self.settings))
+            outcome = self.site.time(self.store, jobs, self.settings)
+            self._timed += outcome.timed
+            self._retired |= outcome.retired
         return self.summary(request)
 
-    def record(self, outcome: Outcome) -> None:
-        self._timed += outcome.timed
-        self._retired |= outcome.retired
-
     def summary(self, request: Request) -> Summary:
-        revision = self.revision
-        coverage = Coverage(self.store, revision.id, revision.catalog)
-        return Summary(
-            revision=revision.id,
-            run=self.settings.run,
-            problems=coverage.problems,
-            rows=coverage.rows,
-            timed=self._timed,
-            failed=coverage.failed,
-            seconds=time.monotonic() - self._started,
-            requested=account(revision.catalog, request, coverage),
-            retired=dict(self._retired),
-        )
+        outcome, seconds = Outcome(self._timed, dict(self._retired)), time.monotonic() - self._started
+        return summarise(self.store, self.revision, request, self.settings.run, outcome, seconds)
+
+
+def summarise(
+    store: Store, revision: Revision, request: Request, run: str, outcome: Outcome, seconds: float
+) -> Summary:
+    coverage = Coverage(store, revision.id, revision.catalog)
+    return Summary(
+        revision=revision.id,
+        run=run,
+        problems=coverage.problems,
+        rows=coverage.rows,
+        timed=outcome.timed,
+        failed=coverage.failed,
+        seconds=seconds,
+        requested=account(revision.catalog, request, coverage),
+        retired=outcome.retired,
+    )
 
 
 def collect(setup: Setup, store: Store, request: Request, settings: Settings | None = None) -> Summary:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kernelrank.core.catalog import Catalog
+from kernelrank.core.errors import InputError, brief
 from kernelrank.core.measurement import Status
 from kernelrank.core.problem import Problem
 from kernelrank.core.store import Store
@@ -45,7 +46,14 @@ class Coverage:
         self._reason, self._reasons = _codes(table["reason"])
         named = {Status.OK.value: MEASURED, Status.SKIPPED.value: SKIPPED}
         self._state = np.array([named.get(s, FAILED) for s in self._statuses], dtype=np.int8)[self._status]
-        self._instance = np.array([catalog.index[label] for label in labels], dtype=np.intp)[instances]
+        self._instance = np.array([catalog.index.get(label, -1) for label in labels], dtype=np.intp)[
+            instances
+        ]
+        if (self._instance < 0).any():
+            raise InputError(
+                f"{store.folder(revision_id)} has rows of {brief(labels[instances[self._instance.argmin()]])}, which "
+                "is not in its catalog: move out the parts that were copied from another revision"
+            )
         self._time_us, self._candidates = table["time_us"].to_numpy(), table["candidates"].to_numpy()
         order = np.argsort(problems, kind="stable")
         groups = np.split(order, np.cumsum(np.bincount(problems, minlength=len(keys)))[:-1])
@@ -53,6 +61,11 @@ class Coverage:
         self._size = len(catalog.instances)
         self.problems, self.rows = len(self._rows), len(table)
         self.failed = int(np.count_nonzero(self._state == FAILED))
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the problems that have rows."""
+        return list(self._rows)
 
     def __getitem__(self, problem: Problem) -> Known:
         rows = self._rows.get(problem.key, np.empty(0, dtype=np.intp))

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from kernelrank.core.withdrawal import Withdrawal
 SLOW_DEVICE = "slow-device"
 
 _PROBE_INTERVAL_S = 60  # so a failing card sets aside a minute of rows at most
-_SLOW_RATIO = 1.3
+SLOW_RATIO = 1.3
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +34,30 @@ class Job(NamedTuple):
     skipped: frozenset[str] = frozenset()
 
 
+class NoCardLeft(KernelrankError):
+    pass
+
+
+class _Kept(NamedTuple):
+    job: Job
+    timed: int
+    at_ms: int
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 10**6
+
+
 class Sweep:
-    """`timed` counts the rows that it measured, failures included. `retired` gives each lost card's reason."""
+    """`timed` counts the rows that it measured, failures included. `retired` gives each lost card's reason.
+
+    Its workers live from one `run` to the next, until the `with` block ends.
+    """
 
     def __init__(self, setup: Setup, store: Store, run: str, timeout_s: float) -> None:
         self._store, self._run, self._revision = store, run, setup.revision
-        self._supervisors = [Supervisor(setup, card, timeout_s) for card in setup.cards]
+        # A worker dies with the thread that started it, so each card keeps one thread.
+        self._threads = {Supervisor(setup, card, timeout_s): ThreadPoolExecutor(1) for card in setup.cards}
         self._pending: deque[Job] = deque()
         self._lock = threading.Lock()
         self._best_probe_us = store.best_probe_us(self._revision.id)
@@ -47,55 +65,65 @@ class Sweep:
         self.timed = 0
         self.retired: dict[str, str] = {}
 
-    def run(self, jobs: Iterable[Job]) -> None:
+    def __enter__(self) -> "Sweep":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for supervisor in self._threads:
+            supervisor.stop()
+        for supervisor, thread in self._threads.items():
+            thread.shutdown()
+            supervisor.close()
+
+    def probe(self) -> None:
+        """Start every card's worker, and raise NoCardLeft unless one passes."""
+        self._run_on(self._healthy())
+        self._healthy()
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Returns once every row is stored, and its card has passed a probe since."""
         self._pending.extend(jobs)
-        with Progress(
-            "timing", sum(len(job.task.labels) for job in self._pending), "pairs"
-        ) as self._progress:
+        with Progress("timing", sum(len(job.task.labels) for job in jobs), "pairs") as self._progress:
             while self._pending:  # again if a retired card gave work back after the others had finished
-                healthy = [s for s in self._supervisors if str(s.card) not in self.retired]
-                if not healthy:
-                    causes = "; ".join(f"{card}: {reason}" for card, reason in self.retired.items())
-                    raise KernelrankError(f"no card passes the probe ({causes}). Run `kernelrank doctor`")
-                self._run_on(healthy[: len(self._pending)])
+                self._run_on(self._healthy()[: len(self._pending)])
+
+    def _healthy(self) -> list[Supervisor]:
+        if healthy := [
+            supervisor for supervisor in self._threads if str(supervisor.card) not in self.retired
+        ]:
+            return healthy
+        causes = "; ".join(f"{card}: {reason}" for card, reason in self.retired.items())
+        raise NoCardLeft(f"no card passes the probe ({causes}). Run `kernelrank doctor`")
 
     def _run_on(self, supervisors: Sequence[Supervisor]) -> None:
-        with ThreadPoolExecutor(len(supervisors)) as pool:
-            try:
-                futures = [pool.submit(self._work, supervisor) for supervisor in supervisors]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            except BaseException:
-                for supervisor in supervisors:
-                    supervisor.stop()
-                raise
+        futures = [self._threads[supervisor].submit(self._work, supervisor) for supervisor in supervisors]
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
 
     def _work(self, supervisor: Supervisor) -> None:
-        unconfirmed: list[tuple[Job, int]] = []  # since the last good probe, with the rows that each timed
+        kept: list[_Kept] = []
+        job = None
         try:
-            supervisor.probe()
-            while job := self._take():
-                unconfirmed.append((job, 0))
-                probed_at = supervisor.probed_at
-                rows = supervisor.measure(job.task)
-                if supervisor.probed_at != probed_at:
-                    del unconfirmed[:-1]
-                unconfirmed[-1] = job, self._keep(job, rows, supervisor)
+            while True:
                 if time.time() - supervisor.probed_at > _PROBE_INTERVAL_S:
                     supervisor.probe()
-                    unconfirmed.clear()
-            supervisor.probe()
+                    kept.clear()
+                if not (job := self._take()):
+                    break
+                kept.append(self._keep(job, supervisor.measure(job.task), supervisor))
+                job = None
+            if kept:
+                supervisor.probe()
         except CardFailed as error:
-            self._retire(supervisor, str(error), unconfirmed)
-        finally:
-            supervisor.close()
+            self._retire(supervisor, str(error), kept, job)
 
     def _take(self) -> Job | None:
         with self._lock:
             return self._pending.popleft() if self._pending else None
 
-    def _keep(self, job: Job, rows: list[Measurement], supervisor: Supervisor) -> int:
+    def _keep(self, job: Job, rows: list[Measurement], supervisor: Supervisor) -> _Kept:
         rows = [row for row in rows if row.status != Status.SKIPPED or row.instance not in job.skipped]
+        kept = _Kept(job, sum(row.status != Status.SKIPPED for row in rows), _now_ms())
         if self._is_slow(supervisor):
             rows = [replace(row, flags=",".join(filter(None, [row.flags, SLOW_DEVICE]))) for row in rows]
         if rows:
@@ -107,14 +135,13 @@ class Sweep:
                 card=supervisor.card.address,
                 toolchain="; ".join(filter(None, [conditions.compiler, conditions.runtime])),
                 cache=conditions.cache,
-                measured_at=time.time_ns() // 10**6,
+                measured_at=kept.at_ms,
             )
             self._store.append(self._revision.id, table)
-        timed = sum(row.status != Status.SKIPPED for row in rows)
         with self._lock:
-            self.timed += timed
+            self.timed += kept.timed
             self._progress.advance(len(job.task.labels))
-        return timed
+        return kept
 
     def _is_slow(self, supervisor: Supervisor) -> bool:
         """Whether the card's last probe was well behind the best that any card of this revision has shown."""
@@ -125,22 +152,26 @@ class Sweep:
                 self._best_probe_us = probe_us
                 self._store.record_probe(self._revision.id, probe_us)
             ratio, card = probe_us / self._best_probe_us, str(supervisor.card)
-            if ratio > _SLOW_RATIO and card not in self._slow:
+            if ratio > SLOW_RATIO and card not in self._slow:
                 self._slow.add(card)
                 log.warning(
                     "%s ran the probe %.1f times slower than the best seen: its rows are flagged", card, ratio
                 )
-        return ratio > _SLOW_RATIO
+        return ratio > SLOW_RATIO
 
-    def _retire(self, supervisor: Supervisor, reason: str, unconfirmed: list[tuple[Job, int]]) -> None:
-        card = supervisor.card
-        if unconfirmed:
-            since_ms = int(1000 * supervisor.probed_at)
-            self._store.withdraw(Withdrawal(self._run, reason, socket.gethostname(), card.address, since_ms))
+    def _retire(self, supervisor: Supervisor, reason: str, kept: list[_Kept], in_hand: Job | None) -> None:
+        card, since_ms = supervisor.card, int(1000 * supervisor.probed_at)
+        doubtful = [entry for entry in kept if entry.at_ms >= since_ms]
+        if doubtful:  # the span ends, since the card may pass a later probe of the same run
+            host = socket.gethostname()
+            self._store.withdraw(Withdrawal(self._run, reason, host, card.address, since_ms, _now_ms()))
+        returned = [entry.job for entry in doubtful] + ([in_hand] if in_hand else [])
         log.warning(
-            "%s is retired (%s): %d problems are set aside for another card", card, reason, len(unconfirmed)
+            "%s is retired (%s): %d problems are set aside for another card", card, reason, len(returned)
         )
         with self._lock:
             self.retired[str(card)] = reason
-            self._pending.extend(job._replace(skipped=frozenset()) for job, _ in unconfirmed)
-            self.timed -= sum(timed for _, timed in unconfirmed)
+            self._pending.extend(returned)
+            self.timed -= sum(entry.timed for entry in doubtful)
+            for entry in doubtful:
+                self._progress.advance(-len(entry.job.task.labels))

@@ -1,12 +1,10 @@
 """Kernels and cards that crash or hang: the right one is blamed, and the sweep goes on."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from helpers.faults import MODES, Bench, stored_rows
+from helpers.faults import Bench, misbehave, processes_in, stored_rows
 from kernelrank.core.built import load_built
 
 
@@ -17,17 +15,6 @@ def standin(kernelrank, hip_env):
 
 def twenty(mode):
     return {f"k{i}": (mode if i == 7 else "good", 20 + i) for i in range(1, 21)}
-
-
-def processes_in(folder):
-    found = []
-    for link in Path("/proc").glob("[0-9]*/cwd"):
-        try:
-            if link.readlink() == folder and int(link.parent.name) != os.getpid():
-                found.append(link.parent.name)
-        except OSError:
-            continue
-    return found
 
 
 @pytest.mark.parametrize("mode", ["abort", "sticky"])
@@ -74,8 +61,7 @@ def test_a_card_that_fails_the_probe_is_retired_and_no_kernel_is_blamed(standin,
 
 def test_rows_since_the_last_good_probe_are_set_aside(standin, tmp_path):
     arguments = standin.arguments({"good": ("good", 20), "late": ("good", 20)}, shapes=3)
-    breaks_on_the_last = f'"i32 {MODES.index("break_card")} if rows == 11 else mode"'
-    arguments[2].write_text(arguments[2].read_text().replace('"i32 mode"', breaks_on_the_last))
+    misbehave(arguments[2], "break_card", "rows == 11")
     env = standin.env | {"STANDIN_BROKEN": str(tmp_path / "broken")}
     assert "no card passes the probe" in standin.command.error(*arguments, env=env, code=1)
     assert len(list(standin.store.glob("datasets/*/part-*"))) == 2

@@ -1,7 +1,12 @@
 """Catalogs of kernels that really misbehave, for the CPU, the HIP stand-in and a real GPU."""
 
 import json
+import os
 import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernelrank.core.store import Store
@@ -76,6 +81,34 @@ def stored_rows(root, revision="latest"):
     return store.read(store.revision(revision).id).to_pylist()
 
 
+def misbehave(catalog, mode, when):
+    """Make every instance of a written catalog take this mode on the problems where `when` holds."""
+    text = catalog.read_text().replace('"i32 mode"', f'"i32 {MODES.index(mode)} if {when} else mode"')
+    catalog.write_text(text)
+
+
+def pairs(root):
+    """Each row's shape, by its `rows`, with its instance and status."""
+    return sorted((json.loads(r["problem"])["rows"], r["instance"], r["status"]) for r in stored_rows(root))
+
+
+def processes_in(folder):
+    found = []
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            if link.readlink() == folder and int(link.parent.name) != os.getpid():
+                found.append(int(link.parent.name))
+    return found
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
 class Bench:
     """Collects a faulty catalog with the real command, on one device."""
 
@@ -91,6 +124,40 @@ class Bench:
     def collect(self, instances, *flags, shapes=1, env=None, code=0, **fields):
         arguments = self.arguments(instances, shapes, **fields)
         return self.command.json(*arguments, *flags, env=self.env | (env or {}), code=code)
+
+    @contextmanager
+    def started(self, *arguments):
+        """The command, running beside the test, and killed at the block's end if it still is."""
+        with subprocess.Popen(
+            [sys.executable, "-m", "kernelrank.cli", *map(str, arguments)],
+            cwd=self.command.folder,
+            env=os.environ | self.env | {"KERNELRANK_STORE": str(self.store)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def held(self, shapes, at):
+        """Arguments for two instances, which wait on shape number `at` until `release` is called."""
+        arguments = self.arguments({"a": ("good", 20), "b": ("good", 30)}, shapes)
+        misbehave(arguments[2], "held", f"rows == {9 + at}")
+        (self.command.folder / "hold").touch()
+        return arguments
+
+    def wait_for_hold(self):
+        held = self.command.folder / "held"
+        wait_until(held.exists)
+        held.unlink()
+
+    def release(self):
+        (self.command.folder / "hold").unlink()
+
+    def assert_whole(self, shapes):
+        assert pairs(self.store) == [(9 + i, label, "ok") for i in range(shapes) for label in "ab"]
 
     def rows(self):
         return stored_rows(self.store)

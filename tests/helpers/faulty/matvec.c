@@ -9,7 +9,7 @@
 
 enum {
     GOOD, REVERSED, ATOMIC, DROP_TAIL, FIRST_GROUP, BAD_ROW, ONE_NAN, FLUSH_TINY, NOTHING, PAST_END, INTO_INPUT,
-    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD,
+    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD, HELD,
 };
 
 static int64_t now_ns(void) {
@@ -26,6 +26,11 @@ static void matvec(float *a, const float *b, float *out, float *workspace, int g
     if (mode == STICKY) *(volatile int *)8 = 1;
     if (mode == KILLED) raise(SIGKILL);
     while (mode == HANG) sleep(1);
+    if (mode == HELD && !access("hold", F_OK)) { /* until the test removes that file */
+        fclose(fopen("held", "w"));
+        while (!access("hold", F_OK)) usleep(20000);
+        start = now_ns();
+    }
     if (mode == CACHE_BOUND) { /* each read waits for the last, and lands on another line of `a` */
         uint32_t at = 0, lines = count * depth / 16;
         for (uint32_t i = 0; i < lines; i++) at = (at * 1664525 + 1013904223 + (a[at * 16] > 100)) % lines;

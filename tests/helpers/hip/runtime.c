@@ -43,7 +43,7 @@ int hipGetDeviceCount(int *count) {
     if (card_count < 0) {
         for (card_count = 0; card_count < setting("STANDIN_CARDS", 1); card_count++) cards[card_count] = card_count;
         apply_mask("ROCR_VISIBLE_DEVICES");
-        apply_mask("HIP_VISIBLE_DEVICES");
+        apply_mask(getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES"); /* as HIP does */
     }
     return (*count = card_count) ? OK : NO_DEVICE;
 }

@@ -1,0 +1,175 @@
+"""What runs on a node: one task of the array, which takes chunks until none is left."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pyarrow.compute as pc
+
+from kernelrank.collector import slurm_commands
+from kernelrank.collector.runner import Setup
+from kernelrank.collector.slurm_commands import SlurmError
+from kernelrank.collector.submission import DONE, TAKEN, Chunk, Report, Submission
+from kernelrank.collector.sweep import Job, Sweep
+from kernelrank.core.differences import differences
+from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.measurement import Status
+from kernelrank.core.problem import Problem
+from kernelrank.core.store import Store
+
+# Makes the runner on a node, from `Order.options`. It is pickled by name.
+MakeSetup = Callable[[Mapping[str, Any], Sequence[Problem]], Setup]
+
+_WARNINGS = (signal.SIGTERM, signal.SIGUSR2)  # of pre-emption or cancelling, and of the time limit
+
+log = logging.getLogger(__name__)
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for warning in _WARNINGS:
+        signal.signal(warning, signal.SIG_IGN)
+    raise _Interrupted
+
+
+def reclaim(submission: Submission) -> list[Chunk]:
+    """Give back the chunks of tasks that no longer run."""
+    taken = submission.chunks(TAKEN)  # first, so that a task which starts meanwhile is not taken for dead
+    running = {task.id for task in slurm_commands.queued(submission) if task.running} if taken else set()
+    orphans = [chunk for chunk in taken if chunk.task not in running]
+    for chunk in orphans:
+        submission.give_back(chunk)
+    return orphans
+
+
+def _keep_to_granted_cards() -> None:
+    """Slurm gives the node's own card numbers in several masks, and HIP would apply one on top of the other."""
+    if granted := os.environ.get("ROCR_VISIBLE_DEVICES"):
+        os.environ["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(granted.count(",") + 1)))
+        os.environ.pop("GPU_DEVICE_ORDINAL", None)
+
+
+def run_task(root: str, name: str, make_setup: MakeSetup) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("kernelrank").setLevel(logging.INFO)
+    _Task(Submission(Store(root), name), make_setup).run()
+
+
+class _Task:
+    def __init__(self, submission: Submission, make_setup: MakeSetup) -> None:
+        self._submission, self._make_setup = submission, make_setup
+        array, place = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        self._id = f"{array}_{place}" if array else os.environ["SLURM_JOB_ID"]
+        self._holder = f"{self._id}-{secrets.token_hex(4)}"
+        self._report = Report(socket.gethostname())
+
+    def run(self) -> None:
+        submission, interrupted = self._submission, False
+        for warning in _WARNINGS:
+            signal.signal(warning, _interrupt)
+        try:
+            self._give_back()  # what this task held when it was last killed
+            if self._restarts_left() < 0:
+                raise KernelrankError("it was restarted too often without finishing a chunk")
+            if not submission.cancelled and not (submission.plan.revision and submission.settled):
+                self._work(self._setup())
+        except _Interrupted:
+            interrupted = True
+        except (KernelrankError, OSError) as error:
+            log.error("error: %s", error)
+            self._report = replace(self._report, error=str(error), bad_input=isinstance(error, InputError))
+        finally:
+            self._give_back()
+        submission.report(self._holder, self._report)
+        if interrupted:
+            self._requeue()
+        elif self._report.error:
+            raise SystemExit(1)
+
+    def _give_back(self) -> None:
+        for chunk in self._submission.chunks(TAKEN):
+            if chunk.task == self._id:
+                self._submission.give_back(chunk)
+
+    def _restarts_left(self) -> int:
+        """Each finished chunk earns one, so a long collection outlasts any number of time limits."""
+        earned = sum(chunk.task == self._id for chunk in self._submission.chunks(DONE))
+        return (
+            self._submission.plan.order.resources.retries
+            + earned
+            - int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        )
+
+    def _requeue(self) -> None:
+        """A task that Slurm is already cancelling or requeueing is no longer listed as running."""
+        submission = self._submission
+        if self._restarts_left() <= 0 or submission.cancelled:
+            return
+        if any(t.id == self._id and t.state == "RUNNING" for t in slurm_commands.queued(submission)):
+            log.info("out of time or pre-empted: requeueing")
+            slurm_commands.requeue(self._id)
+
+    def _setup(self) -> Setup:
+        order = self._submission.plan.order
+        _keep_to_granted_cards()
+        setup = self._make_setup(order.options, self._submission.problems)
+        if setup.cards[0].kind == "cpu" and order.options["device"] != "cpu":
+            raise KernelrankError("it found no GPU: load ROCm with --setup, or use --device cpu")
+        if len(setup.cards) > order.resources.gpus_per_task:
+            raise KernelrankError(
+                f"it sees {len(setup.cards)} cards and was granted {order.resources.gpus_per_task}, so it cannot "
+                "tell which are its own: check that no --setup line changes the masks, or raise --gpus-per-task"
+            )
+        return setup
+
+    def _work(self, setup: Setup) -> None:
+        submission, plan, store = self._submission, self._submission.plan, self._submission.store
+        if not plan.revision:
+            self._report = replace(self._report, revision=setup.revision.to_json())
+            return
+        if setup.revision.id != plan.revision:
+            changes = differences(store.revision(plan.revision), setup.revision)
+            raise KernelrankError(
+                f"its timings would belong to another revision ({changes}): use --constraint"
+            )
+        with Sweep(setup, store, plan.settings.run, plan.settings.timeout_s) as sweep:
+            self._report = replace(self._report, retired=sweep.retired)
+            sweep.probe()  # first, so that a broken card costs no chunk a try
+            while not submission.cancelled and (chunk := self._next_chunk()):
+                jobs = submission.jobs(chunk, setup.revision.catalog)
+                sweep.run(self._unfinished(jobs) if chunk.tries else jobs)
+                submission.finish(chunk)
+                log.info("finished chunk %d", chunk.number)
+        if submission.settled:
+            with suppress(SlurmError):  # they would start, find nothing and end
+                slurm_commands.cancel(submission, only_pending=True)
+
+    def _next_chunk(self) -> Chunk | None:
+        if chunk := self._submission.take(self._holder):
+            return chunk
+        with suppress(SlurmError):
+            reclaim(self._submission)
+        return self._submission.take(self._holder)
+
+    def _unfinished(self, jobs: Sequence[Job]) -> list[Job]:
+        """A job's rows are stored all at once, so one that this run has measured shows that the job is done."""
+        plan, by_key = self._submission.plan, {job.task.problem.key: job for job in jobs}
+        rows = self._submission.store.read(plan.revision, ["problem", "instance", "status", "run"])
+        rows = rows.filter((pc.field("run") == plan.settings.run) & pc.field("problem").isin(list(by_key)))
+        found: dict[str, dict[bool, set[str]]] = {key: {False: set(), True: set()} for key in by_key}
+        for row in rows.to_pylist():
+            found[row["problem"]][row["status"] == Status.SKIPPED].add(row["instance"])
+        return [
+            job._replace(skipped=job.skipped | found[key][True])
+            for key, job in by_key.items()
+            if found[key][False].isdisjoint(job.task.labels)
+        ]
