@@ -1,0 +1,233 @@
+"""A new revision inherits the rows of older ones that still hold, once a fresh sample has agreed with them."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelrank.collector import confirming
+from kernelrank.collector.collect import Collector
+from kernelrank.collector.confirming import Verdict
+from kernelrank.collector.cost import numbered, with_columns
+from kernelrank.core.catalog import Catalog, Instance
+from kernelrank.core.differences import differences
+from kernelrank.core.errors import InputError
+from kernelrank.core.files import digest, read_json, write_json
+from kernelrank.core.problem import Problem, problem_from_key
+from kernelrank.core.program import Indices
+from kernelrank.core.revision import Revision
+from kernelrank.core.rows import SCHEMA
+from kernelrank.core.store import Store
+
+INHERITED = "inherited"
+
+_REFUSED_FORMAT = "kernelrank-refused-runs"
+
+log = logging.getLogger(__name__)
+
+
+class Donor(NamedTuple):
+    """`labels` gives the new label of each instance whose rows still hold."""
+
+    revision: Revision
+    labels: Mapping[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Estate:
+    """The `rows` on offer, as the new revision would hold them, and how many come from each revision.
+
+    `mixes` says that new timings will be ranked against them, because an instance is new or serves more.
+    """
+
+    rows: pa.Table
+    sources: dict[str, int]
+    mixes: bool
+    part: str
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """`rows` were inherited. `refused` were on offer, but the sample did not confirm them."""
+
+    rows: int
+    refused: int
+    sources: dict[str, int]
+    sample: Verdict | None
+
+
+def _same_knobs(old: Instance, new: Instance) -> bool:
+    return all(old.knobs[name] == new.knobs[name] for name in old.knobs.keys() & new.knobs.keys())
+
+
+def _unchanged(old: Catalog, new: Catalog, vouched: bool) -> dict[str, str]:
+    """By digest, so a renamed instance keeps its rows. With no digest, only if the user has `vouched`."""
+    labels = {
+        was.label: was.label
+        for was in old.instances
+        if was.label in new.index
+        for now in [new[was.label]]
+        if (was.digest == now.digest if was.digest and now.digest else vouched and _same_knobs(was, now))
+    }
+    gone, fresh = ([i for i in c.instances if i.digest and i.label not in labels] for c in (old, new))
+    uses, heirs = Counter(i.digest for i in [*gone, *fresh]), {i.digest: i.label for i in fresh}
+    return labels | {i.label: heirs[i.digest] for i in gone if i.digest in heirs and uses[i.digest] == 2}
+
+
+def donors(store: Store, revision: Revision) -> Iterator[Donor]:
+    """The revisions with the same conditions and some of the same binaries, newest first."""
+    if not any(instance.digest for instance in revision.catalog.instances):
+        return
+    for other in (store.revision(i) for i in reversed(store.ids()) if i != revision.id):
+        alike = (other.catalog.op, other.conditions.key) == (revision.catalog.op, revision.conditions.key)
+        if alike and (labels := _unchanged(other.catalog, revision.catalog, vouched=False)):
+            yield Donor(other, labels)
+
+
+def vouched_donor(old: Revision, new: Revision) -> Donor:
+    """For a user who knows that the toolchain, or code that has no digest, changed in nothing that matters."""
+    changes = differences(old, new).conditions
+    if name := next((name for name in changes if name not in ("compiler", "runtime")), None):
+        was, now = (value or "unstated" for value in changes[name])
+        raise InputError(
+            f"the timings of revision {old.id} do not compare with these: its {name} is {was}, not {now}. "
+            "Leave out --inherit"
+        )
+    labels = _unchanged(old.catalog, new.catalog, vouched=True)
+    before, after = (revision.catalog.engine.get("kernels", {}) for revision in (old, new))
+    if all(before.get(a, {}).get("source") == after.get(b, {}).get("source") for a, b in labels.items()):
+        labels = {
+            a: b
+            for a, b in labels.items()
+            if before.get(a, {}).get("fingerprint") == after.get(b, {}).get("fingerprint")
+        }
+    return Donor(old, labels)
+
+
+def _refused_runs(store: Store) -> set[str]:
+    paths = store.root.glob("datasets/revision=*/_refused-*.json")
+    return {run for path in paths for run in read_json(path, _REFUSED_FORMAT, 1)["runs"]}
+
+
+class _Pairs:
+    """Numbers the pairs of several tables alike."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.keys: dict[str, int] = {}
+        self.catalog, self.width = catalog, len(catalog.instances)
+
+    def __call__(self, rows: pa.Table, labels: Mapping[str, str] | None = None) -> tuple[Indices, Indices]:
+        """Each row's problem, and its instance in the catalog or -1."""
+        (keys, problem), (names, instance) = numbered(rows["problem"]), numbered(rows["instance"])
+        problems = [self.keys.setdefault(key, len(self.keys)) for key in keys]
+        instances = [self.catalog.index.get(n if labels is None else labels.get(n, ""), -1) for n in names]
+        return np.array(problems, np.intp)[problem], np.array(instances, np.intp)[instance]
+
+
+def _candidates(rows: pa.Table, problem: Indices, donor: Donor, catalog: Catalog) -> Indices:
+    """For a catalog without rules: the old count less what is gone, or 0 if an instance has come."""
+    if len(donor.labels) < len(catalog.instances):
+        return np.zeros(len(rows), np.intp)
+    names, instance = numbered(rows["instance"])
+    gone = np.array([name not in donor.labels for name in names], dtype=bool)[instance]
+    lost = np.unique(problem[gone] * len(names) + instance[gone]) // max(len(names), 1)
+    left = rows["candidates"].to_numpy() - np.bincount(lost, minlength=problem.max(initial=0) + 1)[problem]
+    return np.maximum(left, 0)
+
+
+def estate(
+    store: Store,
+    revision: Revision,
+    offered: Collection[Donor],
+    within: Callable[[Problem], bool] = lambda problem: True,
+    vouched: bool = False,
+) -> Estate:
+    """A pair's rows come from the newest donor that has any, and only if the revision has none itself.
+
+    So nothing is inherited twice along a chain of revisions, or back into the revision that it came from.
+    """
+    catalog, pairs = revision.catalog, _Pairs(revision.catalog)
+    refused = set() if vouched else _refused_runs(store)
+    own = store.read(revision.id, ["problem", "instance", "status"]) if offered else SCHEMA.empty_table()
+    problem, instance = pairs(own)
+    listed = problem * pairs.width + instance
+    tried = listed[pc.not_equal(own["status"], "skipped").to_numpy()]
+    tables, sources, mixes, content = [], {}, False, []
+    problems: list[Problem] = []
+    for donor in offered:
+        rows = store.read(donor.revision.id)
+        problem, instance = pairs(rows, donor.labels)
+        problems += map(problem_from_key, list(pairs.keys)[len(problems) :])
+        runs, run = numbered(rows["run"])
+        keep = (instance >= 0) & np.array([name not in refused for name in runs], dtype=bool)[run]
+        keep &= np.array(list(map(within, problems)), dtype=bool)[problem]
+        skipped = pc.equal(rows["status"], "skipped").to_numpy()
+        if catalog.checked:
+            served = catalog.serves(problems)
+            keep &= served[problem, instance] & ~skipped
+            candidates = served.sum(axis=1)[problem]
+        else:  # skipped rows are its only record of what else serves a problem
+            candidates = _candidates(rows, problem, donor, catalog)
+        pair = problem * pairs.width + instance
+        content.append(
+            [donor.revision.id, digest(np.sort(pc.filter(rows["row_id"], keep).to_numpy()).tolist())]
+        )
+        keep &= ~np.isin(pair, tried) & ~(skipped & np.isin(pair, listed))
+        if not keep.any():
+            continue
+        tried, listed = np.concatenate([tried, pair[keep & ~skipped]]), np.concatenate([listed, pair[keep]])
+        labels = pa.DictionaryArray.from_arrays(instance[keep].astype(np.int32), catalog.labels)
+        tables.append(_marked(with_columns(rows.filter(keep), instance=labels, candidates=candidates[keep])))
+        changed = len(donor.labels) < pairs.width or bool(differences(donor.revision, revision).rules)
+        mixes |= changed and not sources
+        sources[donor.revision.id] = int(keep.sum())
+    rows = pa.concat_tables(tables or [SCHEMA.empty_table()]).combine_chunks()
+    return Estate(rows, sources, mixes, f"{INHERITED}-{digest(content)}")
+
+
+def _marked(rows: pa.Table) -> pa.Table:
+    texts, codes = numbered(rows["flags"])
+    marked = [",".join(dict.fromkeys([*filter(None, text.split(",")), INHERITED])) for text in texts]
+    return with_columns(rows, flags=pa.array(marked, pa.string()).take(codes))
+
+
+def inherit(collector: Collector, offer: Estate, preferred: Collection[Problem], doubt: bool) -> Inheritance:
+    """With `doubt`, time a sample again first, on `preferred` problems if there are any among the rows."""
+    store, revision = collector.store, collector.revision
+    verdict = confirming.confirm(collector, offer.rows, preferred) if doubt else None
+    if verdict is None or verdict.agreed:
+        store.append(revision.id, offer.rows, offer.part)
+        return Inheritance(len(offer.rows), 0, offer.sources, verdict)
+    if verdict.pairs:
+        runs = sorted(set(pc.unique(offer.rows["run"]).to_pylist()))
+        record = {"format": _REFUSED_FORMAT, "version": 1, "runs": runs, "shift": verdict.shift}
+        write_json(store.folder(revision.id) / f"_refused-{digest(record)}.json", record)
+    newest = next(iter(offer.sources))
+    log.warning(
+        "the timings of revision %s no longer hold (%s), so none is inherited and everything is timed again. "
+        "If the card was only disturbed, stop and run again with --inherit %s",
+        newest,
+        verdict,
+        newest,
+    )
+    return Inheritance(0, len(offer.rows), offer.sources, verdict)
+
+
+def without(store: Store, old: Revision, labels: Collection[str]) -> Revision:
+    """Make the revision that lacks those instances. It needs no device, since nothing new is compared."""
+    kept = [label for label in old.catalog.labels if label not in labels]
+    catalog = old.catalog.subset(kept)
+    if "kernels" in catalog.engine:
+        kernels = {label: catalog.engine["kernels"][label] for label in kept}
+        catalog = replace(catalog, engine={**catalog.engine, "kernels": kernels})
+    new = Revision(catalog, old.conditions)
+    offer = estate(store, new, [Donor(old, dict(zip(kept, kept, strict=True)))], vouched=True)
+    store.add(new)
+    if len(offer.rows):
+        store.append(new.id, offer.rows, offer.part)
+    return new

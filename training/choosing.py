@@ -1,0 +1,159 @@
+"""Which untimed pairs are worth their cost.
+
+A few small networks learn from what has been paid for. A pair is worth the chance that it beats its
+problem's leader, times the margin, and that chance grows where the networks disagree or an instance has
+rarely been timed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr
+from threadpoolctl import threadpool_limits
+
+from kernelrank.core.expressions import Expr
+from kernelrank.core.problem import Problem
+from kernelrank.core.program import Floats, Indices
+from kernelrank.features.generate import generate
+from kernelrank.features.roles import recognise
+from kernelrank.training.dataset import Dataset, Singles
+from kernelrank.training.network import Network, Scaling
+from kernelrank.training.roofline import fit_roofline
+from kernelrank.training.search import choose_features
+
+_NETWORKS = 3
+_DOUBT = 0.06  # in log time: the error that remains where the networks agree
+_DISAGREEMENT = 1.5
+_NOVELTY = 0.5  # the error for an instance that was never timed. It falls with the root of its rows
+_THRIFT = (
+    0.5  # the power of cost in a pair's worth: at 1, large problems, whose regret counts too, get nothing
+)
+_EXPLORATION = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Offers:
+    """Untimed pairs. `gap` is how far behind its problem's leader each is expected to be, in log time.
+
+    `merit` is the improvement to expect from timing it. `leader` marks the pair that a problem with no
+    time yet must have timed too, since one time alone ranks nothing.
+    """
+
+    problem: Indices
+    instance: Indices
+    gap: Floats
+    merit: Floats
+    leader: NDArray[np.bool_]
+
+
+class Adviser:
+    """Keeps its networks from round to round, so that each round only continues their training."""
+
+    def __init__(
+        self, data: Dataset, problems: Sequence[Problem], served: NDArray[np.bool_], seed: int
+    ) -> None:
+        self._problems, self._served, self._like = problems, served, data
+        roofline = fit_roofline(data)
+        found, roles = choose_features(data, recognise(data.catalog), roofline, seed)
+        # The first few timed problems may all agree in a value that varies among the others.
+        features = generate(data.catalog, problems, data.devices, roles, roofline) | found
+        self._features: list[Expr] = list(features.values())
+        case, instance = np.nonzero(served[:: served.sum() // 400_000 + 1])
+        some = slice(None, None, len(case) // 40_000 + 1)
+        sample = self._pairs(problems[:: served.sum() // 400_000 + 1], case[some], instance[some])
+        self._scaling = Scaling(sample.matrix(self._features))
+        count = len(data.catalog.instances)
+        self._networks = [Network(len(features), count, [seed, i]) for i in range(_NETWORKS)]
+        self._cached: tuple[Indices, Singles] | None = None
+
+    def _pairs(self, problems: Sequence[Problem], case: Indices, instance: Indices) -> Dataset:
+        ones = np.ones(len(case))
+        return replace(
+            self._like,
+            problems=tuple(problems),
+            device=np.zeros(len(problems), np.intp),
+            complete=np.zeros(len(problems), bool),
+            case=case,
+            instance=instance,
+            time_us=ones,
+            fastest_us=ones,
+            repeats_us=ones[:, None],
+        )
+
+    def learn(self, data: Dataset) -> None:
+        inputs = self._scaling(data.matrix(self._features))
+        steps = int(np.clip(len(data.case) / 40, 60, 1500))
+        with threadpool_limits(1, "blas"):
+            for network in self._networks:
+                network.learn(data, inputs, steps, lambda: True)
+
+    def offers(self, chosen: Indices, tried: NDArray[np.bool_], time_us: NDArray[np.float32]) -> Offers:
+        """For the `chosen` problems. `time_us` is infinite where a pair failed or was not `tried`."""
+        case, instance = np.nonzero(self._served[chosen])
+        pairs = self._pairs([self._problems[i] for i in chosen], case, instance)
+        if self._cached is None or not np.array_equal(self._cached[0], chosen):
+            self._cached = chosen, self._scaling(pairs.matrix(self._features))
+        with threadpool_limits(1, "blas"):
+            opinions = np.stack([network.predict(self._cached[1], instance) for network in self._networks])
+        problem, score = chosen[case], opinions.mean(axis=0)
+        done, measured = tried[problem, instance], -np.log(time_us[problem, instance])
+        ran = np.isfinite(measured)
+        counts = np.bincount(case, ran, len(chosen))
+        started = counts[case] > 0
+        # Scores have no level of their own. A problem's timed pairs give it one.
+        level = np.bincount(case, np.where(ran, measured - score, 0), len(chosen)) / counts.clip(1)
+        speed = np.where(done, measured, score + level[case])
+        leaders = pairs.picks(np.where(started & ~done, -np.inf, speed))
+        gap = speed[leaders][case] - speed
+        spread = (opinions - opinions[:, leaders][:, case]).std(axis=0, ddof=1)
+        rows = tried.sum(axis=0)[instance]
+        doubt = np.sqrt(_DOUBT**2 + (_DISAGREEMENT * spread) ** 2 + _NOVELTY**2 / (1 + rows))
+        leader = np.zeros(len(case), bool)
+        leader[leaders] = True
+        z = -gap[~done] / doubt[~done]
+        merit = doubt[~done] * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        return Offers(problem[~done], instance[~done], gap[~done], merit, leader[~done])
+
+
+def _affordable(order: Indices, cost_us: Floats, allowance_us: float) -> Indices:
+    """The first of `order` that fit. One that would take half of the allowance by itself is passed over."""
+    order = order[cost_us[order] <= allowance_us / 2]
+    return order[np.cumsum(cost_us[order]) <= allowance_us]
+
+
+def choose(
+    offers: Offers,
+    pair_us: Floats,
+    visit_us: Floats,
+    allowance_us: float,
+    rows: Indices,
+    random: np.random.Generator,
+) -> Indices:
+    """Which of the `offers` to buy, the most wanted first.
+
+    `pair_us` is for each offer, `visit_us` for each problem, and `rows` counts each instance's timings.
+    """
+    problem, leader = offers.problem, offers.leader
+    entry_us = visit_us + np.bincount(problem, pair_us * leader, len(visit_us))
+    # A problem's entry is paid once, and about three pairs share it.
+    ceiling = np.zeros(len(visit_us))
+    np.maximum.at(ceiling, problem, ~leader * offers.merit / (pair_us + entry_us[problem] / 3) ** _THRIFT)
+    worth = np.where(leader, ceiling[problem], np.minimum(offers.merit / pair_us**_THRIFT, ceiling[problem]))
+    order = np.lexsort((~leader, problem, -worth))
+    cost_us = pair_us.copy()
+    firsts = order[np.unique(problem[order], return_index=True)[1]]
+    cost_us[firsts] += visit_us[problem[firsts]]
+    wanted = _affordable(order, cost_us, (1 - _EXPLORATION) * allowance_us)
+
+    # The networks may be sure of an instance and wrong. So some pairs are drawn blind, on problems that are
+    # being visited anyway, and the instances with the fewest timings are the likeliest.
+    open_ = np.isin(problem, problem[wanted], kind="table")
+    open_[wanted] = False
+    others = np.flatnonzero(open_)
+    instance = offers.instance[others]
+    chance = 1 / (np.bincount(instance, minlength=len(rows))[instance] * np.sqrt(1 + rows[instance]))
+    drawn = others[np.argsort(random.exponential(size=len(others)) / chance)]
+    blind = _affordable(drawn, pair_us, allowance_us - cost_us[wanted].sum())
+    return np.concatenate([wanted, blind])

@@ -1,0 +1,175 @@
+"""Orders of a catalog whose every beginning is a good smaller catalog. Pure functions of a matrix.
+
+A *unit* is a set of instances that stay or go together. `speed` has a row for each unit and a column for
+each problem, and holds the unit's best speed as a share of the problem's best, or 0 where it cannot run.
+"""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrank.core.program import Floats, Indices
+from kernelrank.training.dataset import Mask, Singles
+
+_BLOCK = 256  # units at a time, so that no step copies the whole matrix
+_EXCESS_WEIGHT = 30  # how much more a loss counts once it nears the limit on the worst
+_NEAR_WORST = 0.5
+_CLEARLY = 1.05
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """`size` counts each unit's instances. `forced` units stay, and so does a unit of each column of `needs`."""
+
+    size: Indices
+    forced: Mask
+    needs: Mask
+    worst: float = 1.0
+
+    def pain(self, speed: Singles) -> Singles:
+        """Convex in the loss, so a unit's worth can only fall as others are added."""
+        loss = 1 - speed
+        if self.worst >= 1:
+            return loss
+        return loss + _EXCESS_WEIGHT * np.maximum(loss - np.float32(_NEAR_WORST * self.worst), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """Every unit. The first `floor` are the fewest that serve every problem and meet the terms."""
+
+    units: Indices
+    floor: int
+
+    def lengths(self, terms: Terms) -> Indices:
+        """For each number of instances from 0, how many units that allows."""
+        running = np.cumsum(terms.size[self.units])
+        return np.maximum(np.searchsorted(running, np.arange(running[-1] + 1), "right"), self.floor)
+
+    def speeds(self, speed: Singles) -> Singles:
+        """Row i is each problem's best speed among the first i + 1 units."""
+        result = speed[self.units]
+        for row in range(1, len(result)):
+            np.maximum(result[row - 1], result[row], out=result[row])
+        return result
+
+
+def _cover(speed: Singles, terms: Terms) -> list[int]:
+    """The forced units, then each time the one that serves most of what is left, and of those the fastest."""
+    chosen = np.flatnonzero(terms.forced).tolist()
+    merit = speed.mean(axis=1)
+    for matrix in (speed > 0, terms.needs):
+        open_ = matrix.any(axis=0) & ~matrix[chosen].any(axis=0)
+        counts = np.count_nonzero(matrix & open_, axis=1)
+        while open_.any():
+            unit = int(np.argmax(counts / terms.size + 1e-3 * merit))
+            chosen.append(unit)
+            met = open_ & matrix[unit]
+            counts -= np.count_nonzero(matrix[:, met], axis=1)
+            open_ &= ~met
+    return chosen
+
+
+def _grow(speed: Singles, terms: Terms, start: list[int]) -> list[int]:
+    """Add the unit that helps most for its size, until none helps. A stale gain is an upper bound."""
+    chosen, pain = list(start), terms.pain(speed[start].max(axis=0))
+
+    def gains(units: slice) -> Floats:
+        relief: Floats = np.maximum(pain - terms.pain(speed[units]), 0).sum(axis=1) / terms.size[units]
+        return relief
+
+    first = np.concatenate([gains(slice(at, at + _BLOCK)) for at in range(0, len(speed), _BLOCK)])
+    heap = [(-gain, unit) for unit, gain in enumerate(first.tolist()) if gain > 0]
+    heapq.heapify(heap)
+    while heap:
+        unit = heapq.heappop(heap)[1]
+        gain = float(gains(slice(unit, unit + 1))[0])
+        if gain > 0 and heap and (-gain, unit) > heap[0]:
+            heapq.heappush(heap, (-gain, unit))
+        elif gain > 0:
+            chosen.append(unit)
+            np.minimum(pain, terms.pain(speed[unit]), out=pain)
+    return chosen
+
+
+def _shrink(speed: Singles, terms: Terms, units: Indices) -> tuple[list[int], list[int]]:
+    """Drop the unit that is missed least, until none may go. Returns those left, and the others, last first.
+
+    This undoes the mistake of growing, which takes all-rounders early that later specialists make needless.
+    """
+    own, needs = np.ascontiguousarray(speed[units].T), terms.needs[units]
+    alive, count = np.ones(len(units), bool), len(units)
+
+    def leaders(problems: Indices) -> tuple[Indices, Indices, Singles, Mask]:
+        """The best two units of each problem, what losing the first would cost, and whether it is the last."""
+        part, rows = own[problems] * alive, np.arange(len(problems))
+        first = part.argmax(axis=1)
+        best, part[rows, first] = part[rows, first], 0
+        second = part.argmax(axis=1)
+        return first, second, terms.pain(part[rows, second]) - terms.pain(best), part[rows, second] == 0
+
+    first, second, loss, last = leaders(np.arange(len(own)))
+    bound, spare = terms.forced[units].copy(), needs.sum(axis=0)
+    bound |= needs[:, spare == 1].any(axis=1)
+    dropped: list[int] = []
+    while True:
+        bound[first[last]] = True
+        cost = np.where(alive & ~bound, np.bincount(first, loss, count) / terms.size[units], np.inf)
+        unit = count - 1 - int(np.argmin(cost[::-1]))  # of equals, the one that came last
+        if np.isinf(cost[unit]):
+            return units[alive].tolist(), dropped[::-1]
+        alive[unit] = False
+        dropped.append(int(units[unit]))
+        spare -= needs[unit]
+        bound |= needs[:, needs[unit] & (spare == 1)].any(axis=1)
+        hit = np.flatnonzero((first == unit) | (second == unit))
+        first[hit], second[hit], loss[hit], last[hit] = leaders(hit)
+
+
+def orders(speed: Singles, terms: Terms) -> list[Order]:
+    """One by growing and one by shrinking. Units that no problem needs follow, the nearest to winning first."""
+    start = _cover(speed, terms)
+    grown = _grow(speed, terms, start)
+    left, dropped = _shrink(speed, terms, np.array(grown))
+    promise = np.concatenate([speed[at : at + _BLOCK].max(axis=1) for at in range(0, len(speed), _BLOCK)])
+    rest = np.argsort(-promise, kind="stable")
+    rest = rest[~np.isin(rest, grown)].tolist()
+    return [Order(np.array(left + dropped + rest), len(left)), Order(np.array(grown + rest), len(start))]
+
+
+class Ladder:
+    """For each number of instances, the better of the two orders on the problems that it was given."""
+
+    def __init__(self, speed: Singles, terms: Terms) -> None:
+        self._orders = orders(speed, terms)
+        self._lengths = np.stack([order.lengths(terms) for order in self._orders])
+        sizes = np.stack([np.cumsum(terms.size[order.units]) for order in self._orders])
+        sizes = np.take_along_axis(sizes, self._lengths - 1, axis=1)
+        pains = np.stack([_pains(speed, order, terms) for order in self._orders])
+        pains[1] *= _CLEARLY  # changing orders for a trifle would only make the sizes disagree
+        excess = np.maximum(sizes - np.arange(sizes.shape[1]), 0)
+        self._choice = np.lexsort((np.take_along_axis(pains, self._lengths - 1, axis=1), excess), axis=0)[0]
+        self.fewest = int(sizes[:, 0].min())
+
+    def units(self, size: int) -> Indices:
+        which = self._choice[size]
+        return self._orders[which].units[: self._lengths[which, size]]
+
+    def losses(self, speed: Singles) -> Singles:
+        """A row for each number of instances from 0, and a column for each of `speed`'s problems."""
+        result = np.empty((len(self._choice), speed.shape[1]), np.float32)
+        for which, order in enumerate(self._orders):
+            sizes = self._choice == which
+            result[sizes] = order.speeds(speed)[self._lengths[which, sizes] - 1]
+        return np.subtract(1, result, out=result)
+
+
+def _pains(speed: Singles, order: Order, terms: Terms) -> Floats:
+    """The summed pain after each unit."""
+    best, result = np.zeros(speed.shape[1], np.float32), np.zeros(len(order.units))
+    for place, unit in enumerate(order.units):
+        result[place] = terms.pain(np.maximum(best, speed[unit], out=best)).sum(dtype=np.float64)
+        if not result[place]:
+            break
+    return result
