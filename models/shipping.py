@@ -11,12 +11,12 @@ import numpy as np
 
 from kernelrank.core.catalog import Instance
 from kernelrank.core.errors import InputError, KernelrankError, brief
-from kernelrank.core.expressions import MAX_NODES, Expr
-from kernelrank.core.problem import Problem
+from kernelrank.core.expressions import KERNEL, MAX_NODES, Expr
+from kernelrank.core.problem import Problem, Scalar
 from kernelrank.core.trees import Ensemble
 from kernelrank.formats.hipdnn import promotion
 from kernelrank.formats.hipdnn.binding import Matcher
-from kernelrank.formats.hipdnn.catalog import fingerprint, source_kind
+from kernelrank.formats.hipdnn.catalog import fingerprint, labelled, source_kind
 from kernelrank.formats.hipdnn.engine import DEFAULT_ARCH, Engine, load_engine
 from kernelrank.formats.hipdnn.promotion import Promotion
 from kernelrank.formats.hipdnn.runtime import Ranker
@@ -79,7 +79,7 @@ def prepare(
         choices = ", ".join([*engine.arches, DEFAULT_ARCH])
         raise InputError(f"{engine.name} has no kernels for {brief(arch)}: use one of {choices}", "arch")
     labels = _same_kernels(model, engine, arch)
-    signature, trees, scale = _translated(model)
+    signature, trees, scale = _translated(model, _absent_values(model, engine, arch, labels))
     planned = promotion.prepare(
         engine,
         arch,
@@ -170,7 +170,23 @@ def _alteration(model: Model, instance: Instance, matcher: Matcher, label: str) 
     return ""
 
 
-def _translated(model: Model) -> tuple[list[Expr], Ensemble, float]:
+def _absent_values(model: Model, engine: Engine, arch: str, labels: Mapping[str, str]) -> dict[str, Scalar]:
+    """A table may leave a knob blank, but every kernel has each field. The value that means blank, if one does."""
+    blank: dict[str, set[Scalar]] = {}
+    stated: dict[str, set[Scalar]] = {}
+    for label, kernel in labelled(engine.selectable(arch)).items():
+        for name, value in engine.knob_values(kernel).items():
+            (stated if name in model.catalog[labels[label]].knobs else blank).setdefault(name, set()).add(
+                value
+            )
+    return {
+        KERNEL + name: values.pop()
+        for name, values in blank.items()
+        if len(values) == 1 and not values & stated.get(name, set())
+    }
+
+
+def _translated(model: Model, absent: Mapping[str, Scalar]) -> tuple[list[Expr], Ensemble, float]:
     """The features that a tree reads, the trees over those, and the power of two that scaled the leaves."""
     trees, features = model.trees, list(model.features.values())
     split = trees.feature >= 0
@@ -179,7 +195,7 @@ def _translated(model: Model) -> tuple[list[Expr], Ensemble, float]:
     fewest, most = model.ranges.get("spatial_dims", (1, 3))
     # Right for convolutions of any rank, or where that is more than hipDNN takes, for the rank in training.
     for spatial_dims in (None, int(most) if fewest == most else None):
-        translate = Translator(model.catalog.op, spatial_dims, device_names)
+        translate = Translator(model.catalog.op, spatial_dims, device_names, absent)
         signature = [translate(features[i]) for i in used] or ["$graph.node_count"]
         if sum(1 for _ in json_nodes(signature)) <= MAX_NODES:
             break

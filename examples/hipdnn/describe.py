@@ -15,6 +15,7 @@ from kernelrank.catalogs.lookup import read_catalog
 from kernelrank.models import load
 
 TYPES = {bool: "bool", int: "int", float: "float", str: "string"}
+BLANKS = {bool: False, int: -1, float: -1.0, str: ""}  # for an instance that lacks the knob
 
 
 def describe(catalog, folder):
@@ -42,7 +43,8 @@ def describe(catalog, folder):
         "kmd": header("kmd", "fields")
         | {
             "fields": [
-                {"name": name, "type": TYPES[kind], "default_value": kind()} for name, kind in kinds.items()
+                {"name": name, "type": TYPES[kind], "default_value": BLANKS[kind]}
+                for name, kind in kinds.items()
             ]
         },
         "umd": header("umd", "matcher") | {"scope": "kernel", "match_symbol": f"{symbol}.kernel_match"},

@@ -1,13 +1,13 @@
 """Our features as a UHD's signature: problem variables become references into hipDNN's graph."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import reduce
 
 from kernelrank.core.dtypes import ELEMENT_BYTES
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expressions import DEVICE, KERNEL, Expr, evaluate, literal, reference, split
 from kernelrank.core.infix import parse
-from kernelrank.core.problem import CONV_OPS
+from kernelrank.core.problem import CONV_OPS, Scalar
 from kernelrank.formats.hipdnn.graph import ALIASES
 from kernelrank.formats.hipdnn.schema import DTYPE_CODES, NODE, OPERATIONS
 
@@ -106,9 +106,18 @@ def _gemm(a: str, b: str, c: str) -> dict[str, str]:
 
 
 class Translator:
-    """`device_names` are those that training knew. The others stay null, though hipDNN would bind them."""
+    """`device_names` are those that training knew. The others stay null, though hipDNN would bind them.
 
-    def __init__(self, op: str, spatial_dims: int | None, device_names: Collection[str]) -> None:
+    `absent` gives, by `kernel.` name, the value that descriptors hold where training had none.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        spatial_dims: int | None,
+        device_names: Collection[str],
+        absent: Mapping[str, Scalar] | None = None,
+    ) -> None:
         self._op, self._device_names = op, device_names
         self._passed_through = op not in OPERATIONS
         self._known: dict[str, Expr] = (
@@ -116,6 +125,10 @@ class Translator:
             if self._passed_through
             else graph_expressions(op, spatial_dims)
         )
+        for name, value in (absent or {}).items():
+            self._known[name] = {
+                "if": [{"==": [f"${name}", self._convert(literal(value))]}, _NULL, f"${name}"]
+            }
 
     def __call__(self, feature: Expr) -> Expr:
         entry = self._convert(feature)

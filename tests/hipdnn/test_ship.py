@@ -213,6 +213,17 @@ def test_a_model_trained_without_descriptors_is_matched_by_its_knobs(tree):
     assert_same_order(bound, tree.root, [dgrad()])
 
 
+def test_a_knob_that_a_table_left_blank_stays_null_when_shipped(tree):
+    bound = model_for(tree.root, features=["value_or_default(kernel.block_w, 99)"], thresholds=[[4, 50]])
+    blanked = [
+        Instance(i.label, {k: v for k, v in i.knobs.items() if v != 0}, kernel_id=i.kernel_id)
+        for i in bound.catalog.instances
+    ]
+    model = replace(bound, catalog=Catalog("table", "conv_dgrad", tuple(blanked)))
+    ship(model, tree.root)
+    assert_same_order(model, tree.root, [dgrad()])
+
+
 def real_tree(shared, folder):
     source = shared / "hipdnn/descriptors/gfx950_conv_dgrad_aot"
     root = shutil.copytree(source, folder / "real", copy_function=shutil.copyfile)
