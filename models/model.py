@@ -113,6 +113,13 @@ class Model:
             raise InputError(
                 f"catalog {catalog.name} shares no instance and no knob with the model: name its own catalog"
             )
+        added = [instance for instance in instances if instance.label not in known]
+        if added and (lacking := sorted(needed.difference(*(instance.knobs for instance in added)))):
+            log.warning(
+                "the new instances of %s lack knobs that the model reads (%s), so they may be ranked badly: "
+                "name a built catalog, or collect and train again",
+                *(catalog.name, ", ".join(lacking)),
+            )
         return replace(
             self, catalog=replace(catalog, instances=tuple(instances)), unmeasured=tuple(unmeasured)
         )
@@ -170,21 +177,9 @@ class Model:
         parsed, catalog = parse_problem(problem), self.catalog
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
-        if type(deterministic) is not bool:
-            raise InputError(
-                f"deterministic must be true or false, not {brief(deterministic)}", "deterministic"
-            )
-        most = sys.maxsize if limit is None else ranking.whole_number(limit, "limit", 1)
-        room = (
-            math.inf
-            if workspace_limit is None
-            else ranking.whole_number(workspace_limit, "workspace_limit", 0)
-        )
-        asked = None if device is None else targets.parse_device(device)
-        card, card_values, mismatch = targets.resolve(asked, self.devices)
-        named, unknown = (
-            (None, []) if candidates is None else ranking.find_candidates(candidates, self._index)
-        )
+        most, room = ranking.check_options(limit, workspace_limit, deterministic)
+        card, card_values, mismatch = targets.resolve(targets.parse_device(device), self.devices)
+        named, unknown = ranking.find_candidates(candidates, self._index)
 
         barred = self._unrepeatable if deterministic else {}
         pins: Sequence[int] = ()
@@ -193,14 +188,11 @@ class Model:
             barred = barred | {i: f"it is banned ({why})" for i, why in banned.items()}
         allowed = named
         if barred:
-            allowed = [
-                i for i in (range(len(catalog.instances)) if named is None else named) if i not in barred
-            ]
+            pool = range(len(catalog.instances)) if named is None else named
+            allowed = [i for i in pool if i not in barred]
 
-        machine, query = (
-            self._native[1],
-            (allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0),
-        )
+        machine = self._native[1]
+        query = allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0
         native = machine and machine.sort(parsed.variables, card_values, *query)
         ranked, served, near, declared = native or self._sort_with_numpy(parsed, card, *query)
 
@@ -216,31 +208,22 @@ class Model:
         elif self.shortlist_gap is not None or served <= 1:
             result.shortlist = near
         if pins:
-            _lift(result, [catalog.labels[i] for i in pins], most)
+            result.lift([catalog.labels[i] for i in pins], most)
         if unknown:
             result.unknown = unknown
             warnings.append(ranking.unknown_notice(unknown))
-        if not catalog.checked:
-            warnings += self._unchecked(candidates is None, deterministic or workspace_limit is not None)
+        if not catalog.checked and candidates is None:
+            warnings.append(ranking.UNCHECKED)
+        if not catalog.checked and (deterministic or workspace_limit is not None):
+            warnings.append(ranking.UNCHECKED_CONSTRAINTS)
         if not served:
             result.reason = self._why_none(parsed, named, barred, room)
-        if warnings:
-            result.warnings = warnings
-            for code, message in warnings:
-                if code not in self._logged:
-                    self._logged.add(code)
-                    log.warning("%s", message)
+        result.warnings = warnings
+        for code, message in warnings:
+            if code not in self._logged:
+                self._logged.add(code)
+                log.warning("%s", message)
         return result
-
-    def _unchecked(self, whole_catalog: bool, constrained: bool) -> list[Notice]:
-        notices = [ranking.UNCHECKED] if whole_catalog else []
-        if constrained:
-            message = (
-                "the model's catalog may not state each instance's workspace or determinism, so "
-                "workspace_limit and deterministic may have had no effect: attach a catalog that does"
-            )
-            notices.append(Notice("unchecked_constraints", message))
-        return notices
 
     def _fits(self, problem: Problem, index: int, room: float) -> bool:
         instance = self.catalog.instances[index]
@@ -285,7 +268,8 @@ class Model:
         if not indices:
             # Rules are slow to explain one instance at a time, and a sample finds the common reasons.
             pool = self.catalog.labels if named is None else [self.catalog.labels[i] for i in named]
-            return f"no instance serves this problem: {self.catalog.why_none(problem, pool[:: len(pool) // 32 + 1])}"
+            sample = pool[:: len(pool) // 32 + 1]
+            return f"no instance serves this problem: {self.catalog.why_none(problem, sample)}"
         reasons = dict.fromkeys(
             barred.get(i, f"it needs more than {room} bytes of workspace") for i in indices
         )
@@ -297,13 +281,3 @@ def _exponential(raw: float) -> float:
         return math.exp(raw)
     except OverflowError:
         return sys.float_info.max
-
-
-def _lift(result: Ranking, pins: Sequence[str], limit: int) -> None:
-    """Move the pinned instances that are in the list to its front, and cut it to `limit`."""
-    place = {label: number for number, label in enumerate(pins)}
-    result.sort(key=lambda entry: place.get(entry.instance, len(place)))
-    result.pinned = [entry.instance for entry in result[: len(place)] if entry.instance in place]
-    if result.pinned:
-        result.shortlist = 1
-    del result[limit:]

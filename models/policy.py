@@ -20,7 +20,7 @@ from kernelrank.core.files import check_format, read_bytes
 from kernelrank.core.infix import parse
 from kernelrank.core.problem import Problem
 from kernelrank.core.program import Floats, Indices
-from kernelrank.models.targets import differences, parse_device
+from kernelrank.models.targets import differences, names_product, parse_device
 
 FORMAT = "kernelrank-policy"
 VERSION = 1
@@ -46,8 +46,10 @@ class Entry:
     def covers(self, device: DeviceInfo) -> bool:
         if self.device is None:
             return True
+        # A warning overlooks what is not stated, but an entry holds only for a card known to match.
         stated = all(getattr(device, key) for key in ("arch", "partition") if getattr(self.device, key))
-        return stated and not differences(self.device, device)
+        named = not self.device.name or names_product(device.name)
+        return stated and named and not differences(self.device, device)
 
 
 class Effects(NamedTuple):
@@ -147,7 +149,7 @@ def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
         patterns=patterns,
         when=evaluator(when),
         reads=frozenset(references(when)),
-        device=parse_device(table["device"]) if "device" in table else None,
+        device=parse_device(table.get("device")),
         op=table.get("op", ""),
         reason=table.get("reason", ""),
     )

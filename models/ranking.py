@@ -1,5 +1,7 @@
 """What a sort returns, the checks on what it is asked, and the doubts that go with an order."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
@@ -22,6 +24,11 @@ UNCHECKED = Notice(
     "applicability was not checked, because the model's catalog has no rules: "
     "send `candidates`, or attach a catalog that has rules",
 )
+UNCHECKED_CONSTRAINTS = Notice(
+    "unchecked_constraints",
+    "the model's catalog may not state each instance's workspace or determinism, so "
+    "workspace_limit and deterministic may have had no effect: attach a catalog that does",
+)
 DECLARED_ORDER = Notice(
     "declared_order",
     "a feature is null for this problem, so this is the catalog's declared order and every score is 0",
@@ -31,7 +38,7 @@ DECLARED_ORDER = Notice(
 class Ranking(list[Ranked]):
     """The instances, best first.
 
-    `shortlist` is how many leading ones are worth timing, whatever the limit, or None if the model cannot say.
+    `shortlist` is how many leading ones are worth timing, whatever the limit; None if the model cannot say.
     `unknown` holds the candidates that the model's catalog lacks. `reason` says why the list is empty.
     """
 
@@ -40,6 +47,15 @@ class Ranking(list[Ranked]):
     unknown: Sequence[str] = ()
     pinned: Sequence[str] = ()
     reason: str = ""
+
+    def lift(self, pins: Sequence[str], limit: int) -> None:
+        """Move the pinned instances that are in the list to its front, and cut it to `limit`."""
+        place = {label: number for number, label in enumerate(pins)}
+        self.sort(key=lambda entry: place.get(entry.instance, len(place)))
+        self.pinned = [entry.instance for entry in self[: len(place)] if entry.instance in place]
+        if self.pinned:
+            self.shortlist = 1
+        del self[limit:]
 
 
 def whole_number(value: object, name: str, least: int) -> int:
@@ -51,8 +67,18 @@ def whole_number(value: object, name: str, least: int) -> int:
     return min(value, 2**62)
 
 
-def find_candidates(candidates: object, index: Mapping[str, int]) -> tuple[list[int], list[str]]:
-    """The indices of the known labels, and the unknown labels."""
+def check_options(limit: object, workspace_limit: object, deterministic: object) -> tuple[int, float]:
+    """The most instances to return, and the most bytes of workspace that one may need."""
+    if type(deterministic) is not bool:
+        raise InputError(f"deterministic must be true or false, not {brief(deterministic)}", "deterministic")
+    most = sys.maxsize if limit is None else whole_number(limit, "limit", 1)
+    return most, math.inf if workspace_limit is None else whole_number(workspace_limit, "workspace_limit", 0)
+
+
+def find_candidates(candidates: object, index: Mapping[str, int]) -> tuple[list[int] | None, list[str]]:
+    """The indices of the known labels, or None for the whole catalog, and the unknown labels."""
+    if candidates is None:
+        return None, []
     if type(candidates) is not list:
         if isinstance(candidates, str | bytes | Mapping) or not hasattr(candidates, "__iter__"):
             raise InputError(f"candidates must be a list of labels, not {brief(candidates)}", "candidates")

@@ -13,9 +13,9 @@ _ARCH = re.compile(r"(gfx[0-9a-f]+|sm_\d+[a-z]?)(:.*)?", re.IGNORECASE)
 _FIELDS = {field.name: field.type for field in fields(DeviceInfo)}
 
 
-def parse_device(raw: object) -> DeviceInfo:
+def parse_device(raw: object) -> DeviceInfo | None:
     """A product name such as `MI355X`, an arch such as `gfx950`, or an object with keys of DeviceInfo."""
-    if isinstance(raw, DeviceInfo):
+    if raw is None or isinstance(raw, DeviceInfo):
         return raw
     if isinstance(raw, str):
         raw = {"arch" if _ARCH.fullmatch(raw) else "name": raw}
@@ -34,8 +34,15 @@ def parse_device(raw: object) -> DeviceInfo:
     return DeviceInfo(**{"name": "", **raw})
 
 
+def names_product(name: str) -> bool:
+    """An imported table that states no product has its arch, or `unknown`, in that place."""
+    return name not in ("", "unknown") and not _ARCH.fullmatch(name)
+
+
 def _same_product(a: str, b: str) -> bool:
     """`H100` names `NVIDIA H100 80GB HBM3`, but `MI300` does not name `MI300X`."""
+    if not (names_product(a) and names_product(b)):
+        return True
     first, second = (set(re.findall(r"[^\W_]+", name.lower())) for name in (a, b))
     return first <= second or second <= first
 
@@ -74,7 +81,7 @@ def resolve(asked: DeviceInfo | None, known: Sequence[DeviceInfo]) -> tuple[Devi
     nearest = min(known, key=lambda device: distance(asked, device))
     device = replace(nearest, **{name: value for name, value in asdict(asked).items() if value})
     found = differences(asked, nearest)
-    if not found:
+    if not found and names_product(nearest.name):
         device = replace(device, name=max(asked.name, nearest.name, key=len))
     mismatch = f"the model was trained on {nearest}, and this device has {'; '.join(found)}" if found else ""
     return device, device.variables, mismatch

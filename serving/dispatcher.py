@@ -247,6 +247,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Free the workspaces and the connection. No other thread may be launching."""
+        self.device.activate()
         self._workspaces.close()
         self._orders.close()
 

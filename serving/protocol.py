@@ -55,7 +55,7 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
         raise InputError(f"a request has no key {brief(name)}: its keys are {', '.join(_KEYS)}", name[:64])
     get = request.get
     problem = _problem(get("problem"), get("graph"))
-    device = None if get("device") is None else parse_device(request["device"])
+    device = parse_device(get("device"))
     model, revision = _choose(models, problem.op, device, get("revision"))
     ranking = model.sort(
         problem,

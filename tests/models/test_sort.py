@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from helpers.serving import H100, MI355X, codes, ensemble, gemm, labels, tile_catalog, tile_model
 from helpers.shapes import awkward_convs
 from kernelrank.core.catalog import Instance
+from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import canonical_json
 from kernelrank.core.infix import parse
@@ -116,6 +117,12 @@ def test_another_device_is_named(model, device, named):
     assert [(w.code, named in w.message) for w in warnings] == ([("device_mismatch", True)] if named else [])
 
 
+def test_a_table_that_named_only_its_arch_matches_any_product_of_that_arch():
+    imported = tile_model(devices=(DeviceInfo("gfx950", "gfx950"),))
+    assert codes(imported.sort(gemm(), device=MI355X)) == []
+    assert codes(imported.sort(gemm(), device=H100)) == ["device_mismatch"]
+
+
 def test_features_read_the_device_of_the_request(model):
     by_cus = replace(model, features={"m": parse("2 * device.cu_count"), "tile": "$kernel.tile"})
     assert labels(by_cus.sort(gemm())) == LARGE
@@ -170,6 +177,11 @@ def test_a_new_kernel_is_scored_from_its_knobs_and_marked():
     assert dict(grown.sort(gemm()))["t48"] == 4.75
     with pytest.raises(InputError, match="shares no instance and no knob"):
         tile_model().with_catalog(tile_catalog(instances=(Instance("other", {"block": 4}),)))
+
+
+def test_a_new_kernel_without_the_knobs_that_the_model_reads_warns(caplog):
+    tile_model().with_catalog(tile_catalog(instances=(Instance("t16"), Instance("bare"))))
+    assert "lack knobs that the model reads (tile)" in caplog.text
 
 
 def test_a_subclass_decides_its_own_scores():
