@@ -2,7 +2,7 @@
 
 import torch
 
-from helpers.shapes import conv_shapes
+from helpers.shapes import conv_shapes, gemm_operands
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -23,6 +23,19 @@ def torch_conv(problem, x, w):
 def torch_dgrad(problem, dy, w):
     x = torch.zeros(conv_shapes(problem)[0], dtype=torch.float64, device=dy.device, requires_grad=True)
     return torch.autograd.grad(torch_conv(problem, x, w), x, dy.double())[0]
+
+
+def torch_wgrad(problem, x, dy):
+    w = torch.zeros(conv_shapes(problem)[1], dtype=torch.float64, device=dy.device, requires_grad=True)
+    return torch.autograd.grad(torch_conv(problem, x, w), w, dy.double())[0]
+
+
+def torch_gemm(problem, a, b):
+    left, right = gemm_operands(problem, a.double(), b.double())
+    return (left @ right).mT
+
+
+TORCH = {"conv_fwd": torch_conv, "conv_dgrad": torch_dgrad, "conv_wgrad": torch_wgrad, "gemm": torch_gemm}
 
 
 def relative_error(got, wanted):

@@ -1,0 +1,43 @@
+"""The shapes behind the tables of the built-in catalogs, as JSON Lines in a seeded random order.
+
+None is a layer that vendor.py judges, at any batch size or token count.
+"""
+
+import argparse
+import random
+
+from real_layers import LAYERS, OPERATIONS, depthwise_7x7, fits, layer_of, real_layers
+from table_shapes import table_shapes
+
+from kernelrank.catalogs.lookup import read_catalog
+from kernelrank.collector.corpus import Recipe, generate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("op", choices=OPERATIONS)
+    parser.add_argument("--count", type=int, default=2000)
+    args = parser.parse_args()
+    catalog = read_catalog(args.op, "sm_90")
+    judged = {layer_of(p) for p in real_layers(args.op, LAYERS)}
+    if args.op != "gemm":
+        judged.add(layer_of(depthwise_7x7(args.op)))
+    problems = []
+    if args.op == "conv_dgrad":
+        problems = [p for p in table_shapes(2 * args.count) if layer_of(p) not in judged][
+            : args.count * 2 // 3
+        ]
+    recipe = Recipe(
+        args.op,
+        args.count - len(problems),
+        dtypes=["bf16"],
+        layouts=["NHWC"],
+        plausible=lambda p: fits(p, max_flops=5e11) and layer_of(p) not in judged,
+    )
+    problems += generate(recipe, lambda batch: catalog.serves(batch).any(1), known=problems).counts
+    random.Random(0).shuffle(problems)
+    print("\n".join(problem.key for problem in problems))
+
+
+if __name__ == "__main__":
+    main()

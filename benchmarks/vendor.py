@@ -1,0 +1,143 @@
+"""The dispatcher's first pick beside the vendor's library through PyTorch, on real layers, on one GPU in one run.
+
+Both sides get the same channels-last tensors and are timed alike, in turns: a few launches back to back between
+two events, queued behind a spinning kernel so that no host time counts. PyTorch searches for its best algorithm
+for each layer (`cudnn.benchmark`); the dispatcher times nothing. Each result is compared with PyTorch's.
+"""
+
+import argparse
+import json
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from real_layers import LAYERS, OPERATIONS, depthwise_7x7, real_layers, regime
+
+from kernelrank.core.problem import Problem
+from kernelrank.models import load
+from kernelrank.models.model import Model
+from kernelrank.serving import Dispatcher
+
+LAUNCHES, ROUNDS, TARGET = 4, 5, 1.15
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MAX_ERROR = 0.03  # of the largest value: both sides round to 16 bits, and PyTorch may round partial sums too
+
+Call = Callable[[], Any]
+
+
+def _gemm_call(problem: Problem, a: Any, b: Any) -> Call:
+    """PyTorch is row-major, so it computes the transpose of c, in the same memory order."""
+    left, right = (
+        t[0].mT if trans == "T" else t[0]
+        for t, trans in zip((b, a), problem.fields["trans"][::-1], strict=True)
+    )
+    return partial(torch.mm, left, right)
+
+
+def pytorch_call(problem: Problem, tensors: dict[str, Any]) -> Call:
+    """`tensors` have the catalog's shapes. 1-D goes in as 2-D, since PyTorch has no channels-last for it."""
+    if problem.op == "gemm":
+        return _gemm_call(problem, tensors["a"], tensors["b"])
+    f = problem.fields
+    rank = max(len(f["input"]), 2)
+    x, w, y = (
+        (tensor if rank == 3 else tensor[:, 0]).movedim(-1, 1)
+        for tensor in (tensors.get(name, tensors.get("d" + name)) for name in "xwy")
+    )
+    options = [([absent] + f[name])[-rank:] for name, absent in (("stride", 1), ("pad", 0), ("dilation", 1))]
+    options += [False, [0] * rank, f["groups"]]
+    if problem.op == "conv_fwd":
+        return lambda: torch.convolution(x, w, None, *options).movedim(1, -1)
+    wanted = [problem.op == "conv_dgrad", problem.op == "conv_wgrad", False]
+    backward = partial(torch.ops.aten.convolution_backward, y, x, w, None, *options, wanted)
+    return lambda: backward()[wanted.index(True)].movedim(1, -1)
+
+
+def _reading_us(call: Call) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for doublings in range(10):
+        torch.cuda._sleep(1_000_000 << doublings)
+        start.record()
+        for _ in range(LAUNCHES):
+            call()
+        end.record()
+        queued_in_time = not start.query()
+        end.synchronize()
+        if queued_in_time:
+            return float(1000 * start.elapsed_time(end) / LAUNCHES)
+    raise RuntimeError("the call waits for the GPU, so its device time cannot be told from the host's")
+
+
+def device_us(calls: Sequence[Call]) -> list[float]:
+    rounds = [[_reading_us(call) for call in calls] for _ in range(ROUNDS)]
+    return [statistics.median(readings) for readings in zip(*rounds, strict=True)]
+
+
+def compare(dispatcher: Dispatcher, problem: Problem) -> dict[str, Any]:
+    tensors = {
+        name: torch.randn(shape, device="cuda", dtype=DTYPES[dtype])
+        for name, (dtype, shape) in dispatcher.built.buffers(problem).items()
+    }
+    ours, theirs = partial(dispatcher.launch, problem.to_json(), **tensors), pytorch_call(problem, tensors)
+    record, wanted = ours(), theirs().flatten().float()
+    if record.source != "model":
+        raise SystemExit(f"the model did not make the pick: {' '.join(record.warnings)}")
+    (got,) = (tensors[name] for name, tensor in dispatcher.built.tensors.items() if tensor.output)
+    if not (got.flatten() - wanted).abs().max() <= MAX_ERROR * wanted.abs().max():
+        raise SystemExit(f"{record.instance} and PyTorch disagree on {problem}")
+    ours_us, pytorch_us = device_us([ours, theirs])
+    return {"problem": problem.key, "instance": record.instance, "ours_us": ours_us, "pytorch_us": pytorch_us}
+
+
+def report(op: str, problems: Sequence[Problem], rows: Sequence[dict[str, Any]]) -> None:
+    groups = defaultdict(list)
+    for problem, row in zip(problems, rows, strict=True):
+        groups[regime(problem)].append(row)
+    groups = defaultdict(list, sorted(groups.items()))
+    if op != "gemm":
+        groups["all but depthwise"] = [r for name in groups if name != "depthwise" for r in groups[name]]
+    groups[f"all (target {TARGET})"] = list(rows)
+    print(f"{op:22}{'layers':>7}{'geomean':>9}{'best':>7}{'worst':>7}{'of totals':>11}")
+    for name, group in groups.items():
+        ratios = [row["ours_us"] / row["pytorch_us"] for row in group]
+        totals = sum(row["ours_us"] for row in group) / sum(row["pytorch_us"] for row in group)
+        mean = statistics.geometric_mean(ratios)
+        print(f"  {name:20}{len(group):7}{mean:9.3f}{min(ratios):7.2f}{max(ratios):7.2f}{totals:11.2f}")
+
+
+def judge(model: Model, layers: int, out: TextIO) -> None:
+    op, rows = model.catalog.op, []
+    problems = real_layers(op, layers)
+    with Dispatcher(op, model=model) as dispatcher:
+        for problem in problems if op == "gemm" else [depthwise_7x7(op), *problems]:
+            rows.append(compare(dispatcher, problem))
+            print(json.dumps(rows[-1]), file=out)
+    report(op, problems, rows[-layers:])
+    if op != "gemm":
+        ours_us, pytorch_us = rows[0]["ours_us"], rows[0]["pytorch_us"]
+        print(f"  depthwise 7x7, N 128, C 192, 56x56: {ours_us:.0f} us against {pytorch_us:.0f} us")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path, help=f"each for one of {', '.join(OPERATIONS)}")
+    parser.add_argument("--layers", type=int, default=LAYERS)
+    parser.add_argument("--out", type=Path, default=os.devnull, help="each layer's times, as JSON Lines")
+    args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    )
+    print("Our time over PyTorch's; under 1 is faster.")
+    with args.out.open("w", buffering=1) as out:
+        for model in map(load, args.models):
+            judge(model, args.layers, out)
+
+
+if __name__ == "__main__":
+    main()
