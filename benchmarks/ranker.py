@@ -1,8 +1,8 @@
 """Regret of kernelrank's ranker beside uhd_gen's recipe, 5-fold by problem, on every dense timing table.
 
-    python benchmarks/ranker.py [--data DIR] [--only NAME...] [--jobs N]
+    python benchmarks/ranker.py [--data DIR] [--only GLOB...] [--folds N] [--jobs N]
 
-It reads benchmarks/data and, where it exists, ../shared/data/timings. All of it takes about an hour of one
+It reads benchmarks/data and, where it exists, ../shared/data/timings. All of it takes over an hour of one
 core. A fold's regrets are kept in the cache under a hash of the table and of the code that gave them, so a
 second run repeats only what changed. The exit status is 1 if a target is missed.
 """
@@ -14,8 +14,9 @@ import os
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
+from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,7 +33,7 @@ from kernelrank.training.text import table
 ROOT = Path(__file__).resolve().parents[1]
 FOLDS = 5
 H100 = "triton_conv_dgrad_bf16_h100"
-RENAMED = " (knobs renamed)"
+RENAMED = "_renamed"
 
 # The most mean regret that each may have: a number, or a share of the baseline's.
 LIMITS = {H100: 0.008, H100 + RENAMED: 0.012}
@@ -40,9 +41,6 @@ SHARES = {"ck_conv_fwd_bf16_gfx950": 0.5}
 
 # With fewer instances a problem, a table compares solvers and not the tunings of one kernel.
 DENSE = 10
-# If uhd_gen's cross-validation runs this close to its cap of 500 rounds in the first fold of a large table,
-# the other folds take the same number and are spared it. It is four fifths of the baseline's time.
-LARGE_ROWS, NEAR_CAP = 50_000, 475
 
 OUR_MODULES = "calibration fit neighbours network plan preparation roofline search student teacher validation"
 SOURCES = {
@@ -58,21 +56,21 @@ def renamed(data: Dataset) -> Dataset:
     return replace(data, catalog=replace(data.catalog, instances=tuple(instances), roles={}))
 
 
-def run_fold(data: Dataset, fold: int, recipe: str, rounds: int | None, key: str) -> dict:
+def run_fold(data: Dataset, fold: int, recipe: str, key: str) -> dict:
     code = [
         ast.dump(ast.parse(path.read_text()))
         for pattern in SOURCES[recipe]
         for path in sorted(ROOT.glob(pattern))
     ]
-    kept = cache_dir() / "ranker-benchmark" / f"{digest([key, fold, rounds, code, version('lightgbm')])}.json"
+    kept = cache_dir() / "ranker-benchmark" / f"{digest([key, fold, code, version('lightgbm')])}.json"
     if kept.exists():
         return json.loads(kept.read_text())
-    from kernelrank.training.baseline import fit_baseline
+    from kernelrank.training.baseline import fit_baseline, shortcut
     from kernelrank.training.fit import fit
 
     held = list(splits.folds(data, FOLDS))[fold]
     train, test, started = data.cases(~held), data.cases(held & data.judgeable), time.process_time()
-    model = fit(train) if recipe == "ours" else fit_baseline(train, rounds=rounds)
+    model = fit(train) if recipe == "ours" else fit_baseline(train, rounds=shortcut(train))
     result = {
         "cpu_s": time.process_time() - started,
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
@@ -82,15 +80,6 @@ def run_fold(data: Dataset, fold: int, recipe: str, rounds: int | None, key: str
     }
     write_json(kept, result)
     return result
-
-
-def run_folds(pool: ProcessPoolExecutor, data: Dataset, recipe: str, key: str) -> list[dict]:
-    done, rounds = [], None
-    if recipe == "baseline" and len(data.case) > LARGE_ROWS:
-        done = [pool.submit(run_fold, data, 0, recipe, None, key).result()]
-        rounds = done[0]["rounds"] if done[0]["rounds"] >= NEAR_CAP else None
-    jobs = [pool.submit(run_fold, data, fold, recipe, rounds, key) for fold in range(len(done), FOLDS)]
-    return done + [job.result() for job in jobs]
 
 
 def joined(folds: list[dict], name: str = "regret") -> np.ndarray:
@@ -117,16 +106,20 @@ def describe(name: str, ours: list[dict], baseline: list[dict]) -> list[str]:
         f"{mine['mean'] / theirs['mean']:.2f}",
         f"{mine['p95']:.3f} / {theirs['p95']:.3f}",
         f"{joined(ours, 'fixed').mean():.4f}",
-        f"{np.mean([fold['cpu_s'] for fold in ours]):.0f} / {baseline[0]['cpu_s']:.0f}",
+        f"{np.mean([fold['cpu_s'] for fold in ours]):.0f} / {np.mean([fold['cpu_s'] for fold in baseline]):.0f}",
         f"{max(fold['peak_gb'] for fold in ours):.1f}",
     ]
+
+
+def selected(name: str, only: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in only)
 
 
 def tables(folders: list[Path], only: list[str]):
     """Each dense table's name, dataset and content hash, the largest first."""
     found = {path.stem: path for folder in folders for path in folder.glob("*.parquet")}
     for name, path in sorted(found.items(), key=lambda item: -item[1].stat().st_size):
-        if only and not any(part in name for part in only):
+        if not (selected(name, only) or (name == H100 and selected(name + RENAMED, only))):
             continue
         imported, *others = read_timings(path)
         data = from_rows([(imported.revision, conform(imported.rows))])
@@ -141,25 +134,32 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data/timings", metavar="DIR")
-    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="parts of tables' names")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="tables, such as 'ck_*'")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="folds fitted at once")
+    parser.add_argument(
+        "--folds", type=int, choices=range(1, FOLDS + 1), default=FOLDS, help="run only so many of the 5"
+    )
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     headings = "table|problems|ours (95% interval)|uhd_gen's recipe|ratio|p95|fixed order|CPU s a fit|GB"
     rows, missed = [headings.split("|")], []
     # A fresh process for each fold, so that its peak memory is its own.
-    with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool, ThreadPoolExecutor(64) as waiting:
+    with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:
+
+        def start(data: Dataset, recipe: str, key: str) -> list[Future]:
+            return [pool.submit(run_fold, data, fold, recipe, key) for fold in range(args.folds)]
+
         runs = []
         for name, data, key in tables([args.data, ROOT / "benchmarks/data"], args.only):
-            baseline = waiting.submit(run_folds, pool, data, "baseline", key)  # which reads no knob's name
-            for suffix in ("", RENAMED) if name == H100 else ("",):
-                ours = waiting.submit(
-                    run_folds, pool, renamed(data) if suffix else data, "ours", key + suffix
-                )
-                runs.append((name + suffix, ours, baseline))
-        for name, ours, baseline in runs:
-            rows.append(describe(name, ours.result(), baseline.result()))
-            missed += misses(name, joined(ours.result()), joined(baseline.result()))
+            variants = {name: data, name + RENAMED: renamed(data)} if name == H100 else {name: data}
+            wanted = {n: d for n, d in variants.items() if selected(n, args.only)}
+            ours = {n: start(d, "ours", key + n) for n, d in wanted.items()}
+            baseline = start(data, "baseline", key) if wanted else []  # which reads no knob's name
+            runs += [(n, jobs, baseline) for n, jobs in ours.items()]
+        for name, *jobs in runs:
+            mine, theirs = ([job.result() for job in side] for side in jobs)
+            rows.append(describe(name, mine, theirs))
+            missed += misses(name, joined(mine), joined(theirs))
             print("  ".join(rows[-1]), file=sys.stderr)
     if len(rows) == 1:
         parser.error("no dense table was found")

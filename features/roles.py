@@ -19,10 +19,8 @@ _SPELLINGS = {
     "threads_m": "wg0 workgroup0",
     "threads_n": "wg1 workgroup1",
     "stages": "stages numstages nstages pipelinestages prefetchstages",
-    "vector": "vector vectorwidth vectorsize vec grvw globalreadvectorwidth vw",
     "shared_bytes": "sharedbytes ldsbytes ldssize lds smem smembytes sharedmemory shared",
     "registers": "registers regs nregs numregs vgprs vgprcount vgpr",
-    "spill_bytes": "spillbytes spills nspills vgprspillcount scratchbytes",
 }
 ROLES = tuple(_SPELLINGS)
 

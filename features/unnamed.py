@@ -1,6 +1,7 @@
 """What to try when a catalog's knob names say nothing. Training keeps what lowers validation regret."""
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.expressions import KERNEL, Expr
@@ -13,31 +14,31 @@ from kernelrank.features.views import view
 _MOST_EXTENTS, _MOST_KNOBS = 8, 12
 
 
-def _few(least: int, most: int) -> Callable[[set[float]], bool]:
-    return lambda values: len(values) <= 32 and least <= max(values) <= most
+def _few(least: int, most: int) -> Callable[[list[float]], bool]:
+    return lambda values: len(set(values)) <= 32 and least <= max(values) <= most
 
 
 # Which sets of values a role can have. They only narrow the search, so they are generous.
-_PLAUSIBLE: dict[str, Callable[[set[float]], bool]] = {
+_PLAUSIBLE: dict[str, Callable[[list[float]], bool]] = {
     "tile_m": _few(4, 4096),
     "tile_n": _few(4, 4096),
     "tile_k": _few(4, 4096),
-    "split_k": lambda values: _few(2, 256)(values) and min(values) <= 1,
+    "split_k": lambda values: _few(2, 256)(values) and values.count(0) + values.count(1) >= len(values) / 5,
     "shared_bytes": lambda values: 2048 <= max(values) <= 2**19,
-    "warps": lambda values: _few(2, 32)(values) and all(v in (0, 1, 2, 4, 8, 12, 16, 32) for v in values),
+    "warps": lambda values: median(values) >= 2 and set(values) <= {0, 1, 2, 4, 8, 12, 16, 32},
     "stages": _few(2, 10),
-    "registers": lambda values: len(values) > 8 and 32 <= max(values) <= 512,
+    "registers": lambda values: len(set(values)) > 8 and 32 <= max(values) <= 512,
 }
 SEARCHED_ROLES = tuple(_PLAUSIBLE)
 
 
-def _whole_knobs(catalog: Catalog) -> dict[str, set[float]]:
-    """The knobs that vary over whole numbers, with their values."""
+def _whole_knobs(catalog: Catalog) -> dict[str, list[float]]:
+    """The knobs that vary over whole numbers, with each instance's value."""
     found = {
-        name: {float(i.knobs[name]) for i in catalog.instances if name in i.knobs}
+        name: [float(i.knobs[name]) for i in catalog.instances if name in i.knobs]
         for name in numeric_knobs(catalog)
     }
-    return {n: v for n, v in found.items() if len(v) > 1 and all(x >= 0 and x.is_integer() for x in v)}
+    return {n: v for n, v in found.items() if len(set(v)) > 1 and all(x >= 0 and x.is_integer() for x in v)}
 
 
 def plausible_knobs(catalog: Catalog) -> dict[str, list[str]]:

@@ -87,6 +87,14 @@ def _features(data: Dataset) -> dict[str, Expr]:
     return features | {name: guarded(expr) for name, expr in derived.items()} or {"constant": guarded(0)}
 
 
+def shortcut(data: Dataset) -> int | None:
+    """The rounds to use without cross-validating, if any.
+
+    With thousands of problems the validation error is still falling at the cap, and learning that takes minutes.
+    """
+    return MAX_ROUNDS if len(data) >= 2000 else None
+
+
 def fit_baseline(data: Dataset, seed: int = 0, rounds: int | None = None) -> Model:
     """`rounds` replaces the cross-validation that chooses them, which is four fifths of the work."""
     from sklearn.model_selection import GroupKFold
@@ -97,6 +105,8 @@ def fit_baseline(data: Dataset, seed: int = 0, rounds: int | None = None) -> Mod
     labels = np.log((flops[ran.case] / 1e6 if calibrated else 1) / ran.fastest_us)
     features = _features(ran)
     parameters = boosting.parameters(len(labels), seed) | _PARAMETERS
+    if len(labels) < 4:  # a bag would be empty
+        parameters["bagging_freq"] = 0
     rows = lightgbm.Dataset(
         ran.matrix(list(features.values())), labels, params=parameters, free_raw_data=False
     )

@@ -199,6 +199,13 @@ def results(contest: Contest, workload: Mapping[Problem, int] | None = None) -> 
     }
 
 
+def headline(result: Mapping[str, Any]) -> dict[str, float]:
+    """A few of `results`, flat, for tools that put runs side by side."""
+    figures = {f"regret_{name}": result["regret"][name] for name in ("mean", "p95", "max")}
+    figures |= {f"{name}_regret_mean": other["regret"]["mean"] for name, other in result["beside"].items()}
+    return {"problems": result["problems"], **figures}
+
+
 def evaluate(
     model: Model, data: Dataset, rivals: Mapping[str, Model] | None = None, only: Mask | None = None
 ) -> dict[str, Any]:

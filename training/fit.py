@@ -57,7 +57,7 @@ class _Fit:
         )
         # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
         self.plain = Student(features, plan_for(len(data), len(data.case), quick=True), seed)
-        self.share = 0.5
+        self.share = 0.5 if older is None else 0.0
         if older is not None:
             # An older model counts for as much as it predicts here, which for a stranger is nothing.
             factor = calibration.slope(self.early, self.student.scores(self.early, older))
@@ -69,34 +69,33 @@ class _Fit:
         plain = self.plain.scores(data) / ODDS_PER_LOG_SPEED if share < 1 else np.zeros(len(data.case))
         return (1 - share) * plain + share * self.networks(data) if share and self.networks else plain
 
-    def _teach(self, data: Dataset, steps: int, stages: int) -> None:
-        if self.networks and self.share > 0:
-            self.networks.learn(data, steps)
-        if self.networks and self.share < 1:
-            if not self.plain.parts:
-                self.plain.open(data)
-            scores = self.plain.scores(data)
-            for _ in range(stages):
-                scores = self.plain.stage(data, scores, len(data))
+    def _boost_plain(self, data: Dataset, stages: int) -> None:
+        if not self.plain.parts:
+            self.plain.open(data)
+        scores = self.plain.scores(data)
+        for _ in range(stages):
+            scores = self.plain.stage(data, scores, len(data))
 
     def _tune(self, validation: Validation) -> None:
-        """The networks' share of the teacher is a half, unless all or none is clearly better."""
+        """The networks' share of the teacher stays as it is, unless another is clearly better."""
         losses = {
             share: validation.losses(self._teacher(validation.data, share)) for share in (0.0, 0.5, 1.0)
         }
         best = min(losses, key=lambda share: losses[share].mean())
-        self.share = best if clearly_worse(losses[0.5], losses[best], 0.5) else 0.5
+        self.share = best if clearly_worse(losses[self.share], losses[best], 0.5) else self.share
         self.record["networks_share"] = self.share
 
     def _lessons(self, data: Dataset) -> Dataset:
-        if not self.networks:
+        if not (self.networks and self.share):  # plain trees have nothing to teach trees
             return data
         return lessons(data, self._teacher, self.plan.trust, self.plan.neighbours, self.random)
 
     def watched_stages(self) -> None:
         """Boost until a stage makes validation regret clearly worse, and take that stage back."""
         student, plan, validation = self.student, self.plan, self.validation
-        self._teach(self.early, plan.steps, 3)
+        if self.networks:
+            self.networks.learn(self.early, plan.steps)
+            self._boost_plain(self.early, 3 if len(self.early) < 2000 else 2)
         if self.networks and validation:
             self._tune(validation)
         material, curve, least = self._lessons(self.early), [], None
@@ -121,7 +120,10 @@ class _Fit:
 
     def closing_stages(self) -> None:
         """The same again with the validation problems, so that the model has learned from every one."""
-        self._teach(self.data, self.plan.steps // 3, 2)
+        if self.networks and self.share:
+            self.networks.learn(self.data, self.plan.steps // 3)
+        if self.networks and 0 < self.share < 1:
+            self._boost_plain(self.data, 2)
         material = self._lessons(self.data)
         scores = self.student.scores(material)
         with Progress("boosting on every problem", self.plan.closing_stages, "stages") as bar:
@@ -161,6 +163,8 @@ def fit(
             None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
         )
     plan = plan_for(len(data), len(data.case), quick)
+    if older is not None:  # short steps, so that a few problems do not undo what many taught
+        plan = replace(plan, learning_rate=plan.learning_rate / 3)
     if max_nodes is not None:
         plan = plan.within(max_nodes - (len(older.feature) if older else 0))
 

@@ -45,7 +45,7 @@ class Scaling:
 
     def __call__(self, matrix: Singles) -> Singles:
         """Overwrites `matrix`."""
-        result = np.maximum(matrix, self._floor, out=matrix)
+        result: Singles = np.maximum(matrix, self._floor, out=matrix)
         result += self._offset
         np.log(np.maximum(result, np.float32(1e-30), out=result), out=result)
         result -= self._mean

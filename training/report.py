@@ -52,7 +52,7 @@ def _worst(result: Mapping[str, Any]) -> text.Rows:
 
 def page(model: Model, contest: Contest | None, result: Mapping[str, Any]) -> str:
     """`result` is the contest's figures, and may also hold `learning_curve` and `held_out_regions`."""
-    figures, tables = {}, dict[str, text.Rows]()
+    figures, tables = dict[str, str](), dict[str, text.Rows]()
     if contest is not None:
         regrets = {
             title: contest.regret(name) for name, title in text.TITLES.items() if name in contest.scores

@@ -14,10 +14,6 @@ from kernelrank.training.loading import load_dataset
 
 log = logging.getLogger(__name__)
 
-# Past this many rows, choosing the baseline's rounds takes minutes. It gets the most that uhd_gen allows,
-# which is what the cross-validation chooses on the H100 table.
-_CROSS_VALIDATED_ROWS = 200_000
-
 
 def training_data(store: Store, model: Model, data: Dataset) -> Dataset | None:
     """The cases that `model` learned from, if the store still has them. `data` may be them already."""
@@ -43,10 +39,10 @@ def _baseline(store: Store, model: Model, data: Dataset, fit: bool) -> Model | N
         return load(path)
     if not fit:
         return None
-    from kernelrank.training.baseline import MAX_ROUNDS, fit_baseline
+    from kernelrank.training.baseline import fit_baseline, shortcut
 
     log.info("fitting uhd_gen's recipe to the same problems, once; --no-baseline skips it")
-    baseline = fit_baseline(learned, rounds=MAX_ROUNDS if len(learned.case) > _CROSS_VALIDATED_ROWS else None)
+    baseline = fit_baseline(learned, rounds=shortcut(learned))
     try:
         return save(baseline, path)
     except KernelrankError as error:  # a read-only store can still be evaluated

@@ -22,6 +22,7 @@ _MOST_TILE_KNOBS = 5
 _TRIAL = {"objective": "l2", "num_leaves": 15, "learning_rate": 0.25, "max_bin": 63, "min_data_in_leaf": 10}
 _TRIAL_ROUNDS = 40
 _GAIN = 0.995  # a trial must lower the loss to this share of the best so far
+_NO_HARM = 1.03  # about the noise between trials
 
 
 class _Trials:
@@ -61,7 +62,7 @@ def _search_roles(
         options = [best | dict(zip(open_, knobs, strict=True)) for knobs in permutations(free, len(open_))]
         losses = [loss(option) for option in options] if open_ else []
         # The other roles only correct stand-in values, so one that does no harm is as likely right as not.
-        if losses and min(losses) < least * (_GAIN if len(wanted) > 1 else 1):
+        if losses and min(losses) < least * (_GAIN if len(wanted) > 1 else _NO_HARM):
             best, least = options[int(np.argmin(losses))], min(losses)
         bar.advance()
         if not {"tile_m", "tile_n"} <= best.keys():

@@ -54,6 +54,7 @@ class Student:
             "feature_fraction": min(1, _FEATURES_PER_TREE / len(self.features)),
             "min_data_in_leaf": min(20, max(1, len(data.case) // 200)),
             "min_data_in_bin": 1,
+            "bin_construct_sample_cnt": 30_000,
             "feature_pre_filter": False,
             "lambda_l2": 1,
         }

@@ -33,6 +33,12 @@ def _or_warn(what: str) -> Iterator[None]:
         log.warning("MLflow did not record %s (%s): check $MLFLOW_TRACKING_URI", what, cause)
 
 
+def tracking_uri(store: Store) -> str:
+    return (
+        os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(store.root.resolve() / 'mlflow.db'))}"
+    )
+
+
 class _Tracker:
     def __init__(self, store: Store) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -43,8 +49,7 @@ class _Tracker:
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         from mlflow import MlflowClient
 
-        root, chosen = store.root.resolve(), os.environ.get("MLFLOW_TRACKING_URI")
-        uri = chosen or f"sqlite:///{quote(str(root / 'mlflow.db'))}"
+        root, uri = store.root.resolve(), tracking_uri(store)
         self.client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
         # A server keeps artifacts itself. A bare database would put them in the working directory.
         self._artifacts = (root / "mlflow").as_uri() if uri.startswith("sqlite:") else None

@@ -18,15 +18,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-refits", action="store_true", help="skip the learning curve and held-out regions"
     )
+    parser.add_argument(
+        "--metrics", type=Path, metavar="FILE", help="also write the headline figures as JSON"
+    )
     options.add_store(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from kernelrank.core.errors import InputError
-    from kernelrank.core.files import write_bytes
+    from kernelrank.core.files import write_bytes, write_json
     from kernelrank.training import rivals, studies
-    from kernelrank.training.evaluation import results
+    from kernelrank.training.evaluation import headline, results
     from kernelrank.training.report import page
 
     asked = inquiry(args)
@@ -43,4 +46,6 @@ def run(args: argparse.Namespace) -> None:
             result["learning_curve"] = studies.learning_curve(learned, contest.test)
             result["held_out_regions"] = studies.held_out_regions(learned, contest.test)
     write_bytes(args.out, page(asked.model, contest, result).encode())
+    if args.metrics:
+        write_json(args.metrics, headline(result))
     options.emit(args, {"report": str(args.out), "model": asked.model.id, **result}, f"wrote {args.out}")
