@@ -1,11 +1,12 @@
 """Regret from a share of the H100 table's device time: the rounds, beside random pairs and random problems.
 
-    python benchmarks/budget.py [--shares 2 5 10 25] [--jobs N] [--plot docs/img/budget.png]
+    python benchmarks/budget.py [--shares 2 5 10 25] [--recipe quick] [--jobs N] [--plot docs/img/budget.png]
 
 Each point replays the table into a fresh store, trains as `kernelrank train` does with no flags, and is judged
 on the fifth of the problems that `train` holds out, by the whole table's times. The rounds pay for their own
-judges. The two baselines spend everything on problems to train on. All of it takes about 20 minutes of one
-core. Points are kept in the cache under a hash of the code. The exit status is 1 if a target is missed.
+judges. The two baselines spend everything on problems to train on. All of it takes about half an hour of one
+core, or a quarter of that with `--recipe quick`. Points are kept in the cache under a hash of the code.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -33,7 +34,7 @@ from kernelrank.training.holdings import Budget
 from kernelrank.training.loading import from_rows
 from kernelrank.training.rounds import Rounds
 from kernelrank.training.text import table
-from kernelrank.training.train import train
+from kernelrank.training.train import Settings, train
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"
@@ -57,8 +58,8 @@ def collect(method: str, site: Replay, store: Store, share: float, seed: int) ->
     collector(request)
 
 
-def point(method: str, percent: float, seed: int, code: str) -> dict:
-    kept = cache_dir() / "budget-benchmark" / f"{digest([method, percent, seed, code])}.json"
+def point(method: str, percent: float, seed: int, recipe: str, code: str) -> dict:
+    kept = cache_dir() / "budget-benchmark" / f"{digest([method, percent, seed, recipe, code])}.json"
     if kept.exists():
         return json.loads(kept.read_text())
     (recorded,) = read_timings(TABLE)
@@ -67,7 +68,7 @@ def point(method: str, percent: float, seed: int, code: str) -> dict:
         store, started = Store(folder), time.process_time()
         collect(method, site, store, percent / 100, seed)
         choosing_s, rows = time.process_time() - started, store.read(site.revision.id)
-        model = train(store, [site.revision.id])[0]
+        model = train(store, [site.revision.id], settings=Settings(recipe))[0]
     test = truth.cases(splits.holdout(truth, splits.HOLDOUT) & truth.judgeable)
     assert not test.among(model.trained_on).any()
     result = {
@@ -83,7 +84,7 @@ def point(method: str, percent: float, seed: int, code: str) -> dict:
     return result
 
 
-def plot(points: list[dict], path: Path) -> None:
+def plot(points: list[dict], recipe: str, path: Path) -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for method, colour in COLOURS.items():
@@ -93,7 +94,12 @@ def plot(points: list[dict], path: Path) -> None:
             axes.fill_between(shares, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.plot(TARGET_SHARE, TARGET_REGRET, "k_", markersize=16, label="target")
     shares = sorted({p["percent"] for p in points})
-    axes.set(xscale="log", ylim=(0, None), xlabel="share of the table's device time", ylabel="mean regret")
+    axes.set(
+        xscale="log",
+        ylim=(0, None),
+        xlabel="share of the table's device time",
+        ylabel=f"mean regret ({recipe} recipe)",
+    )
     axes.set_xticks(shares, [f"{share:g}%" for share in shares])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
@@ -115,6 +121,7 @@ def main() -> int:
     )
     parser.add_argument("--shares", type=float, nargs="+", default=[2, 5, 10, 25], metavar="PERCENT")
     parser.add_argument("--methods", nargs="+", choices=list(COLOURS), default=list(COLOURS))
+    parser.add_argument("--recipe", choices=["default", "quick"], default="default", help="of `train`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="points worked on at once"
@@ -129,17 +136,21 @@ def main() -> int:
     ]
     code, points = digest([ast.dump(ast.parse(path.read_text())) for path in sources]), []
     with ProcessPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(point, m, float(s), args.seed, code) for m in args.methods for s in args.shares]
+        jobs = [
+            pool.submit(point, m, float(s), args.seed, args.recipe, code)
+            for m in args.methods
+            for s in args.shares
+        ]
         for job in jobs:
             points.append(job.result())
             print("  ".join(cells(points[-1])), file=sys.stderr)
     points.sort(key=lambda p: p["percent"])
-    plot(points, args.plot)
+    plot(points, args.recipe, args.plot)
     missed = [
         f"{p['method']} overspent at {p['percent']:g}%" for p in points if p["spent"] > p["percent"] / 100
     ]
     for ours in (p for p in points if p["method"] == "rounds"):
-        if ours["percent"] == TARGET_SHARE and ours["mean"] > TARGET_REGRET:
+        if (args.recipe, ours["percent"]) == ("default", TARGET_SHARE) and ours["mean"] > TARGET_REGRET:
             missed.append(f"{ours['mean']:.4f} at {TARGET_SHARE}% is above {TARGET_REGRET}")
         rivals = (p for p in points if p["percent"] == ours["percent"] and p["mean"] < ours["mean"])
         missed += [f"{p['method']} do better at {p['percent']:g}%" for p in rivals]

@@ -31,7 +31,8 @@ class Estimate:
 def _experience(collector: Collector) -> tuple[pa.Table, cost.Visits, str]:
     """The rows of this revision, or else of the latest that timed the operation on this kind of device."""
     store, ours = collector.store, collector.revision
-    for name in sorted(store.ids()[::-1], key=lambda name: name != ours.id):
+    known = store.ids()
+    for name in [ours.id] * (ours.id in known) + known[::-1]:
         other = store.revision(name)
         if (other.catalog.op, other.conditions.device.identity) == (
             ours.catalog.op,

@@ -93,6 +93,7 @@ class Rounds:
         self._random = np.random.default_rng(seed)
         self._adviser: Adviser | None = None
         self._steps: list[Step] = []
+        self._expected_us = 0.0
         self._markup = 1.0  # what the last round cost, over what it was expected to
 
     def run(self) -> Report:
@@ -102,12 +103,17 @@ class Rounds:
         self._served = self._find_served()
         self._asked = np.zeros_like(self._served)  # a pair that the runner skips is not asked for again
         self._reckon()
+        if self._spent_us >= _SPENT * self._budget_us > 0 and not self._covers_all():
+            log.info("earlier runs on these shapes have spent this budget: raise it to time more")
         for _ in range(_MOST_STEPS):
             if self._spent_us >= _SPENT * self._budget_us and not self._covers_all():
                 break
             if not self._step():
                 break
-        return self._report()
+        report = self._report()
+        if not report.judges and report.untimed + report.partial:
+            log.warning("no held-out problem is timed in full, so `train` cannot judge: add shapes or budget")
+        return report
 
     @property
     def bought(self) -> Request:

@@ -76,7 +76,7 @@ def test_the_rounds_find_the_winners_of_partly_timed_problems(replayed):
     best = np.array(
         [min(formula_us(problem, instance) for instance in INSTANCES) for problem in data.problems]
     )
-    assert data.sizes[~data.complete].mean() < 10
+    assert data.sizes[~data.complete].mean() < len(INSTANCES) / 3
     assert (1 - best / data.best_us)[~data.complete].mean() < 0.01
 
 
@@ -132,6 +132,7 @@ def test_an_interrupted_collection_goes_on_and_spends_the_budget_once(store):
     assert idle.timed == []
 
 
+@pytest.mark.exhaustive
 def test_a_budget_of_time_pays_for_the_overheads_too(store):
     site = Formula(INSTANCES, overhead_ms=3)
     result = collect(site, store, PROBLEMS, "0.5s")
@@ -149,6 +150,7 @@ def test_a_budget_above_the_exhaustive_cost_times_everything(store):
     )
 
 
+@pytest.mark.exhaustive
 def test_rows_from_before_are_learned_from_and_not_charged(store):
     collect(Formula(tiles()), store, PROBLEMS[:80])
     site = Formula([*tiles(), *tiles((64,))[:10]])
@@ -157,6 +159,7 @@ def test_rows_from_before_are_learned_from_and_not_charged(store):
     assert result["budget"]["spent_s"] == pytest.approx(site.held_ms / 1000)
 
 
+@pytest.mark.exhaustive
 def test_a_catalog_without_rules_is_listed_first_and_its_problems_stay_partial(store):
     site = Formula(
         INSTANCES, serves=lambda problem, instance: instance.knobs["tile_m"] <= problem.fields["m"]
@@ -170,6 +173,7 @@ def test_a_catalog_without_rules_is_listed_first_and_its_problems_stay_partial(s
     )
 
 
+@pytest.mark.exhaustive
 def test_failing_instances_do_not_stop_the_rounds(store):
     site = Formula(INSTANCES, time_us=lambda p, i: None if i.knobs["tile_n"] == 64 else formula_us(p, i))
     result = collect(site, store, PROBLEMS[:80], "25%")
@@ -193,6 +197,7 @@ def test_the_dry_run_learns_its_prices_from_the_store(store):
     assert plan["card_s"] == pytest.approx(site.held_ms / 1000, rel=0.2)
 
 
+@pytest.mark.exhaustive
 def test_the_commands_replay_beside_an_import_of_the_same_table(kernelrank, table):
     whole = kernelrank.json("import", table)["revision"]
     plan = kernelrank.json("collect", "--replay", table, "--dry-run")
@@ -205,6 +210,7 @@ def test_the_commands_replay_beside_an_import_of_the_same_table(kernelrank, tabl
     assert judged["regret"]["mean"] < judged["beside"]["fixed_order"]["regret"]["mean"] / 3
 
 
+@pytest.mark.exhaustive
 def test_real_kernels_are_timed_within_a_budget(kernelrank):
     instances = {f"k{i}": ("good", 100 + 60 * i) for i in range(12)}
     result = Bench(kernelrank).collect(instances, "--budget", "40%", shapes=20)
