@@ -63,7 +63,11 @@ def check_format(header: object, kind: str, newest: int, source: object) -> None
     if not isinstance(header, Mapping) or header.get("format") != kind:
         raise InputError(f"{source} is not a {kind} file. Check the path")
     version = header.get("version")
-    if type(version) is not int or not 1 <= version <= newest:
+    if type(version) is not int or version < 1:
+        raise InputError(
+            f"{source} must state its version as a number, such as {newest}, not {brief(version)}"
+        )
+    if version > newest:
         raise InputError(
             f"{source} has format version {brief(version)} and this release reads up to {newest}: "
             "upgrade kernelrank"
