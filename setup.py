@@ -2,20 +2,22 @@
 
 from setuptools import Extension, setup
 
+FLAGS = [
+    "-O3",
+    "-ffp-contract=off",  # a fused multiply-add rounds differently, which moves features across thresholds
+    "-fno-math-errno",  # this and the next let sqrt, ceil and comparisons go into vector lanes
+    "-fno-trapping-math",
+    "-fno-wrapv",  # Python's own flags have -fwrapv, which slows every indexed loop
+    "-Wno-psabi",
+]
+
 setup(
     ext_modules=[
         Extension(
             "kernelrank.models.native",
             sources=["models/native.c", "models/machine.c"],
             depends=["models/machine.h", "models/lanes.h", "models/prune.h", "models/walk.h"],
-            # A fused multiply-add rounds differently, which would move a feature across a threshold.
-            extra_compile_args=[
-                "-O3",
-                "-ffp-contract=off",
-                "-fno-math-errno",
-                "-fno-trapping-math",
-                "-Wno-psabi",
-            ],
+            extra_compile_args=FLAGS,
             libraries=["m"],
             optional=True,  # without a compiler, models are scored with NumPy and say so
         )

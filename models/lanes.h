@@ -96,7 +96,8 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
         case OP_GATHER: {
             const double *table = m->tables + (size_t)in->a * m->instance_count;
             for (int i = 0; i < count; i++) to[i] = table[instances[i]];
-            for (int i = count; i < padded; i++) to[i] = to[0]; /* spare lanes must not widen a bound or invent a null */
+            /* Spare lanes must not widen a bound or invent a null. */
+            for (int i = count; i < padded; i++) to[i] = to[0];
             break;
         }
         case OP_GIVE_UP:

@@ -10,6 +10,8 @@
 
 #include "prune.h"
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "add_leaves reads labels as little-endian words");
+
 static inline double finite_or_null(double x) { return fabs(x) < INFINITY ? x : NAN; }
 static inline double unless_null(double a, double b, double x) { return isunordered(a, b) ? NAN : x; }
 static inline double choose(int yes, double a, double b) { return yes ? a : b; }
@@ -41,19 +43,30 @@ static inline uint8_t *label_row(const Machine *m, const Scratch *s, int page)
 
 /* In float64 and in tree order, so that the sum has the very bits of LightGBM's. */
 __attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t *restrict labels, const Page *pages,
-                                                 int page_count, int count, double *restrict scores)
+                                                 size_t page_count, size_t count, double *restrict sums)
 {
+    typedef double Pair __attribute__((vector_size(16), aligned(8), may_alias));
     if (page_count < BATCH) {
-        for (int p = 0; p < page_count; p++)
-            for (int i = 0; i < count; i++) scores[i] += m->leaves[pages[p].first_leaf + labels[p * LANES + i]];
+        for (size_t p = 0; p < page_count; p++)
+            for (size_t i = 0; i < count; i++) sums[i] += m->leaves[pages[p].first_leaf + labels[p * LANES + i]];
         return;
     }
     const double *leaves[BATCH];
-    for (int p = 0; p < BATCH; p++) leaves[p] = m->leaves + pages[p].first_leaf;
-    for (int i = 0; i < count; i++) {
-        double sum = scores[i];
-        for (int p = 0; p < BATCH; p++) sum += leaves[p][labels[p * LANES + i]];
-        scores[i] = sum;
+    for (int p = 0; p < BATCH; p++) {
+        leaves[p] = m->leaves + pages[p].first_leaf;
+        __asm__("" : "+r"(leaves[p])); /* or GCC adds first_leaf again at every use */
+    }
+    /* Loads are the limit, so one load fetches four labels; a gather is slower on most CPUs. The last four may
+     * pass `count`, which is safe: spare lanes walk the trees too, and `sums` has a whole block. */
+    for (size_t i = 0; i < count; i += 4) {
+        Pair *pairs = (Pair *)(sums + i), low = pairs[0], high = pairs[1];
+        for (size_t p = 0; p < BATCH; p++) {
+            uint32_t four;
+            memcpy(&four, labels + p * LANES + i, sizeof four);
+            low += (Pair){leaves[p][four & 255], leaves[p][four >> 8 & 255]};
+            high += (Pair){leaves[p][four >> 16 & 255], leaves[p][four >> 24]};
+        }
+        pairs[0] = low, pairs[1] = high;
     }
 }
 
@@ -90,7 +103,8 @@ __attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t
 #define WIDTH 32
 #define PRUNE prune_avx2
 #define MOVE(labels, from, to, column, threshold) \
-    (Bytes) _mm256_blendv_epi8((__m256i)(labels), (__m256i)(to), (__m256i)(((labels) == (from)) & ((column) > (threshold))))
+    (Bytes) _mm256_blendv_epi8((__m256i)(labels), (__m256i)(to), \
+                               (__m256i)(((labels) == (from)) & ((column) > (threshold))))
 #include "lanes.h"
 #include "walk.h"
 
@@ -192,7 +206,8 @@ int machine_select(const Machine *m, const Path *path, Scratch *s, int rule_coun
     return count;
 }
 
-void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t *instances, size_t count, double *scores)
+void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t *instances, size_t count,
+                   double *scores)
 {
     for (size_t done = 0; done < count; done += path->block) {
         const int some = count - done < (size_t)path->block ? (int)(count - done) : path->block;

@@ -49,8 +49,8 @@ static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "sSSSSSSSSSSO!O!O!O!iiiiiiipd", names, &path, a, a + 1, a + 2, a + 3, a + 4, a + 5, a + 6,
             a + 7, a + 8, a + 9, &PyTuple_Type, &variables, &PyDict_Type, &texts, &PyTuple_Type, &labels, &PyType_Type,
-            &record, &m->register_count, &m->column_count, &m->label_rows, &m->problem_end, &m->features_end, &self->plain_rules,
-            &self->limit_scalar, &self->exponential, &m->base) ||
+            &record, &m->register_count, &m->column_count, &m->label_rows, &m->problem_end, &m->features_end,
+            &self->plain_rules, &self->limit_scalar, &self->exponential, &m->base) ||
         !(self->arrays = PyTuple_Pack(10, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])))
         goto failed;
     self->names = Py_NewRef(variables);

@@ -50,7 +50,8 @@ __attribute__((target("avx2"))) static void prune_avx2(const Machine *m, const S
             outer = _mm256_sub_epi8(outer, sixteen);
             own = _mm256_sub_epi8(own, sixteen);
         }
-        const __m256i above = _mm256_cmpgt_epi8(_mm256_blendv_epi8(least, greatest, branch), LOAD(chunk->branch_threshold + i));
+        const __m256i bound = _mm256_blendv_epi8(least, greatest, branch);
+        const __m256i above = _mm256_cmpgt_epi8(bound, LOAD(chunk->branch_threshold + i));
         __m256i end = _mm256_blendv_epi8(zero, LOAD(chunk->end + i), _mm256_xor_si256(above, branch));
         end = _mm256_max_epu8(end, _mm256_slli_si256(end, 1));
         end = _mm256_max_epu8(end, _mm256_slli_si256(end, 2));

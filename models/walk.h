@@ -26,10 +26,12 @@ INLINE void NAME(descend)(const Machine *m, Scratch *s, int first, int count, co
         Bytes labels[LANES / WIDTH] = {{0}};
         if (page->parent >= 0) {
             const Bytes *outer = (const Bytes *)label_row(m, s, page->parent);
-            for (int v = 0; v < vectors; v++) labels[v] = (outer[v] != (int8_t)page->entry) & (int8_t)(page->splits + 1);
+            for (int v = 0; v < vectors; v++)
+                labels[v] = (outer[v] != (int8_t)page->entry) & (int8_t)(page->splits + 1);
         }
         for (int c = 0; c * CHUNK < page->splits; c++) {
             const Chunk *chunk = m->chunks + page->first_chunk + c;
+            for (int i = 0; i < CHUNK; i += 8) __builtin_prefetch(m->leaves + page->first_leaf + c * CHUNK + i);
             for (uint64_t bits = needed[p][c]; bits; bits &= bits - 1) {
                 const size_t i = __builtin_ctzll(bits);
                 const Bytes *column = (const Bytes *)(columns + (size_t)chunk->column[i] * LANES);
@@ -44,7 +46,7 @@ INLINE void NAME(descend)(const Machine *m, Scratch *s, int first, int count, co
 
 TARGET static void NAME(walk)(const Machine *m, Scratch *s, int count, double *scores)
 {
-    for (int i = 0; i < count; i++) scores[i] = 0;
+    double sums[LANES] = {0};
     for (int first = 0; first < m->page_count; first += BATCH) {
         const int pages = m->page_count - first < BATCH ? m->page_count - first : BATCH;
         switch ((count + WIDTH - 1) / WIDTH) {
@@ -55,9 +57,9 @@ TARGET static void NAME(walk)(const Machine *m, Scratch *s, int count, double *s
 #endif
 #undef CASE
         }
-        add_leaves(m, label_row(m, s, first), m->pages + first, pages, count, scores);
+        add_leaves(m, label_row(m, s, first), m->pages + first, pages, count, sums);
     }
-    for (int i = 0; i < count; i++) scores[i] += m->base;
+    for (int i = 0; i < count; i++) scores[i] = sums[i] + m->base;
 }
 
 static const Path NAME(path) = {LABEL, 8 * WIDTH < LANES ? 8 * WIDTH : LANES, NAME(run), NAME(walk)};

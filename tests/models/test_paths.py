@@ -71,7 +71,7 @@ def random_tree(rng, leaves, cuts, lean):
     seed=st.integers(0, 2**32),
     count=st.sampled_from([1, 7, 16, 33, 64, 65, 100, 129, 170, 200, 256, 257, 600]),
     features=st.sampled_from([1, 3, 17, 40, 140]),
-    leaves=st.lists(st.sampled_from([1, 2, 5, 33, 34, 65, 66, 127, 254, 255, 700]), max_size=11),
+    leaves=st.lists(st.sampled_from([1, 2, 5, 33, 34, 65, 66, 127, 254, 255, 700]), min_size=3, max_size=19),
     lean=st.sampled_from([0, 0.9]),
 )
 def test_trees_on_thresholds_and_above_2_to_the_24(path, seed, count, features, leaves, lean):
