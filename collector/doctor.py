@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from kernelrank.catalogs.build import KERNELS, build
+from kernelrank.catalogs.build import build, builtin_path
 from kernelrank.catalogs.lookup import open_built
 from kernelrank.catalogs.targets import find_target
 from kernelrank.collector.device_runner import DeviceSetup
@@ -119,7 +119,7 @@ def _build(catalog: str | None, arch: str) -> Path:
         return open_built(catalog, arch).folder
     # Every build includes the checking kernels, so the least catalog has just one of those as its instance.
     target = find_target(arch)
-    checks = read_catalog_file(KERNELS / f"checks.{'cpu' if target.kind == 'cpu' else 'gpu'}.toml")
+    checks = read_catalog_file(builtin_path("checks", target))
     least = checks.catalog.subset(["checksum"])
     file = replace(checks, catalog=least, references=least, tensors={"data": Tensor((), '"fp32"', True)})
     return build(file, target, cache_dir() / "built" / f"doctor-{arch}").built.folder

@@ -16,7 +16,7 @@ from kernelrank.collector import slurm_commands
 from kernelrank.collector.runner import Setup
 from kernelrank.collector.slurm_commands import SlurmError
 from kernelrank.collector.submission import DONE, TAKEN, Chunk, Report, Submission
-from kernelrank.collector.sweep import Job, Sweep
+from kernelrank.collector.sweep import Job, NoCardLeft, Sweep
 from kernelrank.core.differences import differences
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.measurement import Status
@@ -35,9 +35,13 @@ class _Interrupted(BaseException):
     pass
 
 
-def _interrupt(number: int, frame: object) -> None:
+def _ignore_warnings() -> None:
     for warning in _WARNINGS:
-        signal.signal(warning, signal.SIG_IGN)
+        signal.signal(warning, lambda number, frame: None)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    _ignore_warnings()
     raise _Interrupted
 
 
@@ -73,27 +77,32 @@ class _Task:
         self._report = Report(socket.gethostname())
 
     def run(self) -> None:
-        submission, interrupted = self._submission, False
+        submission, unfinished = self._submission, False
         for warning in _WARNINGS:
             signal.signal(warning, _interrupt)
         try:
             self._give_back()  # what this task held when it was last killed
             if self._restarts_left() < 0:
                 raise KernelrankError("it was restarted too often without finishing a chunk")
-            if not submission.cancelled and not (submission.plan.revision and submission.settled):
+            if not submission.cancelled and not self._all_done():
                 self._work(self._setup())
         except _Interrupted:
-            interrupted = True
+            unfinished = True
         except (KernelrankError, OSError) as error:
             log.error("error: %s", error)
             self._report = replace(self._report, error=str(error), bad_input=isinstance(error, InputError))
+            unfinished = isinstance(error, NoCardLeft)  # its next start may be granted another card
         finally:
+            _ignore_warnings()
             self._give_back()
         submission.report(self._holder, self._report)
-        if interrupted:
+        if unfinished:
             self._requeue()
-        elif self._report.error:
+        if self._report.error:
             raise SystemExit(1)
+
+    def _all_done(self) -> bool:
+        return bool(self._submission.plan.revision) and self._submission.settled
 
     def _give_back(self) -> None:
         for chunk in self._submission.chunks(TAKEN):
@@ -112,10 +121,10 @@ class _Task:
     def _requeue(self) -> None:
         """A task that Slurm is already cancelling or requeueing is no longer listed as running."""
         submission = self._submission
-        if self._restarts_left() <= 0 or submission.cancelled:
+        if self._restarts_left() <= 0 or submission.cancelled or self._all_done():
             return
         if any(t.id == self._id and t.state == "RUNNING" for t in slurm_commands.queued(submission)):
-            log.info("out of time or pre-empted: requeueing")
+            log.info("requeueing")
             slurm_commands.requeue(self._id)
 
     def _setup(self) -> Setup:

@@ -16,6 +16,9 @@ TIMEOUT_S = 30.0
 _PREPARING_FACTOR = 10
 _START_SECONDS = 300  # a cold shared file system can take minutes to serve Python's imports
 _TRIES = 3
+_WORKER_ENV = {
+    "OPENBLAS_NUM_THREADS": "1"
+}  # or NumPy starts a thread for each of a node's cores, in each worker
 _HANGS_BEFORE_QUARANTINE = 5
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,7 @@ class Supervisor:
             raise Stopped
         label, least = PREPARING, 0.0
         if self._child is None:
-            self._child, least = Child("kernelrank.collector.worker"), _START_SECONDS
+            self._child, least = Child("kernelrank.collector.worker", _WORKER_ENV), _START_SECONDS
             self._child.send((self._setup, self.card))
             self._fresh = True
         self._child.send((verb, argument))

@@ -43,6 +43,6 @@ def test_a_plans_zero_fill_counts_in_its_time(kernelrank):
     head, _, tail = arguments[2].read_text().rpartition("workspace = 64\npriority = -1\nsteps = [")
     fill = 'workspace = "2**24"\nsteps = [{ zero = "workspace", bytes = "2**24" }, '
     arguments[2].write_text(head + fill + tail)
-    kernelrank(*arguments)
+    bench.run(*arguments)
     rows = bench.by_label()
     assert rows["filling"]["time_us"] > 3 * rows["plain"]["time_us"]

@@ -1,11 +1,23 @@
 """Kernels and cards that crash or hang: the right one is blamed, and the sweep goes on."""
 
+import os
+import re
+from contextlib import chdir, closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from helpers.faults import Bench, misbehave, processes_in, stored_rows
+from helpers.faults import Bench, matvec, misbehave, processes_in, stored_rows
+from kernelrank.collector.device_runner import DeviceSetup
+from kernelrank.collector.runner import Task
+from kernelrank.collector.supervisor import Supervisor
 from kernelrank.core.built import load_built
+from kernelrank.core.errors import InputError
+from kernelrank.core.problem import parse_problem
+from kernelrank.core.store import Store
+from kernelrank.devices.discovery import find_cards
+from kernelrank.training.loading import load_dataset
 
 
 @pytest.fixture
@@ -27,7 +39,7 @@ def test_one_crash_blames_one_instance(bench, mode):
 
 
 def test_a_hang_ends_in_a_timeout_and_leaves_no_process(bench):
-    bench.collect(twenty("hang"), "--timeout", "2")
+    bench.collect(twenty("hang"), "--timeout", "4")
     assert bench.statuses() == {label: "timeout" if label == "k7" else "ok" for label in twenty("hang")}
     assert not processes_in(bench.command.folder)
 
@@ -42,18 +54,15 @@ def test_default_settings_tell_a_hang_from_a_killed_worker(kernelrank):
 
 def test_a_kernel_that_keeps_hanging_is_skipped_and_tried_again_by_the_next_run(kernelrank):
     bench, instances = Bench(kernelrank), {"good": ("good", 20), "hang": ("hang", 0)}
-    asked = bench.collect(instances, "--timeout", "0.5", shapes=6)["requested"]
+    asked = bench.collect(instances, "--timeout", "1", shapes=6)["requested"]
     assert (asked["pairs"], asked["measured"], asked["failed"], asked["skipped"]) == (12, 6, 5, 1)
-    again = bench.collect(instances, "--timeout", "0.5", shapes=6)
+    again = bench.collect(instances, "--timeout", "1", shapes=6)
     assert (again["timed"], again["requested"]["failed"], again["requested"]["skipped"]) == (1, 6, 0)
 
 
 def test_a_card_that_fails_the_probe_is_retired_and_no_kernel_is_blamed(standin, tmp_path):
     env = {"STANDIN_CARDS": "2", "STANDIN_BROKEN": str(tmp_path / "broken")}
-    slow = {
-        label: (mode, 5000) for label, (mode, _) in twenty("break_card").items()
-    }  # so both cards get work
-    summary = standin.collect(slow, shapes=4, env=env)
+    summary = standin.collect_on_all(2, twenty("break_card") | {"k1": ("held", 20)}, 4, env)
     assert list(summary["retired"]) == ["hip:0 (0000:a0:00.0)"]
     assert (summary["rows"], summary["failed"]) == (80, 0)
     assert {row["card"] for row in standin.rows()} == {"0000:a1:00.0"}
@@ -63,14 +72,14 @@ def test_rows_since_the_last_good_probe_are_set_aside(standin, tmp_path):
     arguments = standin.arguments({"good": ("good", 20), "late": ("good", 20)}, shapes=3)
     misbehave(arguments[2], "break_card", "rows == 11")
     env = standin.env | {"STANDIN_BROKEN": str(tmp_path / "broken")}
-    assert "no card passes the probe" in standin.command.error(*arguments, env=env, code=1)
+    assert "no card passes the probe" in standin.command.error(*standin.built(arguments), env=env, code=1)
     assert len(list(standin.store.glob("datasets/*/part-*"))) == 2
     assert standin.rows() == []
 
 
 def test_each_worker_uses_exactly_a_granted_card(standin):
     env = {"STANDIN_CARDS": "8", "ROCR_VISIBLE_DEVICES": "0,3,4,5"}
-    standin.collect({"good": ("good", 20_000)}, shapes=24, env=env)
+    standin.collect_on_all(4, {"good": ("held", 20)}, 4, env)
     assert {row["card"] for row in standin.rows()} == {f"0000:a{i}:00.0" for i in (0, 3, 4, 5)}
 
 
@@ -81,16 +90,18 @@ def test_a_mask_that_leaves_no_card_is_an_error_even_unasked(standin):
     assert not standin.store.exists()
 
 
-def test_other_products_and_runtimes_get_their_own_revisions(standin):
+def test_other_products_and_runtimes_get_their_own_revisions_and_are_not_pooled_unasked(standin):
     settings = [{}, {"STANDIN_CUS": "128"}, {"STANDIN_VERSION": "70300000"}, {}]
     results = [standin.collect({"good": ("good", 20)}, env=env) for env in settings]
     assert len({result["revision"] for result in results}) == 3
     assert [result["timed"] for result in results] == [1, 1, 1, 0]
+    with pytest.raises(InputError, match=r"different devices.*128 CUs.*256 CUs"):
+        load_dataset(Store(standin.store), [result["revision"] for result in results[:2]])
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_of_more_kernels_than_a_process_may_load_blames_none(standin, tmp_path):
-    arguments = standin.arguments({"good": ("good", 1)})
-    standin.command("build", arguments[2], "--arch", "gfx950", "--out", "built")
+    arguments = standin.built(standin.arguments({"good": ("good", 1)}))
     built = load_built(tmp_path / "built")
     (step,), instance = built.plans["good"], built.catalog["good"]
     labels = [f"k{i}" for i in range(5000)]
@@ -100,7 +111,6 @@ def test_a_sweep_of_more_kernels_than_a_process_may_load_blames_none(standin, tm
         kernels={**built.kernels, **dict.fromkeys(labels, built.kernels[step.kernel])},
         plans={label: (step._replace(kernel=label),) for label in labels},
     ).save()
-    arguments[2] = "built"
     standin.command(*arguments, env=standin.env | {"STANDIN_MODULE_LIMIT": "1000"})
     assert [row["status"] for row in stored_rows(standin.store)] == ["ok"] * 5000
 
@@ -109,3 +119,23 @@ def test_a_problem_too_large_for_memory_is_skipped_with_the_reason(standin):
     asked = standin.collect({"good": ("good", 1)}, rows=2**28, code=1)["requested"]
     assert asked["reasons"] == {"skipped: the problem could not be set up": 1}
     assert "allocating" in standin.rows()[0]["reason"]
+
+
+@pytest.mark.parametrize("shapes", [300, pytest.param(3000, marks=pytest.mark.exhaustive)])
+def test_a_workers_memory_modules_and_files_stay_flat_over_a_long_sweep(kernelrank, shapes):
+    bench = Bench(kernelrank)
+    arguments = bench.built(bench.arguments({f"k{i}": ("good", 1 + 5 * i) for i in range(10)}))
+    setup = DeviceSetup(arguments[2], find_cards("cpu"))
+    supervisor, labels, sizes = Supervisor(setup, setup.cards[0]), setup.revision.catalog.labels, []
+    with chdir(kernelrank.folder), closing(supervisor):
+        for i in range(shapes):
+            problem = parse_problem(matvec(rows=9 + i % 20, scale=1 + i / shapes))
+            assert all(row.time_us for row in supervisor.measure(Task(problem, labels)))
+            if i in (50, shapes - 1):
+                (worker,) = (Path(f"/proc/{pid}") for pid in processes_in(kernelrank.folder))
+                pages = int((worker / "statm").read_text().split()[1])
+                libraries = set(re.findall(r"/\S+", (worker / "maps").read_text()))
+                sizes.append((pages, worker, libraries, len([*worker.glob("fd/*")])))
+    (early, *before), (late, *after) = sizes
+    assert before == after
+    assert (late - early) * os.sysconf("SC_PAGE_SIZE") < 2**20

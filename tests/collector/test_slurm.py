@@ -78,24 +78,24 @@ def test_tasks_use_the_cards_they_were_granted_and_a_broken_card_loses_no_work(
 
 def test_a_detached_run_is_found_again_cancelled_and_continued(cpu, slurm):
     arguments = [*cpu.held(shapes=4, at=2), "--slurm", "--gpus", "1"]
-    run = cpu.command.json(*arguments, "--detach")["run"]
+    run = cpu.run(*arguments, "--detach")["run"]
     cpu.wait_for_hold()
-    assert cpu.command.json(*arguments, "--detach")["run"] == run
-    assert cpu.command.json("collect", "--cancel") == {"run": run, "cancelled": 1}
+    assert cpu.run(*arguments, "--detach")["run"] == run
+    assert cpu.run("collect", "--cancel") == {"run": run, "cancelled": 1}
     assert not slurm.jobs()
     wait_until(lambda: not processes_in(cpu.command.folder), 10)
     assert "2 of 4 chunks were not finished (the jobs were cancelled)" in cpu.command.error(
         "collect", "--attach", run, code=1
     )
     cpu.release()
-    run = cpu.command.json(*arguments, "--detach")["run"]
-    summary = cpu.command.json("collect", "--attach")
+    run = cpu.run(*arguments, "--detach")["run"]
+    summary = cpu.run("collect", "--attach")
     assert (summary["run"], summary["timed"], summary["requested"]["measured"]) == (run, 4, 8)
     cpu.assert_whole(4)
 
 
 def test_a_refused_job_and_a_failing_setup_line_give_one_line(cpu):
-    arguments = [*cpu.arguments(TWO), "--slurm"]
+    arguments = [*cpu.built(cpu.arguments(TWO)), "--slurm"]
     assert "invalid partition specified: nowhere" in cpu.command.error(
         *arguments, "--partition", "nowhere", code=1
     )
@@ -106,7 +106,7 @@ def test_a_refused_job_and_a_failing_setup_line_give_one_line(cpu):
 
 @pytest.mark.exhaustive
 def test_a_preempted_task_is_requeued_and_times_nothing_twice(cpu, slurm):
-    cpu.command.json(*cpu.held(shapes=24, at=4), "--slurm", "--gpus", "1", "--detach")  # in chunks of 3
+    cpu.run(*cpu.held(shapes=24, at=4), "--slurm", "--gpus", "1", "--detach")  # in chunks of 3
     cpu.wait_for_hold()
     (task,) = slurm.jobs()
     slurm.preempt()
@@ -114,7 +114,7 @@ def test_a_preempted_task_is_requeued_and_times_nothing_twice(cpu, slurm):
     slurm("scancel", "--signal=USR2", task)  # as Slurm warns of the time limit
     wait_until(lambda: "Restarts=2" in slurm("scontrol", "show", "job", task))
     cpu.release()
-    assert cpu.command.json("collect", "--attach")["timed"] == 48
+    assert cpu.run("collect", "--attach")["timed"] == 48
     cpu.assert_whole(24)
 
 
@@ -156,7 +156,9 @@ def test_a_lost_login_leaves_the_jobs_running_and_ctrl_c_cancels_them(cpu, slurm
 def test_a_node_that_would_make_another_revision_times_nothing(kernelrank, slurm, hip_env):
     bench = Bench(kernelrank, "hip", hip_env | {"STANDIN_CARDS": "4"})
     upgrade = "[ -e surveyed ] && export STANDIN_VERSION=70300000; touch surveyed"
-    line = kernelrank.error(*bench.arguments(TWO), "--slurm", "--setup", upgrade, env=bench.env, code=1)
+    line = kernelrank.error(
+        *bench.built(bench.arguments(TWO)), "--slurm", "--setup", upgrade, env=bench.env, code=1
+    )
     assert "another revision (runtime HIP 7.3.0, not HIP 7.2.26015)" in line
     assert bench.rows() == []
 
@@ -233,3 +235,14 @@ def test_slurm_flags_alone_never_start_a_local_run(kernelrank):
     assert "--partition needs --slurm" in kernelrank.error(
         *Bench(kernelrank).arguments(TWO), "--partition", "a"
     )
+
+
+@pytest.mark.exhaustive
+def test_a_rebuilt_catalog_inherits_on_slurm_too(cpu):
+    first = cpu.collect(TWO, shapes=3)
+    more = cpu.collect(
+        TWO | {"c": ("good", 40)}, "--slurm", "--gpus", "2", "--inherit", first["revision"], shapes=3
+    )
+    assert more["revision"] != first["revision"]
+    assert (more["requested"]["measured"], more["requested"]["pairs"]) == (9, 9)
+    assert "inheritance" in more

@@ -4,11 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers.faults import Bench, matvec, stored_rows, write_catalog
+from kernelrank.collector.rig import INPUTS
+from kernelrank.core.errors import InputError
+from kernelrank.core.store import Store
+from kernelrank.training import metrics
+from kernelrank.training.loading import load_dataset
 
 
 def test_short_kernels_keep_their_order_under_host_delay(bench, tmp_path):
@@ -38,16 +45,44 @@ def test_repeats_go_to_near_winners_and_a_hopeless_kernel_gets_one_launch(kernel
 
 
 def test_cold_caches_name_another_winner_in_another_revision(kernelrank):
-    bench, winners = Bench(kernelrank), {}
+    bench, winners, revisions = Bench(kernelrank), {}, []
     instances = {"cache_bound": ("cache_bound", 0), "steady": ("good", 90)}
     for mode in ("warm", "cold"):
         revision = bench.collect(instances, "--cache", mode, groups=1, rows=16, depth=4096, scale=0)[
             "revision"
         ]
         rows = stored_rows(bench.store, revision)
+        revisions.append(revision)
         assert [row["cache"] for row in rows] == [mode, mode]
         winners[mode] = min(rows, key=lambda row: row["time_us"])["instance"]
     assert winners == {"warm": "cache_bound", "cold": "steady"}
+    with pytest.raises(InputError, match="mix cold and warm"):
+        load_dataset(Store(bench.store), revisions, pool=True)
+
+
+def test_near_ties_count_as_tied_and_retiming_gives_a_noise_floor(kernelrank):
+    bench, instances = Bench(kernelrank), {"a": ("noisy", 300), "b": ("noisy", 301), "far": ("good", 400)}
+    for flags in ([], ["--again"]):
+        bench.collect(instances, *flags, shapes=40)
+    data = load_dataset(Store(bench.store), ["latest"])
+    loss = {label: np.median(1 - data.speed[data.instance == i]) for label, i in data.catalog.index.items()}
+    assert max(loss["a"], loss["b"]) < metrics.NEAR < loss["far"]
+    assert {"a", "b"} <= {data.catalog.labels[i] for i in data.instance[data.speed == 1]}
+    assert np.median([row["samples"] for row in bench.rows() if row["instance"] == "b"]) == 11
+    assert 0 < metrics.noise_floor(data)["mean"] < 0.1
+
+
+def test_inputs_are_seeded_random_and_finite_and_their_recipe_is_recorded(kernelrank):
+    bench, inputs = Bench(kernelrank), []
+    for seed in (0, 0, 1):
+        run = bench.collect({"spy": ("records", 0)}, "--again", "--seed", seed, depth=500)["run"]
+        inputs.append(np.fromfile(kernelrank.folder / "inputs", np.float32))
+    assert (inputs[0] == inputs[1]).all() and (inputs[0] != inputs[2]).mean() > 0.9
+    assert abs(inputs[0].mean()) < 0.1 and abs(inputs[0].std() - 1) < 0.1
+    store = Store(bench.store)
+    revision = store.revision("latest")
+    assert (revision.conditions.inputs, store.run_options(revision.id)[run]["seed"]) == (INPUTS, 1)
+    assert replace(revision, conditions=replace(revision.conditions, inputs="zeros")).id != revision.id
 
 
 def test_impossible_readings_are_retaken_or_marked_but_never_clamped(kernelrank, hip_env):

@@ -1,14 +1,21 @@
 """Catalogs of kernels that really misbehave, for the CPU, the HIP stand-in and a real GPU."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
+from kernelrank.catalogs.build import build
+from kernelrank.catalogs.compile_pool import compile_all
+from kernelrank.catalogs.targets import find_target
+from kernelrank.cli.main import main
+from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.store import Store
 
 SOURCES = Path(__file__).parent / "faulty"
@@ -109,6 +116,18 @@ def wait_until(condition, seconds=240):
     return result
 
 
+_compiled = {}
+
+
+def _compile_once(sources, target, jobs=None):
+    """Modes and costs are arguments, so all faulty catalogs have the same kernels."""
+    sources = list(sources)
+    key = target.arch, *sorted(source.key for source in sources)
+    if key not in _compiled:
+        _compiled[key] = compile_all(sources, target, jobs)
+    return _compiled[key]
+
+
 class Bench:
     """Collects a faulty catalog with the real command, on one device."""
 
@@ -122,16 +141,34 @@ class Bench:
         return ["collect", "--catalog", catalog, "--shapes", listed, "--device", self.device]
 
     def collect(self, instances, *flags, shapes=1, env=None, code=0, **fields):
-        arguments = self.arguments(instances, shapes, **fields)
-        return self.command.json(*arguments, *flags, env=self.env | (env or {}), code=code)
+        return self.run(*self.arguments(instances, shapes, **fields), *flags, env=env, code=code)
+
+    def built(self, arguments):
+        """The same arguments with the catalog built, so that the command need not start a compiler."""
+        arch = {"cpu": "cpu", "hip": "gfx950"}.get(self.device)
+        if not arch or "--catalog" not in arguments or Path(arguments[2]).suffix != ".toml":
+            return list(arguments)
+        with mock.patch("kernelrank.catalogs.build.compile_all", _compile_once):
+            result = build(read_catalog_file(arguments[2]), find_target(arch), self.command.folder / "built")
+        return [*arguments[:2], result.built.folder, *arguments[3:]]
+
+    def run(self, *arguments, env=None, code=0):
+        """What `--json` prints. Only the CPU's command can run in this process, which saves a second."""
+        arguments = self.built(arguments)
+        if self.device != "cpu" or env:
+            return self.command.json(*arguments, env=self.env | (env or {}), code=code)
+        output, store = io.StringIO(), {"KERNELRANK_STORE": str(self.store)}
+        with chdir(self.command.folder), redirect_stdout(output), mock.patch.dict(os.environ, store):
+            assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(output.getvalue())
 
     @contextmanager
-    def started(self, *arguments):
+    def started(self, *arguments, env=None):
         """The command, running beside the test, and killed at the block's end if it still is."""
         with subprocess.Popen(
-            [sys.executable, "-m", "kernelrank.cli", *map(str, arguments)],
+            [sys.executable, "-m", "kernelrank.cli", *map(str, self.built(arguments))],
             cwd=self.command.folder,
-            env=os.environ | self.env | {"KERNELRANK_STORE": str(self.store)},
+            env=os.environ | self.env | (env or {}) | {"KERNELRANK_STORE": str(self.store)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -146,15 +183,27 @@ class Bench:
         arguments = self.arguments({"a": ("good", 20), "b": ("good", 30)}, shapes)
         misbehave(arguments[2], "held", f"rows == {9 + at}")
         (self.command.folder / "hold").touch()
-        return arguments
+        return [*arguments, "--timeout", "300"]
 
-    def wait_for_hold(self):
+    def wait_for_hold(self, workers=1):
         held = self.command.folder / "held"
-        wait_until(held.exists)
+        wait_until(lambda: held.exists() and held.stat().st_size >= workers)
         held.unlink()
 
     def release(self):
         (self.command.folder / "hold").unlink()
+
+    def collect_on_all(self, workers, instances, shapes, env):
+        """No worker gets past its first `held` instance until all have a shape."""
+        (self.command.folder / "hold").touch()
+        with self.started(
+            *self.arguments(instances, shapes), "--timeout", "300", "--json", env=env
+        ) as process:
+            self.wait_for_hold(workers)
+            self.release()
+            output, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, errors
+        return json.loads(output)
 
     def assert_whole(self, shapes):
         assert pairs(self.store) == [(9 + i, label, "ok") for i in range(shapes) for label in "ab"]

@@ -9,27 +9,32 @@
 
 enum {
     GOOD, REVERSED, ATOMIC, DROP_TAIL, FIRST_GROUP, BAD_ROW, ONE_NAN, FLUSH_TINY, NOTHING, PAST_END, INTO_INPUT,
-    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD, HELD,
+    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD, HELD, NOISY, RECORDS,
 };
 
-static int64_t now_ns(void) {
+static int64_t clock_ns(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
+
+static int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 static void matvec(float *a, const float *b, float *out, float *workspace, int groups, int rows, int depth,
                    float scale, int mode, int cost_ns) {
     static int drifting_launches, launches_of_sometimes;
-    int64_t start = now_ns(), count = (int64_t)groups * rows;
+    /* A long kernel spends its cost on the core, or losing the core would make it look quick. That clock is slow to read. */
+    clockid_t clock = cost_ns < 10000 ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID;
+    int64_t start = clock_ns(clock), count = (int64_t)groups * rows;
     if (mode == ABORT) abort();
     if (mode == STICKY) *(volatile int *)8 = 1;
     if (mode == KILLED) raise(SIGKILL);
     while (mode == HANG) sleep(1);
     if (mode == HELD && !access("hold", F_OK)) { /* until the test removes that file */
-        fclose(fopen("held", "w"));
+        FILE *held = fopen("held", "a");
+        fputc('.', held), fclose(held);
         while (!access("hold", F_OK)) usleep(20000);
-        start = now_ns();
+        start = clock_ns(clock);
     }
     if (mode == CACHE_BOUND) { /* each read waits for the last, and lands on another line of `a` */
         uint32_t at = 0, lines = count * depth / 16;
@@ -54,8 +59,18 @@ static void matvec(float *a, const float *b, float *out, float *workspace, int g
     if (mode == INTO_INPUT) a[0] += 1000;
     if (mode == PAST_WORKSPACE) workspace[16] = 0;
     if (mode == SOMETIMES && launches_of_sometimes++) out[0] += 1;
+    if (mode == NOISY) { /* 2% of noise, from a sequence of its own in each process */
+        static unsigned state;
+        state = state ?: getpid();
+        cost_ns *= 1 + 0.07 * (rand_r(&state) / (double)RAND_MAX - 0.5);
+    }
+    if (mode == RECORDS) { /* the inputs that it was given */
+        FILE *file = fopen("inputs", "w");
+        fwrite(a, sizeof *a, count * depth, file);
+        fclose(file);
+    }
     if (mode == DRIFTING) cost_ns *= 1 + 0.15 * fmin(drifting_launches++ / 40.0, 1);
-    while (now_ns() - start < cost_ns) {}
+    while (clock_ns(clock) - start < cost_ns) {}
 }
 
 static void matvec_reference(const float *a, const float *b, float *expected, int groups, int rows, int depth, float scale) {
