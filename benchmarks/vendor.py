@@ -88,10 +88,10 @@ def compare(dispatcher: Dispatcher, problem: Problem) -> dict[str, Any]:
     if record.source != "model":
         raise SystemExit(f"the model did not make the pick: {' '.join(record.warnings)}")
     (got,) = (tensors[name] for name, tensor in dispatcher.built.tensors.items() if tensor.output)
-    if not (got.flatten() - wanted).abs().max() <= MAX_ERROR * wanted.abs().max():
-        raise SystemExit(f"{record.instance} and PyTorch disagree on {problem}")
+    error = ((got.flatten() - wanted).abs().max() / wanted.abs().max()).item()
     ours_us, pytorch_us = device_us([ours, theirs])
-    return {"problem": problem.key, "instance": record.instance, "ours_us": ours_us, "pytorch_us": pytorch_us}
+    times = {"ours_us": ours_us, "pytorch_us": pytorch_us}
+    return {"problem": problem.key, "instance": record.instance, "error": error} | times
 
 
 def report(op: str, problems: Sequence[Problem], rows: Sequence[dict[str, Any]]) -> None:
@@ -121,6 +121,9 @@ def judge(model: Model, layers: int, out: TextIO) -> None:
     if op != "gemm":
         ours_us, pytorch_us = rows[0]["ours_us"], rows[0]["pytorch_us"]
         print(f"  depthwise 7x7, N 128, C 192, 56x56: {ours_us:.0f} us against {pytorch_us:.0f} us")
+    for row in rows:
+        if not row["error"] <= MAX_ERROR:
+            raise SystemExit(f"{row['instance']} and PyTorch disagree on {row['problem']}")
 
 
 def main() -> None:
