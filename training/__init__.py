@@ -2,6 +2,6 @@
 
 import os
 
-# LightGBM's threads spin while they wait. On a machine that has other work, that made a fit several times
-# slower than one thread. libgomp reads this once, when it loads.
+# LightGBM's threads spin while they wait, and on a busy machine that takes the core from the thread that they
+# are waiting for. libgomp reads this once, when it loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")

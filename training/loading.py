@@ -130,6 +130,19 @@ def _numbered(source: Source, series: int, keys: dict[str, int], instances: dict
     )
 
 
+def _joined(parts: Sequence[_Rows]) -> _Rows:
+    """A row that one revision inherited from another is in both, and is one measurement rather than a repeat."""
+    rows = _Rows._make(map(np.concatenate, zip(*parts, strict=True)))
+    if len(parts) == 1:
+        return rows
+    source = np.repeat(np.arange(len(parts)), [len(part.problem) for part in parts])
+    content = np.stack(
+        [rows.problem, rows.series, rows.instance, rows.status, np.nan_to_num(rows.time_us)], axis=1
+    )
+    _, first, same = np.unique(content, axis=0, return_index=True, return_inverse=True)
+    return _Rows._make(np.compress(source == source[first][same.ravel()], column) for column in rows)
+
+
 def _reduce_repeats(pair: Indices, rows: _Rows, count: int) -> tuple[Floats, Floats, Floats]:
     """For each of `count` pairs: its median time, its least, and two of its repeats."""
     ran = (rows.status == _STATUSES.index(Status.OK)) & (rows.time_us > 0) & np.isfinite(rows.time_us)
@@ -175,7 +188,7 @@ def from_rows(sources: Sequence[Source], pool: bool = False) -> Dataset:
             if builds.setdefault((number, i.label), (i.digest, i.knobs)) == (i.digest, i.knobs)
         }
         parts.append(_numbered(source, number, keys, current))
-    rows = _Rows(*map(np.concatenate, zip(*parts, strict=True)))
+    rows = _joined(parts)
     if stale := int((rows.instance < 0).sum()):
         log.warning("left out %d rows of instances that the first revision has rebuilt or lacks", stale)
         rows = _Rows._make(np.compress(rows.instance >= 0, column) for column in rows)

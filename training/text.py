@@ -159,7 +159,7 @@ def explanation(result: Mapping[str, Any], shown: int) -> str:
         if rest := reasons[8:]:
             rows.append([f"{len(rest)} more", "", "", f"{sum(r['lead'] for r in rest):+.4f}"])
         names = printable(f"{ranked[0]['instance']} leads {result['versus']}")
-        parts.append(f"{names} by {result['lead']:+.4f} in log speed:\n{table(rows)}")
+        parts.append(f"{names} by {result['lead']:+.4f} in log score:\n{table(rows)}")
     elif ranked and result["versus"] not in (None, ranked[0]["instance"]):
         parts.append(printable(f"It ties with {result['versus']}, and the catalog's order decides."))
     if result["filtered"]:

@@ -71,9 +71,15 @@ def test_nothing_to_learn_from_is_refused():
         times({"a": Status.CRASHED})
 
 
-def two(first, second, pool=False):
-    rows = to_table(listed({gemm(1): {"a": 1, "b": 2}}))
-    return from_rows([(first, rows), (second, rows)], pool)
+def two(first, second, pool=False, later=(1.5, 2.5)):
+    rows = [to_table(listed({gemm(1): {"a": a, "b": b}})) for a, b in ((1, 2), later)]
+    return from_rows(list(zip((first, second), rows, strict=True)), pool)
+
+
+def test_an_inherited_row_is_not_a_repeat():
+    data = two(revision_of(lettered("abc")), revision_of(lettered("ab")), later=(1, 4))
+    assert data.time_us.tolist() == [1, 3]
+    assert np.isnan(data.repeats_us[:, 0]).tolist() == [True, False]
 
 
 def test_warm_and_cold_never_mix():

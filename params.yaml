@@ -1,0 +1,14 @@
+# The defaults run on any machine in a few minutes. For an MI355X: device hip, arch gfx950, and a few thousand
+# shapes of up to 1GiB.
+catalog: conv_dgrad
+corpus:
+  arch: cpu
+  count: 150
+  memory: 512KiB
+  seed: 0
+collect:
+  device: cpu
+train:
+  recipe: default
+  holdout: 0.2
+  seed: 0
