@@ -47,10 +47,9 @@ def run(args: argparse.Namespace) -> int:
         )
         if (running := site.running()) and not args.dry_run:
             log.info("run %s of this command is still in Slurm", running.plan.settings.run)
-            if args.detach:
-                return _detached(args, running)
-            if not args.budget:
-                return _attach(args, running)
+            # A budget's round, or the sample that confirms inherited rows, is only a step of the command.
+            if not args.budget and running.plan.settings.again == args.again:
+                return _detached(args, running) if args.detach else _attach(args, running)
             slurm.follow(running, runner_options.make_setup)
 
     request = dict.fromkeys((problem for problem in problems if _in_shard(args, problem)), args.instance)

@@ -151,7 +151,7 @@ def _watch(submission: Submission) -> Iterator[list[Queued]]:
         try:
             tasks, answered = slurm_commands.queued(submission), now
         except SlurmError as error:  # the jobs go on while a controller restarts
-            if now == started or now - answered > _OUTAGE_S:
+            if now - answered > _OUTAGE_S:
                 raise
             state = f"waiting for Slurm: {error}"
         else:

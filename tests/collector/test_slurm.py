@@ -246,3 +246,10 @@ def test_a_rebuilt_catalog_inherits_on_slurm_too(cpu):
     assert more["revision"] != first["revision"]
     assert (more["requested"]["measured"], more["requested"]["pairs"]) == (9, 9)
     assert "inheritance" in more
+
+
+@pytest.mark.exhaustive
+def test_a_budget_runs_its_rounds_on_slurm(cpu):
+    instances = {f"k{i}": ("good", 20 + 30 * i) for i in range(8)}
+    summary = cpu.collect(instances, "--slurm", "--gpus", "2", "--budget", "50%", shapes=40)
+    assert 0 < summary["timed"] == len(set(pairs(cpu.store))) == len(cpu.rows()) < 8 * 40
