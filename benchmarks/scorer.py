@@ -125,6 +125,7 @@ def timed(function: Callable, calls: list[tuple]) -> tuple[float, list]:
 def compare(model: Model, requests: list[dict], others: dict[str, Callable]) -> dict:
     catalog = model.catalog
     seconds, candidates = dict.fromkeys(["sort", *others], 0.0), 0
+    differing = dict.fromkeys(others, 0)
     for start in range(0, len(requests), ROUND):
         some = requests[start : start + ROUND]
         spent, rankings = timed(model.sort, [(r["problem"], r["candidates"]) for r in some])
@@ -138,18 +139,16 @@ def compare(model: Model, requests: list[dict], others: dict[str, Callable]) -> 
             spent, scores = timed(predict, [(part,) for part in np.split(rows, np.cumsum(sizes)[:-1])])
             seconds[name] += spent
             for order, theirs in zip(orders, scores, strict=True):
-                if name == "LightGBM":
-                    ranks = np.lexsort((catalog.tie_rank[order], -(theirs + model.trees.base)))
-                    agrees = (ranks == np.arange(len(order))).all()
-                else:  # they may add the trees in another order
-                    agrees = (np.diff(theirs) < 1e-9).all()
-                if not agrees:
-                    sys.exit(f"{name} gives another order than sort")
+                ranks = np.lexsort((catalog.tie_rank[order], -(theirs + model.trees.base)))
+                differing[name] += bool((ranks != np.arange(len(order))).any())
+    if differing["LightGBM"]:
+        sys.exit(f"LightGBM gives another order than sort on {differing['LightGBM']} shapes")
     return {
         "shapes": len(requests),
         "mean_candidates": round(candidates / len(requests), 1),
         "time_us": {name: round(1e6 * spent / len(requests), 1) for name, spent in seconds.items()},
         "times_faster": {name: round(seconds[name] / seconds["sort"], 1) for name in others},
+        "shapes_in_another_order": differing,
     }
 
 

@@ -43,21 +43,23 @@ class Slot:
         self.name, self.output = name, output
         self.size = math.prod(shape) * ELEMENT_BYTES.get(dtype, 1)
         self._dtype, self._shape, self._convolution, self._device = dtype, shape, convolution, device
-        self._passed: object = None
+        self.passed: object = None
+        self.torch_type: object = None
 
     def address(self, tensor: Any, stream: int) -> int:
         seen: Any
         if isinstance(tensor, np.ndarray):
             seen = (tensor.shape, tensor.strides, tensor.dtype, not self.output or tensor.flags.writeable)
-            if seen != self._passed:
+            if seen != self.passed:
                 strides = [stride / (tensor.itemsize or 1) for stride in tensor.strides]
                 self._check(_Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable))
-                self._passed = seen
+                self.passed = seen
             return _array_data(dlpack.MEMORY, id(tensor))[0]  # type: ignore[no-any-return]
         try:
             if hasattr(tensor, "get_device") and hasattr(tensor, "data_ptr"):  # PyTorch, without importing it
                 address: int = tensor.data_ptr()
                 seen = (tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device())
+                self.torch_type = type(tensor)
             elif hasattr(tensor, "__dlpack__"):
                 address, seen = self._from_dlpack(tensor, stream)
             else:
@@ -66,9 +68,9 @@ class Slot:
             raise
         except (BufferError, RuntimeError, LookupError, TypeError, ValueError) as error:
             raise self._refusal(f"would not share its memory ({error}): pass a plain tensor") from error
-        if seen != self._passed and seen is not None:
+        if seen != self.passed and seen is not None:
             self._check(_Layout(str(seen[0]), *seen[1:]))
-            self._passed = seen
+            self.passed = seen
         return address
 
     def _from_dlpack(self, tensor: Any, stream: int) -> tuple[int, tuple[Any, ...]]:
@@ -154,14 +156,17 @@ class Tensors:
         self._apart = [(a, b) for a in self.slots for b in self.slots if a.output and a is not b]
 
     def addresses(self, buffers: Mapping[str, Any], stream: int) -> dict[str, int]:
+        """This runs on every launch, so a PyTorch tensor like the last one is taken without a call."""
         if buffers.keys() != self._names:
             names, given = ", ".join(slot.name for slot in self.slots), ", ".join(buffers) or "nothing"
             raise InputError(f"the kernels take {names}, not {given}: pass each by name")
         found = {}
         for slot in self.slots:
-            address = buffers[slot.name]
-            if type(address) is not int:
-                address = slot.address(address, stream)
+            t = buffers[slot.name]
+            if type(t) is slot.torch_type and (t.dtype, t.shape, t.stride(), t.get_device()) == slot.passed:
+                address = t.data_ptr()
+            else:
+                address = t if type(t) is int else slot.address(t, stream)
             found[slot.name] = address
             if address % ALIGNMENT or not 0 < address < 2**64:
                 raise InputError(

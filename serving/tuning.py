@@ -1,5 +1,6 @@
 """Times a shortlist on the caller's inputs. Results go to scratch memory, never to the caller's output."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -14,6 +15,9 @@ from kernelrank.serving.tensors import Tensors
 
 _BUDGET_US = 50_000  # short kernels are timed until about this much is spent
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_ATTEMPTS = (
+    4  # another thread that waits for the whole device holds up the timer, whose readings are then NaN
+)
 
 
 class Tuner:
@@ -50,12 +54,17 @@ class Tuner:
             shots = [Shot(launch, buffers) for launch in launches.values()]
             warm_up_us = sum(_valid(self._timer.time(shots)))
             rounds = min(max(int(_BUDGET_US / (warm_up_us + 1)), _FEWEST_ROUNDS), _MOST_ROUNDS)
-            readings = self._timer.time(shots * rounds)  # interleaved, so that clock drift hits all alike
+            samples: dict[str, list[float]] = {label: [] for label in launches}
+            for _ in range(_ATTEMPTS):
+                readings = self._timer.time(shots * rounds)  # interleaved, so that clock drift hits all alike
+                for number, own in enumerate(samples.values()):
+                    own += _valid(readings[number :: len(shots)])
+                if not any(isinstance(reading, float) and math.isnan(reading) for reading in readings):
+                    break
+                if min(map(len, samples.values())) >= _FEWEST_ROUNDS:
+                    break
 
-        times_us = {}
-        for number, label in enumerate(launches):
-            if samples := _valid(readings[number :: len(shots)]):
-                times_us[label] = statistics.median(samples)
+        times_us = {label: statistics.median(own) for label, own in samples.items() if own}
         if not times_us:
             raise DeviceError("none of its instances gave a reading")
         return times_us

@@ -18,6 +18,7 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.infix import parse
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.discovery import find_cards
+from kernelrank.devices.timer import Timer
 from kernelrank.models.file import save
 from kernelrank.models.model import Model
 from kernelrank.serving import Dispatcher, orders
@@ -188,6 +189,25 @@ def test_the_shortlist_is_timed_once_on_scratch_memory(dispatcher, model, tmp_pa
     outputs.clear()
     launch(d)
     assert len(outputs) == 1
+
+
+def test_readings_that_the_timer_doubts_are_taken_again(dispatcher, model, tmp_path, monkeypatch):
+    real, spoiled = Timer.time, [True] * 3
+
+    def time_or_give_up(timer, shots):
+        return [float("nan")] * len(shots) if spoiled and spoiled.pop() else real(timer, shots)
+
+    monkeypatch.setattr(Timer, "time", time_or_give_up)
+    assert launch(dispatcher(model=model, tune=True, cache=tmp_path / "a"))[:4] == (
+        "fast",
+        "model",
+        "m1",
+        True,
+    )
+    spoiled += [True] * 99
+    record = launch(dispatcher(model=model, tune=True, cache=tmp_path / "b"))
+    assert record[:4] == ("liked", "model", "m1", False) and "could not be timed" in record.warnings[0]
+    assert not (tmp_path / "b").exists()
 
 
 def test_winners_outlive_the_process_but_not_a_rebuild_or_a_ban(dispatcher, model, tmp_path, caplog):

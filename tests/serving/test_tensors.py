@@ -36,7 +36,24 @@ def dlpack(array):
     return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
 
 
+class LikeTorch:
+    """The few members of a PyTorch tensor that the dispatcher reads."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, f"torch.{array.dtype}"
+
+    def stride(self):
+        return tuple(stride // self.array.itemsize for stride in self.array.strides)
+
+    def data_ptr(self):
+        return self.array.ctypes.data
+
+    def get_device(self):
+        return -1
+
+
 FORMS = {
+    "like PyTorch": lambda a: LikeTorch(np.moveaxis(a, -1, 1)),
     "array": lambda a: a,
     "channels second": lambda a: np.moveaxis(a, -1, 1),
     "flat": np.ravel,
@@ -91,6 +108,18 @@ def test_a_wrong_buffer_is_refused_even_for_a_shape_seen_before(dispatcher, wrap
     with pytest.raises(InputError, match=cause) as refusal:
         dispatcher.launch(PROBLEM, **given | {name: wrap(spoil(given[name]))})
     assert refusal.value.field == name and (given["dx"] == arrays()["dx"]).all()
+
+
+def test_a_pytorch_tensor_is_checked_again_when_its_layout_changes(dispatcher):
+    given = {name: LikeTorch(array) for name, array in arrays().items()}
+    dispatcher.launch(PROBLEM, **given)
+    for wrong in (
+        given["w"].array.transpose(0, 2, 1, 3),
+        given["w"].array.view(np.int32),
+        given["w"].array[1:],
+    ):
+        with pytest.raises(InputError, match="w has"):
+            dispatcher.launch(PROBLEM, **given | {"w": LikeTorch(wrong)})
 
 
 def test_other_mistakes_are_named(dispatcher):
