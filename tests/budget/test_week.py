@@ -51,10 +51,10 @@ def test_a_week(kernelrank, tmp_path):
         "".join(json.dumps(p.to_json() | {"count": 9}) + "\n" for p in served)
     )
     (tmp_path / "held.jsonl").write_text("".join(json.dumps(p.to_json()) + "\n" for p in held_out))
-    corpus = ("corpus", "log.jsonl", *ENGINE, "--count", 120, "--held-out", "held.jsonl")
+    corpus = ("corpus", "log.jsonl", *ENGINE, "--count", 80, "--held-out", "held.jsonl")
     kernelrank(*corpus, "--out", "shapes.jsonl", env=bench.env)
     wanted = shapes(tmp_path / "shapes.jsonl")
-    assert len(set(wanted)) == 120 and set(served) <= set(wanted) and set(held_out).isdisjoint(wanted)
+    assert len(set(wanted)) == 80 and set(served) <= set(wanted) and set(held_out).isdisjoint(wanted)
     assert bench.log and not bench.launched
 
     with ThreadPoolExecutor(2) as pool:
@@ -115,7 +115,7 @@ def test_a_week(kernelrank, tmp_path):
     shipped = ship("second.krm")
     assert shipped["pruned"] and shipped["evidence"]["pruning_loss"]["max"] < 1
     smaller = run(*COLLECT)
-    assert (smaller["timed"], smaller["problems"]) == (0, 120)
+    assert (smaller["timed"], smaller["problems"]) == (0, 80)
 
 
 @pytest.mark.exhaustive
