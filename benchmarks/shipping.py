@@ -3,8 +3,8 @@
     python benchmarks/shipping.py [--max-nodes N...] [--problems N] [--keep DIR]
 
 The tests' reader, which shares no code with kernelrank, ranks every held-out problem. Each model is trained
-anew, which takes minutes. The exit status is 1 if an order differs from `sort`'s or the default model's mean
-regret is over the limit.
+anew, and with the reader takes about ten minutes of one core. The exit status is 1 if an order differs from
+`sort`'s or the default model's mean regret is over the limit.
 """
 
 import argparse

@@ -99,10 +99,11 @@ class ShippedModel(Model):
         if self.hipdnn is None:
             return np.zeros((len(problem_index), 0))
         knobs = [{**self.kernel_values.get(i.label, {}), **i.variables} for i in self.catalog.instances]
+        return self.hipdnn.rows(problems, knobs, problem_index, instance_index, self._completed(device))
+
+    def _completed(self, device: DeviceInfo | None) -> DeviceInfo:
         stated = {name: value for name, value in asdict(device or self.devices[0]).items() if value}
-        return self.hipdnn.rows(
-            problems, knobs, problem_index, instance_index, replace(self.devices[0], **stated)
-        )
+        return replace(self.devices[0], **stated)
 
     def raw_scores(
         self,
@@ -114,6 +115,9 @@ class ShippedModel(Model):
         if self.hipdnn is None:
             return np.zeros(len(problem_index))
         rows = self.feature_rows(problems, problem_index, instance_index, device)
+        if self._plain is not None and not np.isnan(rows).any():
+            graphs = [_Graph(problem.key, problem.fields) for problem in problems]
+            return self._plain.raw_scores(graphs, problem_index, instance_index, self._completed(device))
         scores = self.hipdnn.scores(rows, problem_index, self.catalog.tie_rank[instance_index])
         if scores.fell_back.any():
             self._warn_of_null(rows, problems, problem_index, instance_index)
