@@ -137,7 +137,7 @@ def _candidates(rows: pa.Table, problem: Indices, donor: Donor, catalog: Catalog
     gone = np.array([name not in donor.labels for name in names], dtype=bool)[instance]
     lost = np.unique(problem[gone] * len(names) + instance[gone]) // max(len(names), 1)
     left = rows["candidates"].to_numpy() - np.bincount(lost, minlength=problem.max(initial=0) + 1)[problem]
-    return np.maximum(left, 0)
+    return np.asarray(left).clip(0)
 
 
 def estate(
@@ -157,7 +157,7 @@ def estate(
     problem, instance = pairs(own)
     listed = problem * pairs.width + instance
     tried = listed[pc.not_equal(own["status"], "skipped").to_numpy()]
-    tables, sources, mixes, content = [], {}, False, []
+    tables, sources, mixes, content = [], dict[str, int](), False, []
     problems: list[Problem] = []
     for donor in offered:
         rows = store.read(donor.revision.id)

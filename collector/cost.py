@@ -50,8 +50,7 @@ def flagged(rows: pa.Table, flag: str) -> NDArray[np.bool_]:
 def launch_us(rows: pa.Table) -> Floats:
     """Each row's time for each of its samples, and once more, for the warm-up, if it has several."""
     samples = np.maximum(rows["samples"].fill_null(0).to_numpy(), 1)
-    times: Floats = rows["time_us"].fill_null(0).to_numpy()
-    return times * (samples + (samples > 1))
+    return np.asarray(rows["time_us"].fill_null(0).to_numpy() * (samples + (samples > 1)))
 
 
 class Tariff(NamedTuple):
@@ -99,7 +98,7 @@ class Visits:
         self._terms = np.stack([launches, pairs, np.ones(len(pairs)), launches / pairs.clip(1)], axis=1)
         ended = stamps[order][starts]
         self._took_us = 1000.0 * np.diff(ended, prepend=0)
-        self._clocked = (ended > 0) & ~changes[:3].any(axis=0)[starts]
+        self._clocked = (ended > 0) & ~changes[:3, starts].any(axis=0)
         self._clocked &= np.diff(np.searchsorted(np.sort(resumed_ms), ended, "right"), prepend=-1) == 0
         self._clocked &= self._took_us < _PAUSE_US + 10 * launches
 
@@ -124,7 +123,7 @@ class Visits:
     def held_us(self) -> Floats:
         """Each row's part of its visit's time. The first visit of a card has no start, so the tariff prices it."""
         took = np.where(self._clocked, self._took_us, self._terms @ np.array(self.tariff))
-        return (took / np.bincount(self._visit).clip(1))[self._visit]
+        return np.asarray(took / np.bincount(self._visit).clip(1))[self._visit]
 
 
 def record_round(store: Store, revision_id: str, run: str) -> None:
@@ -144,7 +143,7 @@ def _guess_us(problems: Sequence[Problem], device: DeviceInfo) -> Floats:
     units = device.cu_count or _USUAL_CUS
     launch, flops, traffic = (2, 2e4, 5e3) if device.arch == "cpu" else (6, 2.5e6 * units, 1.2e4 * units)
     sizes = np.array([[_number(p, "flops"), _number(p, "bytes")] for p in problems]).reshape(-1, 2)
-    return launch + sizes[:, 0] / flops + sizes[:, 1] / traffic
+    return np.asarray(launch + sizes[:, 0] / flops + sizes[:, 1] / traffic)
 
 
 def _number(problem: Problem, name: str) -> float:

@@ -63,7 +63,7 @@ def figures(loss: Floats | Singles) -> dict[str, Any]:
 
 def losses(speeds: Speeds, kept: Mask) -> Floats:
     """For each problem. It is 1 where no instance is left."""
-    return 1 - speeds.speed.max(axis=0, where=kept[:, None], initial=0).astype(np.float64)
+    return 1 - np.asarray(speeds.speed.max(axis=0, where=kept[:, None], initial=0), dtype=np.float64)
 
 
 def _by_unit(speed: Singles, unit: Indices) -> Singles:

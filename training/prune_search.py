@@ -32,7 +32,8 @@ class Terms:
         loss = 1 - speed
         if self.worst >= 1:
             return loss
-        return loss + _EXCESS_WEIGHT * np.maximum(loss - np.float32(_NEAR_WORST * self.worst), 0)
+        excess: Singles = np.maximum(loss - np.float32(_NEAR_WORST * self.worst), 0)
+        return loss + _EXCESS_WEIGHT * excess
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +154,7 @@ class Ladder:
         self.fewest = int(sizes[:, 0].min())
 
     def units(self, size: int) -> Indices:
-        which = self._choice[size]
+        which = int(self._choice[size])
         return self._orders[which].units[: self._lengths[which, size]]
 
     def losses(self, speed: Singles) -> Singles:

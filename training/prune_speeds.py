@@ -42,7 +42,7 @@ def _finished(
     catalog: Catalog, problems: Sequence[Problem], device: Sequence[int], time_us: Singles, complete: Mask
 ) -> Speeds:
     """`time_us` is infinite for a failure, NaN where there is no row, and negative where it is only listed."""
-    timed, untimed = (time_us > 0).any(axis=1), time_us < 0
+    timed, untimed = np.asarray((time_us > 0).any(axis=1)), time_us < 0
     if catalog.checked and not complete.all():
         untimed[:, ~complete] = (
             np.isnan(time_us[:, ~complete])

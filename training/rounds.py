@@ -34,7 +34,7 @@ _FEWEST_JUDGES, _MOST_JUDGES = 5, 500
 _PILOT_PROBLEMS = 12
 _MOST_STEPS = 14
 _MOST_OFFERS = 1_000_000  # pairs scored in a round. A larger collection scores other problems each round
-_MOST_LESSONS = 400_000
+_FEWEST_LESSONS, _MOST_LESSONS = 5, 400_000  # problems, and rows
 _GAP_EDGES = np.log([1.1, 1.25, 1.5, 2, 3, 5])
 
 
@@ -118,7 +118,8 @@ class Rounds:
     @property
     def bought(self) -> Request:
         """The pairs that have been asked for, in this run or before it."""
-        labels, asked = np.array(self._catalog.labels, dtype=object), self._asked | self._has.tried
+        labels = np.array(self._catalog.labels, dtype=object)
+        asked = self._has.tried | (self._asked & self._has.listed)
         return {p: labels[row].tolist() for p, row in zip(self._problems, asked, strict=True) if row.any()}
 
     def _read(self) -> None:
@@ -194,7 +195,7 @@ class Rounds:
         return step.pairs > 0
 
     def _plan(self, open_: Mask) -> tuple[str, Indices, Indices]:
-        unfinished = open_.any(axis=1)
+        unfinished = np.asarray(open_.any(axis=1))
 
         def in_full(purpose: str, problems: Indices) -> tuple[str, Indices, Indices]:
             row, instance = np.nonzero(open_[problems])
@@ -202,6 +203,16 @@ class Rounds:
 
         if self._covers_all():
             return in_full("all the rest", self._turn)
+        if not self._has.forecast.timed and "flops" not in self._problems[0].variables:
+            # Nothing tells a dear problem from a cheap one, and one timed in full might take the whole budget.
+            count = np.clip(self._budget_us / self._exhaustive_us * open_.sum() / 20, 2, 2 * _PILOT_PROBLEMS)
+            some = self._turn[(unfinished & ~self._held)[self._turn]][: int(count)]
+            if len(some):
+                return (
+                    "single pairs, for the prices",
+                    some,
+                    (open_[some] * self._random.random(open_[some].shape)).argmax(axis=1),
+                )
         left_us, rest_us = self._budget_us - self._spent_us, self._scale * self._rest_us
         judges, seeds = self._openers(open_)
         opening = np.concatenate([seeds, judges])
@@ -255,7 +266,7 @@ class Rounds:
     def _chosen(self, open_: Mask, allowance_us: float) -> tuple[Indices, Indices]:
         has, pool = self._has, np.flatnonzero(~self._held & self._served.any(axis=1))
         if not open_.any():
-            return np.nonzero(open_)
+            return pool[:0], pool[:0]
         if (pairs := self._served[pool].sum()) > _MOST_OFFERS:
             pool = self._random.permutation(pool[open_[pool].any(axis=1)])
             pool = np.sort(pool[: math.ceil(len(pool) * _MOST_OFFERS / pairs)])
@@ -268,6 +279,8 @@ class Rounds:
             self._adviser.learn(data)
             offers = self._adviser.offers(pool, has.tried | self._asked, has.time_us)
             launches_us = best_us[offers.problem] * self._price_by_gap(offers.gap)
+            if len(data) < _FEWEST_LESSONS:  # what it takes for contenders may be many times slower
+                launches_us = np.maximum(launches_us, mean_us[offers.problem])
         pair_us, visit_us = has.tariff.pairs(launches_us), has.tariff.visits(mean_us)
         rows = has.tried.sum(axis=0)
         bought = choose(offers, pair_us, visit_us, allowance_us / self._markup, rows, self._random)
@@ -289,7 +302,7 @@ class Rounds:
         bins = np.searchsorted(_GAP_EDGES, np.log(times[ran] / best[owner[ran]]))
         ratio, size = cost.launch_us(rows)[ran] / best[owner[ran]], len(_GAP_EDGES) + 1
         price = (np.bincount(bins, ratio, size) + np.median(ratio)) / (np.bincount(bins, minlength=size) + 1)
-        return price[np.searchsorted(_GAP_EDGES, gap)]
+        return np.asarray(price)[np.searchsorted(_GAP_EDGES, gap)]
 
     def _report(self) -> Report:
         serving, tried = self._served.any(axis=1), (self._served & self._has.tried).any(axis=1)
@@ -299,7 +312,7 @@ class Rounds:
             spent_s=self._spent_us / 1e6,
             exhaustive_s=self._exhaustive_us / 1e6,
             share=self._spent_us / self._exhaustive_us if self._exhaustive_us else 0.0,
-            estimated=self._replay is None and not complete[serving].all(),
+            estimated=self._replay is None and bool((serving & ~complete).any()),
             counts="launches" if self._has.tariff is cost.LAUNCHES_ONLY else "card time",
             judges=int((complete & self._held & (self._served.sum(axis=1) > 1)).sum()),
             complete=int(complete.sum()),

@@ -245,3 +245,16 @@ def test_any_text_is_a_sound_budget_or_is_refused(text):
     except argparse.ArgumentTypeError:
         return
     assert (0 < share <= 1 and seconds is None) if share else seconds > 0
+
+
+def test_problems_of_unknown_size_are_priced_before_any_is_timed_in_full(tmp_path, store):
+    """An operation with no count of FLOPs, whose problems cost from 1 to 4,000 times the least."""
+    rows = [
+        f"{2 ** (i / 5):.3f},k{j},{j},{2 ** (i / 5) * (1 + abs(j - i / 3))}"
+        for i in range(60)
+        for j in range(20)
+    ]
+    (table := tmp_path / "moe.csv").write_text("\n".join(["tokens,instance,block,time_us", *rows]))
+    report = replay(table, store, "10%")[0]["budget"]
+    assert report["steps"][0]["purpose"] == "single pairs, for the prices"
+    assert report["partial"] > 20 and report["judges"] > 0
