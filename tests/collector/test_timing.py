@@ -45,17 +45,20 @@ def test_repeats_go_to_near_winners_and_a_hopeless_kernel_gets_one_launch(kernel
 
 
 def test_cold_caches_name_another_winner_in_another_revision(kernelrank):
-    bench, winners, revisions = Bench(kernelrank), {}, []
-    instances = {"cache_bound": ("cache_bound", 0), "steady": ("good", 90)}
-    for mode in ("warm", "cold"):
-        revision = bench.collect(instances, "--cache", mode, groups=1, rows=16, depth=4096, scale=0)[
-            "revision"
-        ]
-        rows = stored_rows(bench.store, revision)
-        revisions.append(revision)
+    bench, revisions = Bench(kernelrank), []
+
+    def fastest(mode, steady_us):
+        instances = {"cache_bound": ("cache_bound", 0), "steady": ("good", steady_us)}
+        flags = ["--cache", mode, "--inherit", "none"]
+        revisions.append(bench.collect(instances, *flags, groups=1, rows=16, depth=4096, scale=0)["revision"])
+        rows = stored_rows(bench.store, revisions[-1])
         assert [row["cache"] for row in rows] == [mode, mode]
-        winners[mode] = min(rows, key=lambda row: row["time_us"])["instance"]
-    assert winners == {"warm": "cache_bound", "cold": "steady"}
+        return min(rows, key=lambda row: row["time_us"])
+
+    # Caches differ between machines, so the steady kernel is set between the other's two times.
+    warm_us, cold_us = (fastest(mode, 20_000)["time_us"] for mode in ("warm", "cold"))
+    winners = [fastest(mode, (warm_us * cold_us) ** 0.5)["instance"] for mode in ("warm", "cold")]
+    assert winners == ["cache_bound", "steady"], (warm_us, cold_us)
     with pytest.raises(InputError, match="mix cold and warm"):
         load_dataset(Store(bench.store), revisions, pool=True)
 
