@@ -1,0 +1,54 @@
+"""Files that released versions wrote still open, whole. Never regenerate them: add a folder for a new version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from helpers.faults import stored_rows
+from kernelrank.core.built import load_built
+from kernelrank.core.catalog_file import read_catalog_file
+from kernelrank.core.store import Store
+from kernelrank.models import load
+
+
+@pytest.fixture
+def v1(tmp_path):
+    return Path(shutil.copytree(Path(__file__).parent / "stored" / "v1", tmp_path / "v1"))
+
+
+def outcomes(store):
+    return sorted(
+        (r["problem"], r["instance"], r["status"], r["time_us"], r["samples"]) for r in stored_rows(store)
+    )
+
+
+def test_a_store_with_merged_parts_and_a_withdrawn_run(v1, kernelrank):
+    assert Store(v1 / "store").revision("latest").id == "c9b0dd6ae064ab2c"
+    assert len(outcomes(v1 / "store")) == 105
+    kernelrank("revisions", "withdraw", "20261225-070931-e27bd3", "--undo", "--store", v1 / "store")
+    assert len(outcomes(v1 / "store")) == 109
+    assert "dfe87c3dfa527460" in kernelrank("promote", "--list", "--store", v1 / "store").stdout
+
+
+def test_an_export(v1, kernelrank):
+    assert kernelrank.json("import", v1 / "export.csv", "--store", "new")["revision"] == "c9b0dd6ae064ab2c"
+    assert outcomes(kernelrank.folder / "new") == outcomes(v1 / "store")
+
+
+def test_a_model(v1):
+    model = load(v1 / "store" / "models" / "dfe87c3dfa527460.krm")
+    ranked = model.sort({"op": "softmax", "dtype": "fp32", "rows": 50, "columns": 64})
+    wanted = json.loads((v1 / "reply.json").read_text())["ranked"]
+    assert [(r.instance, r.score) for r in ranked] == [
+        (r["instance"], pytest.approx(r["score"])) for r in wanted
+    ]
+
+
+def test_a_catalog_file_and_its_build(v1):
+    file, built = read_catalog_file(v1 / "softmax.toml"), load_built(v1 / "built")
+    assert (
+        file.catalog.labels == built.catalog.labels == Store(v1 / "store").revision("latest").catalog.labels
+    )
+    assert [step.args for step in file.plans["l8_keep1"]] == [step.args for step in built.plans["l8_keep1"]]
