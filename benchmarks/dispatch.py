@@ -61,10 +61,10 @@ def median_us(calls: dict[str, Callable[[], object]], dispatcher: Dispatcher) ->
     for _ in range(ROUNDS):
         for name, call in calls.items():
             dispatcher.device.synchronize(0)
-            started = time.perf_counter()
+            started = time.thread_time()  # waiting for a core would count on the wall clock
             for _ in range(CALLS):
                 call()
-            samples[name].append(1e6 * (time.perf_counter() - started) / CALLS)
+            samples[name].append(1e6 * (time.thread_time() - started) / CALLS)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
