@@ -1,4 +1,10 @@
-"""The built-in Triton catalogs: what they serve, and their results on a real GPU."""
+"""The built-in Triton catalogs: what they serve, and their results in an interpreter and on a real GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +54,17 @@ def test_an_unsupported_type_or_layout_is_refused_with_its_reason(op):
     else:
         assert "bf16 or fp16" in catalog.why_none(conv(op, "fp32"))
         assert "channels-last" in catalog.why_none(conv(op, "bf16", layout="NCHW"))
+
+
+@pytest.mark.exhaustive
+def test_each_path_matches_numpy_in_the_interpreter(op):
+    pytest.importorskip("triton", reason="needs the build extra")
+    command, env = [sys.executable, "-m", "helpers.interpreter", op], os.environ | {"TRITON_INTERPRET": "1"}
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=env).splitlines()
+    results = [json.loads(line) for line in lines]
+    assert [result for result in results if not result["error"] <= TOLERANCE["fp16"]] == []
+    algorithms = {instance.knobs["algorithm"] for instance in read_catalog(op, "gfx950").instances}
+    assert {result["algorithm"] for result in results} == {*algorithms, "reference"}
 
 
 @pytest.mark.gpu
