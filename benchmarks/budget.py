@@ -12,6 +12,7 @@ The exit status is 1 if a target is missed.
 import argparse
 import ast
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -62,6 +63,7 @@ def point(method: str, percent: float, seed: int, recipe: str, code: str) -> dic
     kept = cache_dir() / "budget-benchmark" / f"{digest([method, percent, seed, recipe, code])}.json"
     if kept.exists():
         return json.loads(kept.read_text())
+    logging.disable(logging.WARNING)  # `train` would warn that a baseline has no judges
     (recorded,) = read_timings(TABLE)
     truth, site = from_rows([(recorded.revision, conform(recorded.rows))]), Replay(recorded)
     with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +94,8 @@ def plot(points: list[dict], recipe: str, path: Path) -> None:
             shares, (low, high) = [p["percent"] for p in own], np.array([p["interval"] for p in own]).T
             axes.plot(shares, [p["mean"] for p in own], marker="o", color=colour, label=method)
             axes.fill_between(shares, low, high, color=colour, alpha=0.15, linewidth=0)
-    axes.plot(TARGET_SHARE, TARGET_REGRET, "k_", markersize=16, label="target")
+    if recipe == "default":
+        axes.plot(TARGET_SHARE, TARGET_REGRET, "k_", markersize=16, label="target")
     shares = sorted({p["percent"] for p in points})
     axes.set(
         xscale="log",

@@ -27,10 +27,9 @@ _NETWORKS = 3
 _DOUBT = 0.06  # in log time: the error that remains where the networks agree
 _DISAGREEMENT = 1.5
 _NOVELTY = 0.5  # the error for an instance that was never timed. It falls with the root of its rows
-_THRIFT = (
-    0.5  # the power of cost in a pair's worth: at 1, large problems, whose regret counts too, get nothing
-)
-_EXPLORATION = 0.1
+# The power of cost in a pair's worth. Regret counts as much on a dear problem as on a cheap one, so it is below 1.
+_THRIFT = 0.5
+_EXPLORATION = 0.1  # of each round's money
 
 
 @dataclass(frozen=True, eq=False)

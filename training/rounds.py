@@ -27,7 +27,7 @@ _JUDGES, _JUDGES_AT_MOST = (
     0.35,
 )  # the second, if the first pays for fewer than _FEWEST_JUDGES
 _SEEDS = 0.1
-_MILESTONES = (0.33, 0.47, 0.63, 0.81, 1.0)  # short rounds first, while the networks know least
+_MILESTONES = (0.33, 0.47, 0.63, 0.81)  # short rounds first, while the networks know least
 _SPENT = 0.98  # a real device cannot be stopped at the exact amount, so this counts as all
 
 _FEWEST_JUDGES, _MOST_JUDGES = 5, 500
@@ -232,11 +232,14 @@ class Rounds:
         ):
             return in_full("problems in full", opening)
         done = self._spent_us / self._budget_us
-        milestone = next((m for m in _MILESTONES if m > done + 0.05), 1.0)
-        aim = milestone if self._replay or milestone < 1 else (1 + _SPENT) / 2
-        problem, instance = self._chosen(open_ & ~self._held[:, None], aim * self._budget_us - self._spent_us)
-        if len(problem):
-            return "chosen pairs", problem, instance
+        last = 1.0 if self._replay else (1 + _SPENT) / 2
+        # A small budget's next round may not pay for a single pair, where all that is left does.
+        for aim in dict.fromkeys([next((m for m in _MILESTONES if m > done + 0.05), last), last]):
+            problem, instance = self._chosen(
+                open_ & ~self._held[:, None], aim * self._budget_us - self._spent_us
+            )
+            if len(problem):
+                return "chosen pairs", problem, instance
         return in_full("more judges", _prefix(self._turn[unfinished[self._turn]], rest_us, left_us))
 
     def _openers(self, open_: Mask) -> tuple[Indices, Indices]:

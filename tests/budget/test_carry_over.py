@@ -221,6 +221,7 @@ def test_the_dry_run_foresees_what_is_inherited_and_writes_nothing(store, first)
     assert plan["pairs"] + plan["sample"] == collect(site, store, PROBLEMS)["timed"]
 
 
+@pytest.mark.exhaustive
 def test_real_kernels_are_inherited_and_a_model_marks_the_new_one_unmeasured(kernelrank):
     bench, old = Bench(kernelrank), {"a": ("good", 2000), "b": ("good", 2200)}
     bench.collect(old, shapes=5)

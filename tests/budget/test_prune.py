@@ -241,6 +241,7 @@ def test_the_command_writes_the_list_the_plot_and_the_smaller_revision(kernelran
     assert "takes the place of --loss" in kernelrank.error("prune", "--size", 3, "--loss", "0")
 
 
+@pytest.mark.exhaustive
 def test_a_catalog_file_takes_the_list_and_collect_then_times_nothing(kernelrank, tmp_path):
     arguments = Bench(kernelrank).arguments({"a": ("good", 200), "b": ("good", 3000), "c": ("good", 4000)}, 6)
     kernelrank(*arguments)
