@@ -89,7 +89,7 @@ def top_k(result: Mapping[str, Any]) -> str:
     if floor := result["noise_floor"]:
         axes.axhline(floor["mean"], color="black", linestyle=":", label="noise floor")
     axes.set_yscale("symlog", linthresh=0.001, linscale=0.5)
-    axes.set_ylim(0, None)
+    axes.set_ylim(0, max(axes.dataLim.ymax, 0.001) * 1.5)
     axes.yaxis.set_major_formatter("{x:g}")
     return _image(axes)
 
@@ -114,7 +114,7 @@ def learning_curve(points: Sequence[Mapping[str, Any]], problems: int, regret: M
 def boosting_curve(curve: Sequence[Sequence[float]]) -> str:
     axes = _axes("trees", "mean regret on validation problems")
     axes.plot(*np.array(curve).T, "o-", color=_OURS)
-    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.set(xlim=(0, None), ylim=(0, max(axes.dataLim.ymax, 0.001) * 1.1))
     return _image(axes)
 
 
