@@ -56,7 +56,8 @@ def read_names(path: Path, catalog: Catalog) -> dict[str, str]:
 
 def read_patterns(path: Path) -> list[str]:
     """A keep list: a label or glob on each line, or JSON, as a list of labels or in the exclude list's form."""
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty: list the labels to keep, or leave out --keep-list")
     if not text.lstrip().startswith(("{", "[")):
         return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     entries = _json(text, path)
