@@ -90,7 +90,7 @@ def _features(data: Dataset) -> dict[str, Expr]:
 def shortcut(data: Dataset) -> int | None:
     """The rounds to use without cross-validating, if any.
 
-    With thousands of problems the validation error is still falling at the cap, and learning that takes minutes.
+    With thousands of problems it takes minutes, and overfitting before the cap is unlikely.
     """
     return MAX_ROUNDS if len(data) >= 2000 else None
 
