@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Mapping
 
+from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
+
 
 def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", metavar="DIR", help="default: $KERNELRANK_STORE, else ./kernelrank-store")
@@ -18,6 +20,19 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="auto", help="auto (the default), hip, cuda, cpu, or cards: hip:0,2"
     )
+
+
+def add_defaults(parser: argparse.ArgumentParser) -> None:
+    """The flags that fill in what a file leaves out, for every command that reads problems."""
+    parser.add_argument("--op", help="if a file states none: conv_fwd, conv_dgrad, conv_wgrad, gemm, ...")
+    parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
+    parser.add_argument("--layout", help="if a file states none (default: NHWC)")
+
+
+def _dtype(text: str) -> str:
+    if name := canonical_dtype(text):
+        return name
+    raise argparse.ArgumentTypeError(f"expected one of {', '.join(ELEMENT_BYTES)}, not {text!r}")
 
 
 def seconds(text: str) -> float:

@@ -39,5 +39,6 @@ class DeviceInfo:
         return {DEVICE + name: value for name, value in values.items() if isinstance(value, int) and value}
 
     def __str__(self) -> str:
-        details = [self.arch, f"{self.cu_count} CUs" if self.cu_count else "", self.partition]
+        units = f"{self.cu_count} CU{'s' * (self.cu_count > 1)}" if self.cu_count else ""
+        details = [self.arch, units, self.partition]
         return f"{self.name} ({', '.join(filter(None, details))})" if any(details) else self.name

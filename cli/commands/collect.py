@@ -8,7 +8,6 @@ import argparse
 from pathlib import Path
 
 from kernelrank.cli import budget_options, options, runner_options, slurm_options
-from kernelrank.cli.commands.shapes import add_defaults
 
 EXAMPLE = """kernelrank collect --catalog conv_dgrad --shapes shapes.jsonl
 kernelrank collect --catalog built/dgrad-gfx950 --shapes shapes.jsonl --slurm --partition mi355x --gpus 38
@@ -27,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shapes", type=Path, nargs="+", action="extend", metavar="FILE", help="as `shapes` reads"
     )
-    add_defaults(parser)
+    options.add_defaults(parser)
     runner_options.configure(parser)
     options.add_store(parser)
     options.add_json(parser)

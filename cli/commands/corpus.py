@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import bench_options, options
-from kernelrank.cli.commands.shapes import add_defaults
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import write_bytes
 
@@ -32,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", type=Path, help="your own shapes, in any format")
     parser.add_argument("--catalog", metavar="NAME|PATH", help="keep to the problems that it serves")
     parser.add_argument("--arch", default="gfx950", help="of the catalog: gfx950 (default), cpu, ...")
-    add_defaults(parser)
+    options.add_defaults(parser)
     parser.add_argument("--count", type=options.positive, default=1000, metavar="N", help="default: 1000")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument(

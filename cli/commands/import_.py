@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
-from kernelrank.cli.commands.shapes import add_defaults
 from kernelrank.core.errors import InputError, brief
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path)
     parser.add_argument("--device", metavar="D", help="if the file states none: MI355X, gfx950 or gfx942,304")
-    add_defaults(parser)
+    options.add_defaults(parser)
     parser.add_argument(
         "--column",
         metavar="NAME=AS",

@@ -10,7 +10,7 @@ import json
 import logging
 from pathlib import Path
 
-from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.cli import options
 from kernelrank.core.errors import InputError, brief
 
 EXAMPLE = """kernelrank shapes miopen.log --only conv_dgrad > shapes.jsonl
@@ -20,22 +20,9 @@ kernelrank shapes shapes.jsonl --to miopen"""
 log = logging.getLogger(__name__)
 
 
-def add_defaults(parser: argparse.ArgumentParser) -> None:
-    """The flags that fill in what a file leaves out, for every command that reads problems."""
-    parser.add_argument("--op", help="if a file states none: conv_fwd, conv_dgrad, conv_wgrad, gemm, ...")
-    parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
-    parser.add_argument("--layout", help="if a file states none (default: NHWC)")
-
-
-def _dtype(text: str) -> str:
-    if name := canonical_dtype(text):
-        return name
-    raise argparse.ArgumentTypeError(f"expected one of {', '.join(ELEMENT_BYTES)}, not {text!r}")
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="or a folder, or - for stdin")
-    add_defaults(parser)
+    options.add_defaults(parser)
     parser.add_argument("--only", metavar="OP", help="print only the problems of this operation")
     parser.add_argument(
         "--to", choices=("jsonl", "miopen"), default="jsonl", help="miopen writes MIOpenDriver commands"
