@@ -45,7 +45,6 @@ class Card:
 
 
 class Function(NamedTuple):
-    module: Any
     handle: Any
     kernel: Kernel
 
@@ -60,8 +59,6 @@ class Device(Protocol):
         """Make this the calling thread's device. Opening it does so for that thread."""
 
     def load(self, path: Path, kernel: Kernel) -> Function: ...
-
-    def unload(self, function: Function) -> None: ...
 
     def launch(self, function: Function, grid: tuple[int, int, int], params: int, stream: int) -> None:
         """`params` is the address of an array of pointers, one to each argument."""

@@ -65,10 +65,7 @@ class CpuDevice:
         except (OSError, AttributeError) as error:
             raise DeviceError(f"{error} while loading a kernel") from error
         handle.argtypes, handle.restype = [ctypes.c_void_p], ctypes.c_int64
-        return Function(library, handle, kernel)
-
-    def unload(self, function: Function) -> None:
-        ctypes.CDLL(None).dlclose(ctypes.c_void_p(function.module._handle))
+        return Function(handle, kernel)
 
     def launch(self, function: Function, grid: tuple[int, int, int], params: int, stream: int) -> None:
         elapsed_ns = function.handle(params)

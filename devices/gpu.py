@@ -65,10 +65,7 @@ class GpuDevice:
         except DeviceError:
             self._calls.unload_module(module)
             raise
-        return Function(module, handle, kernel)
-
-    def unload(self, function: Function) -> None:
-        check(self._calls.unload_module(function.module), "unloading a code object")
+        return Function(handle, kernel)
 
     def launch(self, function: Function, grid: tuple[int, int, int], params: int, stream: int) -> None:
         calls, kernel = self._calls, function.kernel

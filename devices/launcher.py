@@ -81,7 +81,6 @@ class Launcher:
     def __init__(self, built: BuiltCatalog, device: Device) -> None:
         self.built, self.device = built, device
         self._functions: dict[str, Function] = {}
-        self.loads = 0
 
     def prepare(self, plan: Plan, values: Values) -> Launch:
         """Raises InputError if the plan cannot describe this problem, and DeviceError if it does not load."""
@@ -92,6 +91,5 @@ class Launcher:
             return None
         if name not in self._functions:
             kernel = self.built.kernels[name]
-            self.loads += 1
             self._functions[name] = self.device.load(self.built.code_object(kernel), kernel)
         return self._functions[name]
