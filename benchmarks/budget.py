@@ -31,9 +31,9 @@ from kernelrank.core.rows import conform
 from kernelrank.core.store import Store
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training import metrics, splits
-from kernelrank.training.holdings import Budget
+from kernelrank.training.budget.holdings import Budget
+from kernelrank.training.budget.rounds import Rounds
 from kernelrank.training.loading import from_rows
-from kernelrank.training.rounds import Rounds
 from kernelrank.training.text import table
 from kernelrank.training.train import Settings, train
 
@@ -135,7 +135,7 @@ def main() -> int:
     sources = [
         path
         for folder in ("collector", "features", "training")
-        for path in sorted(ROOT.glob(f"{folder}/*.py"))
+        for path in sorted((ROOT / folder).rglob("*.py"))
     ]
     code, points = digest([ast.dump(ast.parse(path.read_text())) for path in sources]), []
     with ProcessPoolExecutor(args.jobs) as pool:

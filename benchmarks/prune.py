@@ -27,9 +27,9 @@ from kernelrank.core.store import Store
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training import splits
 from kernelrank.training.loading import from_rows
-from kernelrank.training.prune import FOLDS, Wishes, figures, losses, prune
-from kernelrank.training.prune_files import write_plot
-from kernelrank.training.prune_speeds import from_dataset
+from kernelrank.training.pruning.files import write_plot
+from kernelrank.training.pruning.selection import FOLDS, Wishes, figures, losses, prune
+from kernelrank.training.pruning.speeds import from_dataset
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"

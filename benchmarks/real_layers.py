@@ -2,7 +2,7 @@
 
 import random
 
-from kernelrank.collector.corpus_networks import conv_layers, linear_layers
+from kernelrank.collector.corpus.networks import conv_layers, linear_layers
 from kernelrank.core.problem import Problem, parse_problem
 
 OPERATIONS = ("conv_fwd", "conv_dgrad", "conv_wgrad", "gemm")

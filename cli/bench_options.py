@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kernelrank.core.errors import InputError
 
 if TYPE_CHECKING:
-    from kernelrank.collector.bench import Bench
+    from kernelrank.collector.bench.process import Bench
     from kernelrank.collector.runner import Setup
     from kernelrank.core.problem import Problem
     from kernelrank.formats.hipdnn.engine import Engine
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def find(args: argparse.Namespace) -> "tuple[Bench, Engine | None]":
-    from kernelrank.collector.bench_setup import find_bench
+    from kernelrank.collector.bench.discovery import find_bench
 
     return find_bench(
         args.bench, args.engine, args.descriptors, args.plugin_dir, getattr(args, "timeout", 30.0)
@@ -44,10 +44,10 @@ def find(args: argparse.Namespace) -> "tuple[Bench, Engine | None]":
 
 def make_setup(args: argparse.Namespace, problems: "Sequence[Problem]") -> "Setup":
     """`problems` are those of all shards, so that every shard arrives at the same revision."""
-    from kernelrank.collector import bench_setup
+    from kernelrank.collector.bench import discovery
 
     if args.cache != "warm":
         raise InputError("hipdnn_bench times with warm caches only: leave --cache out")
     if args.catalog is not None:
         raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
-    return bench_setup.make_setup(*find(args), args.device, problems)
+    return discovery.make_setup(*find(args), args.device, problems)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kernelrank.collector.collect import Collector, Request, Summary
     from kernelrank.collector.replay import Replay
     from kernelrank.core.problem import Problem
-    from kernelrank.training.rounds import Report
+    from kernelrank.training.budget.rounds import Report
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 
@@ -181,8 +181,8 @@ def run(
     extra: dict[str, object] = {}
     lines: list[str] = []
     if args.budget and request:
-        from kernelrank.training.holdings import Budget
-        from kernelrank.training.rounds import Rounds
+        from kernelrank.training.budget.holdings import Budget
+        from kernelrank.training.budget.rounds import Rounds
 
         rounds = Rounds(collector, list(request), Budget(*args.budget), args.seed)
         report = rounds.run()

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from kernelrank.cli import budget_options, options, runner_options, slurm_options
-from kernelrank.collector import slurm
 from kernelrank.collector.collect import Collector, Local, Request, Settings, Site, Summary, summarise
 from kernelrank.collector.rerun import Rerun, options_of, rerun
-from kernelrank.collector.slurm_resources import Resources
-from kernelrank.collector.submission import Order, Submission, find_submission
+from kernelrank.collector.slurm import cluster
+from kernelrank.collector.slurm.resources import Resources
+from kernelrank.collector.slurm.submission import Order, Submission, find_submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest
 from kernelrank.core.problem import Problem, problem_from_key
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         site = Local(runner_options.make_setup(stated, problems))
     else:
         runner_options.check(stated)
-        site = slurm.Cluster(
+        site = cluster.Cluster(
             store, _order(args, stated, resources, problems), settings, runner_options.make_setup
         )
         if (running := site.running()) and not args.dry_run:
@@ -50,12 +50,12 @@ def run(args: argparse.Namespace) -> int:
             # A budget's round, or the sample that confirms inherited rows, is only a step of the command.
             if not args.budget and running.plan.settings.again == args.again:
                 return _detached(args, running) if args.detach else _attach(args, running)
-            slurm.follow(running, runner_options.make_setup)
+            cluster.follow(running, runner_options.make_setup)
 
     request = dict.fromkeys((problem for problem in problems if _in_shard(args, problem)), args.instance)
     collector = Collector(site, store, settings, None if args.replay else stated)
     budget_options.prepare(args, collector, request)
-    if args.detach and isinstance(site, slurm.Cluster):
+    if args.detach and isinstance(site, cluster.Cluster):
         collector.check(request)
         collector.open()
         if jobs := collector.jobs(request):
@@ -122,7 +122,7 @@ def _attach(args: argparse.Namespace, submission: Submission) -> int:
             f"run {plan.settings.run} has submitted no array: run its command again, or --cancel it"
         )
     try:
-        outcome = slurm.follow(submission, runner_options.make_setup)
+        outcome = cluster.follow(submission, runner_options.make_setup)
     except KeyboardInterrupt:
         log.info("the jobs go on: end them with --cancel %s", plan.settings.run)
         raise
@@ -132,7 +132,7 @@ def _attach(args: argparse.Namespace, submission: Submission) -> int:
 
 
 def _cancel(args: argparse.Namespace, submission: Submission) -> int:
-    run, count = submission.plan.settings.run, slurm.cancel(submission)
+    run, count = submission.plan.settings.run, cluster.cancel(submission)
     text = f"cancelled {count} tasks of run {run}: what they timed is kept, and the same command continues"
     options.emit(args, {"run": run, "cancelled": count}, text if count else f"run {run} has no task in Slurm")
     return 0

@@ -16,7 +16,7 @@ import numpy as np
 
 from kernelrank.catalogs.lookup import open_built
 from kernelrank.collector.collect import collect
-from kernelrank.collector.corpus_networks import network_layers
+from kernelrank.collector.corpus.networks import network_layers
 from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.core.built import BuiltCatalog
 from kernelrank.core.errors import InputError, KernelrankError

@@ -8,7 +8,7 @@ from kernelrank.cli import options
 from kernelrank.core.errors import InputError
 
 if TYPE_CHECKING:
-    from kernelrank.collector.slurm_resources import Resources
+    from kernelrank.collector.slurm.resources import Resources
 
 _RESOURCES = (
     "partition",
@@ -73,7 +73,7 @@ def resources(args: argparse.Namespace) -> "Resources | None":
             raise InputError(f"--{stray.replace('_', '-')} needs --slurm: add it")
         return None
 
-    from kernelrank.collector.slurm_resources import read_resources
+    from kernelrank.collector.slurm.resources import read_resources
 
     if args.replay:
         raise InputError("--replay needs no cluster: leave --slurm out")

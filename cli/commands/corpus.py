@@ -17,7 +17,7 @@ from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import write_bytes
 
 if TYPE_CHECKING:
-    from kernelrank.collector.corpus import Corpus, Serves
+    from kernelrank.collector.corpus.generator import Corpus, Serves
     from kernelrank.core.catalog import Catalog
 
 EXAMPLE = """kernelrank corpus --catalog conv_dgrad --count 2000 --out shapes.jsonl
@@ -63,8 +63,8 @@ def _rules(catalog: "Catalog | None") -> "Serves":
 
 def run(args: argparse.Namespace) -> None:
     from kernelrank.catalogs.lookup import read_catalog
-    from kernelrank.collector.corpus import Recipe, generate
-    from kernelrank.collector.corpus_engine import for_engine
+    from kernelrank.collector.corpus.engine import for_engine
+    from kernelrank.collector.corpus.generator import Recipe, generate
     from kernelrank.core.problem import problem_from_key
     from kernelrank.core.store import Store
     from kernelrank.formats.shapes import read_shapes

@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import socket
 
-    from kernelrank.collector.doctor import FAILED, WARNING, examine
+    from kernelrank.collector.doctor.findings import FAILED, WARNING, examine
     from kernelrank.core.store import Store
 
     host, findings = socket.gethostname(), []

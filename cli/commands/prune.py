@@ -15,7 +15,7 @@ from kernelrank.core.errors import InputError, KernelrankError
 
 if TYPE_CHECKING:
     from kernelrank.training.dataset import Mask
-    from kernelrank.training.prune_speeds import Speeds
+    from kernelrank.training.pruning.speeds import Speeds
 
 EXAMPLE = """kernelrank prune --revision latest --loss 0.3% --out exclude.json
 kernelrank prune --revision latest --worst 20% --keep 'direct_*' --keep-each geometry --apply"""
@@ -86,7 +86,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:
-    from kernelrank.training.prune_files import PLOT_SUFFIXES
+    from kernelrank.training.pruning.files import PLOT_SUFFIXES
 
     searching = ("loss", "worst", "size", "keep", "keep_list", "keep_each", "drop_untimed", "out", "plot")
     for flag, others in (("exclude", searching), ("size", ("loss", "worst"))):
@@ -100,26 +100,26 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
 def _search(
     args: argparse.Namespace, speeds: "Speeds", names: dict[str, str], folder: Path
 ) -> "tuple[Mask, dict[str, Any]]":
-    from kernelrank.training import prune, prune_files
+    from kernelrank.training.pruning import files, selection
 
-    keep = args.keep + (prune_files.read_patterns(args.keep_list) if args.keep_list else [])
+    keep = args.keep + (files.read_patterns(args.keep_list) if args.keep_list else [])
     mean, worst = (
-        prune.Wishes.mean if args.loss is None else args.loss,
+        selection.Wishes.mean if args.loss is None else args.loss,
         1 if args.worst is None else args.worst,
     )
-    found = prune.prune(
-        speeds, prune.Wishes(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
+    found = selection.prune(
+        speeds, selection.Wishes(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
     )
     if found.untimed:
         log.warning("kept %d instances that were never timed: --drop-untimed drops them", found.untimed)
     out, plot = args.out or folder / "exclude.json", args.plot or folder / "loss.png"
-    reasons = {names.get(label, label): why for label, why in prune.reasons(speeds, found.kept).items()}
+    reasons = {names.get(label, label): why for label, why in selection.reasons(speeds, found.kept).items()}
     judged = {names.get(label, label) for label in speeds.catalog.labels}
-    if earlier := prune_files.write_exclusions(out, reasons, judged):
+    if earlier := files.write_exclusions(out, reasons, judged):
         log.info("%s also keeps its %d entries for instances that this catalog lacks", out, earlier)
-    prune_files.write_plot(plot, found.curve, int(found.kept.sum()), None if args.size else mean)
+    files.write_plot(plot, found.curve, int(found.kept.sum()), None if args.size else mean)
     return found.kept, {
-        "loss": prune.figures(found.held_out),
+        "loss": selection.figures(found.held_out),
         "curve": found.curve,
         "out": str(out),
         "plot": str(plot),
@@ -141,10 +141,10 @@ def _listed(path: Path, speeds: "Speeds", names: dict[str, str]) -> "Mask":
 def run(args: argparse.Namespace) -> None:
     from kernelrank.collector import carry_over
     from kernelrank.core.store import Store
-    from kernelrank.training import prune
-    from kernelrank.training.prune_files import read_names
-    from kernelrank.training.prune_roofline import far_from_roofline
-    from kernelrank.training.prune_speeds import load_speeds
+    from kernelrank.training.pruning import selection
+    from kernelrank.training.pruning.files import read_names
+    from kernelrank.training.pruning.roofline import far_from_roofline
+    from kernelrank.training.pruning.speeds import load_speeds
 
     _refuse_conflicts(args)
     store = Store(args.store)
@@ -159,13 +159,13 @@ def run(args: argparse.Namespace) -> None:
         kept, found = _listed(args.exclude, speeds, names), dict[str, Any]()
     else:
         kept, found = _search(args, speeds, names, store.root / "prunings" / "+".join(revisions))
-    loss = prune.losses(speeds, kept)
+    loss = selection.losses(speeds, kept)
     if uncovered := [problem for problem, lost in zip(speeds.problems, loss, strict=True) if lost == 1]:
         raise KernelrankError(
             f"{args.exclude} leaves {len(uncovered):,} problems without an instance, such as {uncovered[0]}: "
             "take one that serves them off the list"
         )
-    fitted = prune.figures(loss[speeds.complete]) if speeds.complete.any() else None
+    fitted = selection.figures(loss[speeds.complete]) if speeds.complete.any() else None
     excluded = [label for label, stays in zip(labels, kept, strict=True) if not stays]
     applied = [carry_over.without(store, old, set(excluded)).id for old in revisions.values() if args.apply]
     result = {

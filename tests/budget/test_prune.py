@@ -15,11 +15,12 @@ from kernelrank.core.measurement import Measurement, Status
 from kernelrank.core.revision import Revision
 from kernelrank.core.rows import to_table
 from kernelrank.core.store import Store
-from kernelrank.training import prune_files, prune_terms
 from kernelrank.training.loading import load_dataset
-from kernelrank.training.prune import Wishes, figures, losses, prune, reasons
-from kernelrank.training.prune_roofline import far_from_roofline
-from kernelrank.training.prune_speeds import Speeds, from_dataset, load_speeds
+from kernelrank.training.pruning.files import read_names, read_patterns
+from kernelrank.training.pruning.roofline import far_from_roofline
+from kernelrank.training.pruning.selection import Wishes, figures, losses, prune, reasons
+from kernelrank.training.pruning.speeds import Speeds, from_dataset, load_speeds
+from kernelrank.training.pruning.terms import units
 
 PROBLEMS = gemms(300)
 
@@ -110,8 +111,8 @@ def test_twins_are_known_by_their_values_where_labels_say_nothing():
         Instance(x, dict(zip(("dtype", "m", "registers"), v, strict=True))) for x, v in knobs.items()
     ]
     catalog = Catalog("twins", "gemm", tuple(instances))
-    assert prune_terms.units(catalog, {}).tolist() == [0, 0, 1, 2]
-    assert prune_terms.units(catalog, {"c": "one", "d": "one"}).tolist() == [0, 0, 1, 1]
+    assert units(catalog, {}).tolist() == [0, 0, 1, 2]
+    assert units(catalog, {"c": "one", "d": "one"}).tolist() == [0, 0, 1, 1]
 
 
 def test_an_instance_that_was_never_timed_stays_unless_asked():
@@ -195,14 +196,14 @@ def test_a_problem_that_no_instance_suits_is_named():
 def test_the_map_of_labels_is_json_or_a_table(tmp_path, text):
     catalog = Catalog("c", "gemm", (Instance("007"), Instance("k", kernel_id="ab-1")))
     (path := tmp_path / "map").write_text(text)
-    assert prune_files.read_names(path, catalog) == {"007": "seven", "k": "id"}
+    assert read_names(path, catalog) == {"007": "seven", "k": "id"}
 
 
 @pytest.mark.parametrize("text", ['{"x": "y"}', '{"007": 7}', "[1]", "{", "a,b\n1,2"])
 def test_a_bad_map_is_refused_by_name(tmp_path, text):
     (path := tmp_path / "map").write_text(text)
     with pytest.raises(InputError, match="map"):
-        prune_files.read_names(path, Catalog("c", "gemm", (Instance("007"),)))
+        read_names(path, Catalog("c", "gemm", (Instance("007"),)))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +211,7 @@ def test_a_bad_map_is_refused_by_name(tmp_path, text):
 )
 def test_keep_lists_are_lines_or_json(tmp_path, text):
     (path := tmp_path / "keep").write_text(text)
-    assert prune_files.read_patterns(path) == ["a", "b*"]
+    assert read_patterns(path) == ["a", "b*"]
 
 
 def test_the_command_writes_the_list_the_plot_and_the_smaller_revision(kernelrank, tmp_path):

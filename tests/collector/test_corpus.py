@@ -5,8 +5,8 @@ import pytest
 
 from helpers.hipdnn_tree import NAME, Bench, Descriptors
 from kernelrank.catalogs.lookup import read_catalog
-from kernelrank.collector.corpus import Recipe, generate
-from kernelrank.collector.corpus_networks import conv_layers, network_layers
+from kernelrank.collector.corpus.generator import Recipe, generate
+from kernelrank.collector.corpus.networks import conv_layers, network_layers
 from kernelrank.core.errors import InputError
 from kernelrank.core.problem import parse_problem
 from kernelrank.formats.shapes import read_shapes

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from helpers.faults import Bench
-from kernelrank.collector.doctor import judge
-from kernelrank.collector.examination import Readings
-from kernelrank.collector.neighbours import other_users
+from kernelrank.collector.doctor.findings import judge
+from kernelrank.collector.doctor.readings import Readings
+from kernelrank.collector.doctor.users import other_users
 from kernelrank.core.device import DeviceInfo
 from kernelrank.devices.base import Card
 

@@ -12,8 +12,8 @@ from helpers import hipdnn_tree
 from helpers.faults import Bench, pairs, processes_in, stored_rows, wait_until
 from helpers.slurm import local_slurm
 from kernelrank.collector.collect import Settings
-from kernelrank.collector.slurm_resources import Resources, read_resources
-from kernelrank.collector.submission import ABANDONED, Order, Plan, Submission
+from kernelrank.collector.slurm.resources import Resources, read_resources
+from kernelrank.collector.slurm.submission import ABANDONED, Order, Plan, Submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.store import Store
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from helpers.shapes import conv_shapes
-from kernelrank.collector.corpus_networks import conv_layers
+from kernelrank.collector.corpus.networks import conv_layers
 from kernelrank.models import load
 from kernelrank.serving import Dispatcher
 

@@ -14,8 +14,8 @@ from kernelrank.catalogs.build import build, builtin_path
 from kernelrank.catalogs.lookup import open_built
 from kernelrank.catalogs.targets import find_target
 from kernelrank.collector.device_runner import DeviceSetup
-from kernelrank.collector.examination import HOST_DELAY_US, WORK_RATIO, Readings
-from kernelrank.collector.neighbours import other_users
+from kernelrank.collector.doctor.readings import HOST_DELAY_US, WORK_RATIO, Readings
+from kernelrank.collector.doctor.users import other_users
 from kernelrank.collector.sweep import SLOW_RATIO
 from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
@@ -63,7 +63,7 @@ def examine(device: str, catalog: str | None, store: Store, seconds: float) -> I
         return
     yield Finding("kernels", OK, f"{catalog or 'the probe'} is built for {', '.join(sorted(folders))}")
     # All at once, as a collection loads them: that is when power and cooling run short.
-    children = {card: Child("kernelrank.collector.examination") for card in cards}
+    children = {card: Child("kernelrank.collector.doctor.readings") for card in cards}
     with ThreadPoolExecutor(len(cards)) as pool:
         try:
             for card, child in children.items():

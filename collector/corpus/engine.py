@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kernelrank.collector.corpus import Recipe
-from kernelrank.collector.corpus_sampling import BAKED
+from kernelrank.collector.corpus.generator import Recipe
+from kernelrank.collector.corpus.sampling import BAKED
 from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.problem import CONV_OPS, Problem
 from kernelrank.formats.hipdnn.binding import baked_values, could_serve

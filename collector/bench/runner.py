@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from kernelrank.collector.bench import Bench, BenchFailed, Candidate, Listing
+from kernelrank.collector.bench.process import Bench, BenchFailed, Candidate, Listing
 from kernelrank.collector.runner import PREPARING, Announce, Task
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief

@@ -12,10 +12,11 @@ import numpy as np
 from kernelrank.core.errors import InputError
 from kernelrank.core.program import Floats, Indices
 from kernelrank.core.progress import Progress
-from kernelrank.training import prune_terms, splits
+from kernelrank.training import splits
 from kernelrank.training.dataset import Mask, Singles
-from kernelrank.training.prune_search import Ladder, Terms
-from kernelrank.training.prune_speeds import Speeds
+from kernelrank.training.pruning.search import Ladder, Terms
+from kernelrank.training.pruning.speeds import Speeds
+from kernelrank.training.pruning.terms import kinds, matching, units
 
 FOLDS = 5
 
@@ -79,10 +80,10 @@ def _terms(speeds: Speeds, wishes: Wishes, unit: Indices) -> tuple[Terms, int]:
     size = np.bincount(unit)
     # An instance that never ran may be the only one for shapes that were not collected.
     untimed = (np.bincount(unit, speeds.timed) == 0) & (not wishes.drop_untimed)
-    forced = np.bincount(unit, prune_terms.matching(speeds.catalog, wishes.keep, wishes.names)) > 0
-    kinds = prune_terms.kinds(speeds.catalog, wishes.keep_each)
-    needs = np.zeros((len(size), len(kinds)), bool)
-    for column, members in enumerate(kinds):
+    forced = np.bincount(unit, matching(speeds.catalog, wishes.keep, wishes.names)) > 0
+    groups = kinds(speeds.catalog, wishes.keep_each)
+    needs = np.zeros((len(size), len(groups)), bool)
+    for column, members in enumerate(groups):
         needs[unit[members], column] = True
     return Terms(size, forced | untimed, needs, wishes.worst), int(size[untimed & ~forced].sum())
 
@@ -102,7 +103,7 @@ def _folds(speeds: Speeds) -> Indices:
 
 def prune(speeds: Speeds, wishes: Wishes) -> Pruning:
     """Cross-validation finds how many instances the limits need, and all the problems then choose which."""
-    unit = prune_terms.units(speeds.catalog, wishes.names)
+    unit = units(speeds.catalog, wishes.names)
     speed, (terms, untimed), fold = _by_unit(speeds.speed, unit), _terms(speeds, wishes, unit), _folds(speeds)
     judges = fold[speeds.complete]
     held_out = np.empty((len(unit) + 1, len(judges)), np.float32)

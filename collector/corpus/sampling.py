@@ -9,7 +9,7 @@ from functools import cache
 from random import Random
 from typing import Any
 
-from kernelrank.collector.corpus_networks import NETWORKS, linear_layers, network_layers
+from kernelrank.collector.corpus.networks import NETWORKS, linear_layers, network_layers
 from kernelrank.core.problem import CONV_OPS, Problem
 
 Fields = dict[str, Any]

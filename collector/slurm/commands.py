@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from kernelrank.collector.submission import Submission
+from kernelrank.collector.slurm.submission import Submission
 from kernelrank.core.errors import InputError, KernelrankError, brief, require
 
 _ANSWER_S = 120

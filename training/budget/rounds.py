@@ -14,9 +14,9 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.problem import Problem
 from kernelrank.core.program import Floats, Indices
 from kernelrank.training import splits
-from kernelrank.training.choosing import Adviser, Offers, choose
+from kernelrank.training.budget.choosing import Adviser, Offers, choose
+from kernelrank.training.budget.holdings import Budget, Holdings
 from kernelrank.training.dataset import Dataset, Mask
-from kernelrank.training.holdings import Budget, Holdings
 from kernelrank.training.loading import from_rows
 
 log = logging.getLogger(__name__)

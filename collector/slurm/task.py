@@ -12,10 +12,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from kernelrank.collector import slurm_commands
 from kernelrank.collector.runner import Setup
-from kernelrank.collector.slurm_commands import SlurmError
-from kernelrank.collector.submission import DONE, TAKEN, Chunk, Report, Submission
+from kernelrank.collector.slurm import commands
+from kernelrank.collector.slurm.commands import SlurmError
+from kernelrank.collector.slurm.submission import DONE, TAKEN, Chunk, Report, Submission
 from kernelrank.collector.sweep import Job, NoCardLeft, Sweep
 from kernelrank.core.differences import differences
 from kernelrank.core.errors import InputError, KernelrankError
@@ -48,7 +48,7 @@ def _interrupt(number: int, frame: object) -> None:
 def reclaim(submission: Submission) -> list[Chunk]:
     """Give back the chunks of tasks that no longer run."""
     taken = submission.chunks(TAKEN)  # first, so that a task which starts meanwhile is not taken for dead
-    running = {task.id for task in slurm_commands.queued(submission) if task.running} if taken else set()
+    running = {task.id for task in commands.queued(submission) if task.running} if taken else set()
     orphans = [chunk for chunk in taken if chunk.task not in running]
     for chunk in orphans:
         submission.give_back(chunk)
@@ -123,9 +123,9 @@ class _Task:
         submission = self._submission
         if self._restarts_left() <= 0 or submission.cancelled or self._all_done():
             return
-        if any(t.id == self._id and t.state == "RUNNING" for t in slurm_commands.queued(submission)):
+        if any(t.id == self._id and t.state == "RUNNING" for t in commands.queued(submission)):
             log.info("requeueing")
-            slurm_commands.requeue(self._id)
+            commands.requeue(self._id)
 
     def _setup(self) -> Setup:
         order = self._submission.plan.order
@@ -160,7 +160,7 @@ class _Task:
                 log.info("finished chunk %d", chunk.number)
         if submission.settled:
             with suppress(SlurmError):  # they would start, find nothing and end
-                slurm_commands.cancel(submission, only_pending=True)
+                commands.cancel(submission, only_pending=True)
 
     def _next_chunk(self) -> Chunk | None:
         if chunk := self._submission.take(self._holder):

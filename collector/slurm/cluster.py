@@ -12,11 +12,11 @@ from functools import cached_property
 
 import pyarrow.compute as pc
 
-from kernelrank.collector import slurm_commands
 from kernelrank.collector.collect import Outcome, Settings
-from kernelrank.collector.slurm_commands import Queued, SlurmError
-from kernelrank.collector.slurm_task import MakeSetup, reclaim, run_task
-from kernelrank.collector.submission import ABANDONED, DONE, Order, Plan, Submission, submissions
+from kernelrank.collector.slurm import commands
+from kernelrank.collector.slurm.commands import Queued, SlurmError
+from kernelrank.collector.slurm.submission import ABANDONED, DONE, Order, Plan, Submission, submissions
+from kernelrank.collector.slurm.task import MakeSetup, reclaim, run_task
 from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.measurement import Status
@@ -39,7 +39,7 @@ class Cluster:
     """The site whose cards are on other machines. Those see the store, the catalog and this Python."""
 
     def __init__(self, store: Store, order: Order, settings: Settings, make_setup: MakeSetup) -> None:
-        slurm_commands.check_can_submit(store.root.absolute())
+        commands.check_can_submit(store.root.absolute())
         self._store, self._order, self._settings, self._make_setup = store, order, settings, make_setup
         self.cards = order.resources.tasks * order.resources.gpus_per_task
 
@@ -64,7 +64,7 @@ class Cluster:
                     f"on {report.host}: {report.error}"
                 )
         raise KernelrankError(
-            f"the job ended with no result ({slurm_commands.last_words(survey)}): see {survey.logs}"
+            f"the job ended with no result ({commands.last_words(survey)}): see {survey.logs}"
         )
 
     def running(self) -> Submission | None:
@@ -72,7 +72,7 @@ class Cluster:
         same = None
         mine = {self._order.problems[i] for i in self._order.asked}
         for submission in submissions(self._store)[-_RECENT:]:
-            if not any(task.live for task in slurm_commands.queued(submission)) or submission.cancelled:
+            if not any(task.live for task in commands.queued(submission)) or submission.cancelled:
                 continue
             plan = submission.plan
             if plan.revision and plan.order.key == self._order.key:
@@ -112,7 +112,7 @@ class Cluster:
 
 def _submit(submission: Submission, tasks: int, make_setup: MakeSetup) -> str:
     root = str(submission.store.root.absolute())
-    return slurm_commands.submit(submission, tasks, run_task, root, submission.name, make_setup)
+    return commands.submit(submission, tasks, run_task, root, submission.name, make_setup)
 
 
 def _timed(store: Store, revision_id: str, run: str) -> int:
@@ -132,12 +132,12 @@ def _cancelled_if_interrupted(submission: Submission) -> Iterator[None]:
 def cancel(submission: Submission) -> int:
     """End its tasks, and return how many there were. What they have timed stays."""
     submission.mark_cancelled()  # first, so that no task requeues itself
-    count = sum(task.live for task in slurm_commands.queued(submission))
+    count = sum(task.live for task in commands.queued(submission))
     deadline = time.monotonic() + _CANCEL_WAIT_S
-    while any(task.live for task in slurm_commands.queued(submission)):
+    while any(task.live for task in commands.queued(submission)):
         if time.monotonic() > deadline:
             raise SlurmError(f"Slurm has not ended them all yet: see `squeue --name={submission.job_name}`")
-        slurm_commands.cancel(submission)
+        commands.cancel(submission)
         time.sleep(1)
     return count
 
@@ -149,7 +149,7 @@ def _watch(submission: Submission) -> Iterator[list[Queued]]:
     while True:
         now = time.monotonic()
         try:
-            tasks, answered = slurm_commands.queued(submission), now
+            tasks, answered = commands.queued(submission), now
         except SlurmError as error:  # the jobs go on while a controller restarts
             if now - answered > _OUTAGE_S:
                 raise
@@ -188,7 +188,7 @@ def follow(submission: Submission, make_setup: MakeSetup) -> Outcome:
                 shown = done
                 _pass_on_reports(submission, heard)
                 if submission.settled and "PENDING" in states.values():
-                    slurm_commands.cancel(submission, only_pending=True)
+                    commands.cancel(submission, only_pending=True)
             lost = bool(reclaim(submission) or _LOST.intersection(states.values()))
             stopped = submission.cancelled or "CANCELLED" in states.values()
             if submission.settled or stopped or not lost or resubmissions == plan.order.resources.retries:
@@ -222,4 +222,4 @@ def _why_unfinished(submission: Submission, stopped: bool) -> str:
         return errors[0]
     if abandoned := submission.chunks(ABANDONED):
         return f"{len(abandoned)} were interrupted {abandoned[0].tries} times, which is past --retries"
-    return slurm_commands.last_words(submission)
+    return commands.last_words(submission)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelrank.training.prune_speeds import Speeds
+from kernelrank.training.pruning.speeds import Speeds
 
 
 def far_from_roofline(

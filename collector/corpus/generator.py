@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from kernelrank.collector import corpus_sampling as sampling
+from kernelrank.collector.corpus import sampling
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
 from kernelrank.core.problem import CONV_OPS, Problem, parse_problem

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernelrank.collector.bench import Bench, BenchFailed, Listing
-from kernelrank.collector.bench_runner import BenchSetup, labels_of
+from kernelrank.collector.bench.process import Bench, BenchFailed, Listing
+from kernelrank.collector.bench.runner import BenchSetup, labels_of
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, KernelrankError, brief

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from kernelrank.collector.collect import Settings
 from kernelrank.collector.runner import Task
-from kernelrank.collector.slurm_resources import Resources
+from kernelrank.collector.slurm.resources import Resources
 from kernelrank.collector.sweep import Job
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief

@@ -1,0 +1,1 @@
+"""Timing a hipDNN engine's kernels through the user's hipdnn_bench."""

@@ -1,0 +1,1 @@
+"""Generating training shapes."""

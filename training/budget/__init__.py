@@ -1,0 +1,1 @@
+"""Choosing what to time when not everything can be."""

@@ -1,0 +1,1 @@
+"""Finding a smaller catalog that loses little."""
