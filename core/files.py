@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,27 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and requests to end until the block is over, so that several files change together.
+
+    A signal mask would not do: the signal would go to another thread, such as one of Arrow's.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread may set a handler
+        return
+    held: list[int] = []
+    try:
+        with ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                before = signal.signal(number, lambda number, frame: held.append(number))
+                restore.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+            yield
+    finally:
+        for arrived in held:
+            signal.raise_signal(arrived)
 
 
 def write_bytes(path: Path, data: bytes) -> None:

@@ -4,10 +4,9 @@ import hashlib
 import os
 import secrets
 import shutil
-import signal
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.expressions import Expr
-from kernelrank.core.files import canonical_json
+from kernelrank.core.files import canonical_json, uninterrupted
 from kernelrank.core.trees import Ensemble
 from kernelrank.formats.hipdnn import gbdt, uhd
 from kernelrank.formats.hipdnn.dvc import HEURISTICS
@@ -130,7 +129,7 @@ def write_all(files: Mapping[Path, bytes]) -> None:
     }
     staged, kept = ({p: p.with_name(f".{p.name}.{token}.{end}") for p in places} for end in ("new", "old"))
     try:
-        with _uninterrupted(), ExitStack() as undo:
+        with uninterrupted(), ExitStack() as undo:
             for path, data in places.items():
                 for folder in reversed([parent for parent in path.parents if not parent.exists()]):
                     folder.mkdir()
@@ -159,12 +158,3 @@ def write_all(files: Mapping[Path, bytes]) -> None:
             f"cannot write {path}: {error.strerror}. Nothing was changed; make the tree writable, "
             "or free some space, and ship again"
         ) from error
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -7,6 +7,7 @@ file in `NAME.csv.revision.json`.
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 
 from kernelrank.core import revision as revision_format
 from kernelrank.core.errors import InputError
-from kernelrank.core.files import atomic_path, check_format, write_json
+from kernelrank.core.files import atomic_path, check_format, uninterrupted, write_json
 from kernelrank.core.problem import CONV_OPS, MAX_ELEMENTS, Problem, problem_from_key
 from kernelrank.core.revision import Revision
 from kernelrank.formats import spellings
@@ -114,9 +115,10 @@ def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence
     as_csv = path.suffix.lower() == ".csv"
     table = flat_table(revision, rows, as_csv)
     manifest = {"format": FORMAT, "version": VERSION, "names": list(names), "revision": revision.to_json()}
-    with atomic_path(path) as scratch:
+    with ExitStack() as until_renamed, atomic_path(path) as scratch:
         if as_csv:
             pyarrow.csv.write_csv(table, scratch)
+            until_renamed.enter_context(uninterrupted())  # a table and its companion appear together
             write_json(_beside(path), manifest)
         else:
             pq.write_table(

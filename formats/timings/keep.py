@@ -103,9 +103,10 @@ def keep(store: Store, groups: Sequence[tuple[Revision, Sequence[Imported]]]) ->
     """Store what `join` gave. The revision with the most rows comes last, and is then `latest`."""
     kept = []
     for revision, members in sorted(groups, key=lambda group: sum(len(member.rows) for member in group[1])):
+        # Rows come first, so that an interrupted import leaves no empty revision as the latest.
+        added = _append(store, revision.id, (member.rows for member in members))
         for name in dict.fromkeys(member.name for member in members):
             store.add(revision, "" if name == revision.id else name)
-        added = _append(store, revision.id, (member.rows for member in members))
         problems: set[str] = set()
         statuses: Counter[str] = Counter()
         for member in members:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers.formats import convolutions
+from helpers.interrupts import ctrl_c_after_each_rename
 from kernelrank.core import rows as row_format
 from kernelrank.core.catalog import Catalog, Instance, Rule
 from kernelrank.core.device import DeviceInfo
@@ -142,3 +143,9 @@ def test_the_commands(kernelrank, tmp_path):
     back = kernelrank.json("import", "o.parquet")
     assert (back["revision"], back["added"]) == (revision.id, 0)
     assert ".parquet or .csv" in kernelrank.error("export", "--out", "o.xlsx")
+
+
+def test_ctrl_c_never_parts_a_csv_from_its_companion(tmp_path):
+    with ctrl_c_after_each_rename():
+        write_export(tmp_path / "t.csv", *collected(GEMMS))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["t.csv", "t.csv.revision.json"]

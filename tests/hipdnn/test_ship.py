@@ -12,6 +12,7 @@ from helpers.hipdnn_bench import DEVICE
 from helpers.hipdnn_models import ensemble, install, model_bin, model_for, stump
 from helpers.hipdnn_reader import Reader
 from helpers.hipdnn_tree import Descriptors, dgrad, id_of, problems
+from helpers.interrupts import ctrl_c_after_each_rename
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.formats.hipdnn.graph import problem_to_graph
@@ -145,6 +146,14 @@ def test_a_failure_at_any_step_leaves_the_tree_as_it_was(tree, monkeypatch, ship
                 patch.setattr(os, name, flaky)
                 shipment.write()
             assert tree.snapshot() == before
+
+
+def test_ctrl_c_waits_until_all_the_files_are_written(tree):
+    shipment = shipping.prepare(model_for(tree.root), tree.root)
+    with ctrl_c_after_each_rename():
+        shipment.write()
+    assert not shipment.changes and not faults(tree.root)
+    assert not list(tree.root.rglob(".*"))
 
 
 def edit_metadata(tree, **values):
