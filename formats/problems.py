@@ -22,6 +22,10 @@ _LAYOUTS = {
 }
 _DEFAULTS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
 _YES, _NO = ("t", "c", "true", "1", "yes", "y"), ("n", "false", "0", "no", "f")
+# BLAS is column-major, so to it a row-major matrix is a transposed one.
+_ORDERS = dict.fromkeys(("r", "row", "rowmajor"), "T") | dict.fromkeys(
+    ("col", "column", "colmajor", "columnmajor"), "N"
+)
 
 
 @dataclass
@@ -129,16 +133,34 @@ def _flag(value: Any, name: str) -> bool:
     return text in _YES
 
 
+def _dtype(fields: Record, defaults: Defaults) -> Any:
+    stated = fields.get("dtype") or defaults.need_dtype()
+    return spellings.parse_dtype(str(stated)) or stated
+
+
+def _trans(fields: Record, defaults: Defaults) -> Any:
+    """From `TN`, a flag for each operand, or their orders in memory: `rcr`, or RowMajor and ColumnMajor."""
+    sides = {name: fields.get(name, "N") for name in ("trans_a", "trans_b")}
+    if "trans" in fields:
+        if not re.fullmatch("[rc]{3}", orders := str(fields["trans"]).lower()):
+            return fields["trans"]
+        sides = {
+            name: "row" if order == "r" else "column" for name, order in zip(sides, orders, strict=False)
+        }
+    elif not sides.keys() & fields.keys():
+        defaults.notes["no transposes are stated, so they were taken as NN"] += 1
+    letters = ""
+    for name, value in sides.items():
+        if letter := _ORDERS.get(squash(str(value))):
+            defaults.notes["a row-major A or B was taken as T, and a column-major one as N"] += 1
+        letters += letter or "NT"[_flag(value, name)]
+    return letters
+
+
 def gemm_problem(fields: Record, defaults: Defaults) -> Problem:
     """From fields under our own flat names. Leading dimensions are kept only where they are not packed."""
     gemm = {name: _whole(fields[name]) for name in ("m", "n", "k", "batch") if name in fields}
-    if "trans" in fields:
-        gemm["trans"] = fields["trans"]
-    elif "trans_a" in fields or "trans_b" in fields:
-        gemm["trans"] = "".join("NT"[_flag(fields.get(name, "N"), name)] for name in ("trans_a", "trans_b"))
-    else:
-        defaults.notes["no transposes are stated, so they were taken as NN"] += 1
-    gemm |= {"op": "gemm", "dtype": fields.get("dtype") or defaults.need_dtype()}
+    gemm |= {"op": "gemm", "trans": _trans(fields, defaults), "dtype": _dtype(fields, defaults)}
     problem = parse_problem(gemm)
     m, n, k, trans = (problem.fields[name] for name in ("m", "n", "k", "trans"))
     packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}
@@ -309,7 +331,7 @@ def conv_problems(fields: Record, defaults: Defaults) -> list[Problem]:
         conv["c"], conv["k"] = conv.get("k"), conv.get("c")
     else:
         output = _axes(fields, "output", rank, None)
-    conv |= {"layout": _layout(fields, defaults), "dtype": fields.get("dtype") or defaults.need_dtype()}
+    conv |= {"layout": _layout(fields, defaults), "dtype": _dtype(fields, defaults)}
     problems = [parse_problem({"op": op, **conv}) for op in ops]
     if output:
         axes = zip(conv["input"], conv["pad"], conv["pad_end"], _spans(conv), conv["stride"], strict=True)

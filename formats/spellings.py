@@ -29,16 +29,16 @@ _STEMS = {
     "output": "o out output",
     "filter": "k f fil filter kernel",
     "stride": "s stride convstride",
-    "pad": "p pad padding padbegin padbefore prepad",
-    "pad_end": "padend paddingend padafter postpad",
+    "pad": "p pad padding padbegin padbefore prepad leftpad",
+    "pad_end": "padend paddingend padafter postpad rightpad",
     "dilation": "d dil dilation",
     "output_pad": "outputpad outputpadding transoutputpad",
 }
-_AXIS_WORDS = ("d depth", "h height", "w width l length")
+_AXIS_WORDS = ("d depth", "h height vertical", "w width horizontal l length")
 
 _COMMON = {
     "op": "operation operator optype opname",
-    "dtype": "datatype precision indtype inputdtype atype intype",
+    "dtype": "datatype precision indtype inputdtype atype intype dtypea adtype",
     "count": "counts calls callcount numcalls ncalls occurrences frequency freq",
 }
 _CONV = {
@@ -61,7 +61,7 @@ _CONV = {
     "dilation": "dilations",
     "output_pad": "outputpadding",
     "transposed": "transpose istransposed",
-    "pad_mode": "autopad",
+    "pad_mode": "autopad paddingmode",
     "causal": "",
     "di": "d depth",
     "hi": "h height",
@@ -81,8 +81,8 @@ _GEMM = {
     "k": "sizek",
     "batch": "b batchcount batchsize batches",
     "trans": "transab transpose",
-    "trans_a": "transposea ta atranspose",
-    "trans_b": "transposeb tb btranspose",
+    "trans_a": "transposea ta at atranspose opa layouta alayout",
+    "trans_b": "transposeb tb bt btranspose opb layoutb blayout",
     **dict.fromkeys(("lda", "ldb", "ldc", "ldd"), ""),
 }
 
@@ -105,9 +105,9 @@ _FIELDS = {"conv": _PER_AXIS | _index(_COMMON | _CONV), "gemm": _index(_COMMON |
 _DIRECTIONS = _index(
     {
         FWD: "f fwd forward fprop inference",
-        DGRAD: "b dgrad bwd bwddata bwdd backwarddata backwardinput bwdinput dinput dx gradinput",
+        DGRAD: "b dgrad bwd bwddata bwdd backwarddata backwardinput bwdinput dinput dx gradinput datagrad",
         WGRAD: "w wgrad wrw bwdweight bwdweights bwdw backwardweight backwardweights backwardfilter "
-        "bwdfilter dweight dw gradweight",
+        "bwdfilter dweight dw gradweight weightgrad",
     }
 )
 _CONV_NAME = re.compile(
@@ -115,6 +115,35 @@ _CONV_NAME = re.compile(
 )
 _GEMM_NAMES = ("gemm", "matmul", "mm", "bmm", "batchedgemm", "batchmatmul")
 _GEOMETRY = re.compile("pad|strid|dilat|group|transpos")
+# Composable Kernel names an axis for the filter's: Sy is the stride in height.
+_BY_FILTER_AXIS = {
+    stem + axis: flat
+    for stem, name in (("s", "stride"), ("d", "dilation"), ("leftp", "pad"), ("rightp", "pad_end"))
+    for axis, flat in zip("zyx", AXES[name], strict=True)
+}
+_VAGUE = ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype", "layout")
+_COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
+_TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_?fnuz|_r$")
+_MORE_TYPES = _index(
+    {
+        "fp32": "32f",
+        "fp16": "16f",
+        "bf16": "16bf",
+        "fp8": "e4m3 f8e4m3 f8e4m3fn float8_e4m3",
+        "bf8": "e5m2 f8e5m2",
+    }
+)
+
+
+def parse_dtype(text: str) -> str | None:
+    """Our name for a type as a file spells it, or None. The FNUZ forms of 8-bit floats count as the plain ones."""
+    name = _TYPE_AFFIXES.sub("", text.strip().lower())
+    return canonical_dtype(name) or _MORE_TYPES.get(name)
+
+
+def names_commands(name: str) -> bool:
+    """Whether a heading or a key says that its values are benchmark commands."""
+    return bool(_COMMANDS.fullmatch(squash(name)))
 
 
 def is_field(name: str) -> bool:
@@ -133,7 +162,18 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
             known = known | {"p": "pad_h", "q": "pad_w"}
         if "j" in squashed:
             known = known | {"l": "dilation_h", "j": "dilation_w"}
-    return {name: known[key] for name, key in zip(names, squashed, strict=True) if key in known}
+        if "F" in names and "y" in squashed:
+            known = known | {"f": "forw"}
+        if "sx" in squashed:
+            known = known | _BY_FILTER_AXIS
+    elif family == "gemm" and "c" not in squashed and "batch" not in map(known.get, squashed):
+        known = known | {"g": "batch"}
+    fields = {name: known[key] for name, key in zip(names, squashed, strict=True) if key in known}
+    if "a_type" in fields:  # beside it, this is the type of the output, D
+        fields.pop("d_type", None)
+    elif "dtype" in fields:
+        fields = {name: field for name, field in fields.items() if squash(name) not in ("dtypea", "adtype")}
+    return fields
 
 
 @lru_cache(maxsize=256)
@@ -157,20 +197,23 @@ def parse_op(text: str) -> tuple[str, str, bool]:
     return "", "", False
 
 
+def is_vague(name: str) -> bool:
+    """Whether only the values can tell which field a heading, such as `mode` or `stage`, stands for."""
+    return squash(name) in _VAGUE
+
+
 @lru_cache(maxsize=1024)
 def field_by_value(name: str, value: str) -> str | None:
-    """The field that a vague heading, such as `mode` or `stage`, turns out to hold."""
-    if squash(name) not in ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype"):
+    """The field that a vague heading turns out to hold."""
+    if not is_vague(name):
         return None
+    if squash(name) == "layout":
+        return "trans" if re.fullmatch("[nt]{2}|[rc]{3}", value.lower()) else None
     if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
         return "direction"
-    return (
-        "dtype"
-        if canonical_dtype(value)
-        else "variant"
-        if squash(value) == "trans" or parse_op(value)[0]
-        else None
-    )
+    if parse_dtype(value):
+        return "dtype"
+    return "variant" if squash(value) == "trans" or parse_op(value)[0] else None
 
 
 def parse_direction(text: object) -> tuple[str, ...]:

@@ -76,7 +76,7 @@ class Sheet:
     """A table from a file. From CSV every cell of `table` is text, and `lines` has each row's line number.
 
     `headed` is false if the file has no header: the names are then `column 1` and so on.
-    `unread` lists the lines that do not fit the header.
+    `unread` lists the lines that do not fit the header. `added` has the columns that a reader worked out.
     """
 
     source: str
@@ -85,6 +85,7 @@ class Sheet:
     delimiter: str = ""
     headed: bool = True
     unread: list[Unread] = field(default_factory=list)
+    added: Mapping[str, Column] = field(default_factory=dict)
     _columns: dict[tuple[str, bool], Column] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -107,6 +108,8 @@ class Sheet:
 
     def column(self, name: str, text: bool = False) -> Column:
         """Numbers and booleans in CSV are parsed, unless `text` asks for the cells as they are."""
+        if name in self.added:
+            return self.added[name]
         if (name, text) not in self._columns:
             codes, values = _distinct(self.table[name])
             spelled = self.delimiter or CELLS in (self.table.schema.field(name).metadata or {})
@@ -120,14 +123,18 @@ class Sheet:
             self._columns[name, text] = Column.of(codes, values)
         return self._columns[name, text]
 
+    def part(self, names: Sequence[str], rows: Codes) -> "Sheet":
+        """These columns of these rows, which may repeat. Each keeps its place in the file."""
+        lines = rows + 1 if self.lines is None else self.lines[rows]
+        added = {name: Column(c.codes[rows], c.values) for name, c in self.added.items() if name in names}
+        return replace(self, table=self.table.select(names).take(rows), lines=lines, added=added)
+
     def adding(self, columns: Mapping[str, Column]) -> "Sheet":
         """This sheet with more columns, which are parsed already."""
         table = self.table
         for name, column in columns.items():
             table = table.append_column(name, pa.nulls(len(column.codes)))
-        sheet = replace(self, table=table)
-        sheet._columns.update({(name, text): c for name, c in columns.items() for text in (False, True)})
-        return sheet
+        return replace(self, table=table, added={**self.added, **columns})
 
     def records(self, text: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
         """Each row by column name. The columns named in `text` are not parsed."""

@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem
 from kernelrank.formats.cells import squash
 from kernelrank.formats.documents import Undefined
 from kernelrank.formats.problems import Defaults, gemm_problem
 from kernelrank.formats.shapes.miopen import Flags
-from kernelrank.formats.spellings import fields_of
+from kernelrank.formats.spellings import fields_of, parse_dtype
 
 MAX_CASES = 100_000  # of one YAML entry, whose lists multiply
 
@@ -47,11 +46,11 @@ def read_bench(program: str, flags: Flags, defaults: Defaults) -> list[Problem]:
     sizes = {name for name in "mnk" if name in settings or "size" + name in settings}
     if not sizes:
         raise InputError("the command has no sizes: is the line cut short?")
-    settings.setdefault("function", "gemv" if program == "rocblas" else "matmul")
+    settings.setdefault("function", "matmul" if program == "hipblaslt" else "gemv")
     _function(settings)
     standard: dict[str, Any] = {name: 128 for name in "mnk" if name not in sizes}
     if not {"atype", "precision"} & settings.keys() and not defaults.dtype:
-        standard |= {"precision": "f32_r" if program == "rocblas" else "f16_r"}
+        standard |= {"precision": "f16_r" if program == "hipblaslt" else "f32_r"}
     for name, value in standard.items():
         defaults.notes[f"a command gives no {name}, so {program}-bench's default of {value} was taken"] += 1
     return [_gemm(settings | standard, defaults)]
@@ -65,8 +64,8 @@ def _function(settings: Mapping[str, Any]) -> re.Match[str]:
 
 
 def _type(spelling: object) -> str:
-    text = str(spelling).lower().replace("_fnuz", "")
-    return _LETTERS.get(text) or canonical_dtype(text) or text
+    text = str(spelling).lower()
+    return _LETTERS.get(text) or parse_dtype(text) or text
 
 
 def _dtype(settings: Mapping[str, Any], letter: str, defaults: Defaults) -> str:

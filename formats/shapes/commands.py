@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem
-from kernelrank.formats.cells import squash
 from kernelrank.formats.problems import Defaults
 from kernelrank.formats.shapes.blas import read_bench
-from kernelrank.formats.shapes.miopen import Flags, read_driver
+from kernelrank.formats.shapes.miopen import Flags, read_driver, read_rocmlir
+from kernelrank.formats.spellings import names_commands
 
 MAX_LINE = 100_000
-COMMAND_NAMES = ("cmd", "command", "commands", "cmdline", "commandline", "driver", "drivercmd")  # of a column
 
 _START = re.compile(
     r"(?i:MIOpenDriver(?:\.exe)?)[\"']?[ \t]+(?P<driven>\w+)"
-    r"|(?P<bench>(?i:hipblaslt|rocblas))[-_](?i:bench)(?:\.exe)?[\"']?(?=[ \t]+-|[ \t]*$)"
+    r"|(?P<bench>(?i:hipblaslt|hipblas|rocblas))[-_](?i:bench)(?:\.exe)?[\"']?(?=[ \t]+-|[ \t]*$)"
+    r"|(?P<rocmlir>rocmlir-gen)(?=[ \t]+-)"
     r"|(?<![^\s\"'])(?P<word>(?i:conv|gemm)\w{0,8})(?=[ \t]+-\S+[ \t])"
     r"|^[ \t]*(?P<other>(?!echo|set|cd|rm|ls|mkdir|export|make)[a-z]\w{2,30})(?=[ \t]+--?[a-zA-Z]\w*[ \t]+\d)",
     re.MULTILINE,
@@ -23,7 +23,9 @@ _START = re.compile(
 _BARE = re.compile(r"^[ \t]*--?[a-zA-Z]\w*[ \t=]+[^\s-]\S*[ \t]+-", re.MULTILINE)
 # `-#` and `-&` are MIOpenDriver's own flags.
 _END = re.compile(r"(?<![-\\])(?:[;|&<>#`]|\s\d>)|[\"')],?\s*$")
-_LEADING_COUNT = re.compile(r"\s*(\d{1,15})\s+(?:[^\s:\]]*/)?")  # as `sort | uniq -c` writes it
+# As `sort | uniq -c` writes it, before the program's folder or the start of MIOpen's log line.
+_LEADING_COUNT = re.compile(r"\s*(\d{1,15})\s+(?:MIOpen\S*: Command \[\w+\] )?(?:[^\s:\]]*/)?")
+_COMMENT = re.compile(r"(^|\s)#(?!\d)|^//")  # logs number their steps and lines as #12
 _TRAILING_COUNT = re.compile(r"#\s*count\s*[=:]?\s*(\d{1,15})\s*$")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _TYPED = str.maketrans(
@@ -34,8 +36,8 @@ _TYPED = str.maketrans(
 def has_commands(text: str) -> bool:
     """Whether `text` is to be read line by line. A table with a column of commands is not."""
     for line in text[:2000].split("\n")[:10]:
-        cells = [squash(cell) for cell in re.split(r"[,;\t]", line)]
-        if len(cells) > 1 and set(cells) & set(COMMAND_NAMES):
+        cells = re.split(r"[,;\t]", line)
+        if len(cells) > 1 and any(map(names_commands, cells)):
             return False
     if any(found.lastgroup != "other" for found in _START.finditer(text)):
         return True
@@ -74,7 +76,7 @@ def _flags(text: str) -> Flags:
 def _starts(line: str) -> list[re.Match[str]]:
     """A word such as `conv` starts a command only if no program is named, and it is not a flag's value."""
     found = list(_START.finditer(line))
-    if named := [start for start in found if start["driven"] or start["bench"]]:
+    if named := [start for start in found if start.lastgroup in ("driven", "bench", "rocmlir")]:
         return named
     words = [
         s
@@ -95,13 +97,15 @@ def read_line(line: str, defaults: Defaults) -> tuple[list[Problem], int] | None
         if re.search(r"(\s-[a-zA-Z] \d+){3}", line):
             raise InputError("it has flags, but not the start of a command: is the line cut short?")
         return None
-    if re.search(r"(^|\s)#|^//", line[: starts[0].start()]):
+    if _COMMENT.search(line, 0, starts[0].start()):
         raise InputError("it is commented out")
     problems = []
     for start, following in zip(starts, [*starts[1:], None], strict=True):
         flags = line[start.end() : following.start() if following else None]
         if start["bench"]:
             problems += read_bench(start["bench"].lower(), _flags(flags), defaults)
+        elif start["rocmlir"]:
+            problems += read_rocmlir(_flags(flags), defaults)
         else:
             problems += read_driver(start[str(start.lastgroup)], _flags(flags), defaults)
     if leading := _LEADING_COUNT.fullmatch(line, 0, starts[0].start()):
@@ -111,7 +115,10 @@ def read_line(line: str, defaults: Defaults) -> tuple[list[Problem], int] | None
 
 
 def _bare(flags: Flags, defaults: Defaults) -> list[Problem]:
+    """Flags with no program: which one they are for shows in the flags that only it has."""
     names = {flag for flag, _ in flags}
-    if {"-m", "--sizem"} & names and not {"-c", "-H", "-W", "--in_channels", "-transA", "-transB"} & names:
-        return read_bench("hipblaslt", flags, defaults)
-    return read_driver(None, flags, defaults)
+    if not {"-m", "--sizem"} & names or {"-c", "-H", "-W", "--in_channels"} & names:
+        return read_driver(None, flags, defaults)
+    if {"-transA", "-transB", "-g", "-t", "-out_datatype"} & names:
+        return read_rocmlir([("--operation", "gemm"), *flags], defaults)
+    return read_bench("hipblaslt", flags, defaults)

@@ -7,7 +7,7 @@ from typing import Any
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import CONV_OPS, Problem
 from kernelrank.formats.problems import Defaults, conv_problems, flatten, gemm_problem
-from kernelrank.formats.spellings import AXES
+from kernelrank.formats.spellings import AXES, parse_op
 
 Flags = Sequence[tuple[str, str | None]]
 
@@ -40,12 +40,18 @@ _CONV_FLAGS = """
     run -i --iter -V --verify -t --time -w --wall -s --search -S --solution -P --printconv -o --dump_output -C
     --verification_cache -G --gpualloc -N --init_output_nan -d --in_data -e --weights -a --in_bias -D
     --dout_data -& --tuning_policy --gpubuffer_check --use_hip_graph --perf_config -b --bias -M --math_type
+    -supportsSplitK --splat-input-value --verify-numerics
 """
 _GEMM_FLAGS = """
     m -m --a_h; n -n --b_w; k -k --a_w; batch -b --batch_count -g; trans_a -u --transA -transA;
-    trans_b -v --transB -transB;
+    trans_b -v --transB -transB; trans_out -transO -transC;
     run -F --forw -C --isColMajor -A --alpha -B --beta -i --iter -V --verify -t --time -out_datatype
+    -supportsSplitK
 """
+# Those of rocmlir-gen that say how to build and check a problem, without their dashes.
+_GENERATOR_FLAGS = re.compile(
+    r"arch|num_cu|num_chiplets|perf_config|kernel-repeats|ph|pr|pv\w*|rand\w*|mfma|wmma"
+)
 _CONV_DEFAULTS = {"n": 100, "c": 3, "k": 32, "hi": 32, "wi": 32, "y": 3, "x": 3, "di": 32, "z": 3}
 _PLAIN = {"tensor_vect": "0", "vector_length": "1", "pad_val": "0"} | {
     f"{tensor}_cast_type": "-1" for tensor in ("in", "wei", "out")
@@ -95,17 +101,36 @@ def _fill(fields: dict[str, Any], standard: Mapping[str, int], named: bool, defa
 def read_driver(word: str | None, flags: Flags, defaults: Defaults) -> list[Problem]:
     """`word` is the driver's first argument, such as `convfp16`, or None on a line of bare flags."""
     if word is None:
-        gemm = {"-transA", "-transB"} & {flag for flag, _ in flags}
-        kind, dtype = ("gemm", dict(flags).get("-t")) if gemm else ("conv", None)
-    else:
-        kind, dtype = word[:4].lower(), (_TYPES | _ALSO_TYPES).get(word[4:].lower())
-        if kind not in ("conv", "gemm") or dtype is None:
-            raise InputError(f"{brief(word)} is not a convolution or a GEMM")
-    fields = _fields(flags, _CONV if kind == "conv" else _GEMM, defaults) | {"dtype": dtype}
-    if kind == "gemm":
-        _fill(fields, dict.fromkeys("mnk", 256), word is not None, defaults)
-        return [gemm_problem({"trans_a": 0} | fields, defaults)]
-    return _conv(fields, word is not None, defaults)
+        return _conv(_fields(flags, _CONV, defaults), False, defaults)
+    kind, dtype = word[:4].lower(), (_TYPES | _ALSO_TYPES).get(word[4:].lower())
+    if kind not in _READERS or dtype is None:
+        raise InputError(f"{brief(word)} is not a convolution or a GEMM")
+    known, read = _READERS[kind]
+    return read(_fields(flags, known, defaults) | {"dtype": dtype}, True, defaults)
+
+
+def read_rocmlir(flags: Flags, defaults: Defaults) -> list[Problem]:
+    """The flags of rocmlir-gen, which take one dash or two. Here `-t` is the type, and not a switch."""
+    settings = {flag.lstrip("-"): value for flag, value in flags}
+    operation, dtype = settings.pop("operation", None) or "conv", settings.pop("t", None)
+    kind, direction, _ = parse_op(operation)
+    if kind not in _READERS:
+        raise InputError(f"{brief(operation)} is not a convolution or a GEMM")
+    known, read = _READERS[kind]
+    own = [
+        (f"--{name}" if f"--{name}" in known else f"-{name}", value)
+        for name, value in settings.items()
+        if not _GENERATOR_FLAGS.fullmatch(name)
+    ]
+    fields = _fields(own, known, defaults) | {"dtype": dtype, "direction": direction or "fwd"}
+    return read(fields, False, defaults)
+
+
+def _gemm(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Problem]:
+    if str(fields.get("trans_out", "false")).lower() not in ("false", "0"):
+        raise InputError("a problem cannot describe a transposed output")
+    _fill(fields, dict.fromkeys("mnk", 256), named, defaults)
+    return [gemm_problem({"trans_a": 0} | fields, defaults)]
 
 
 def _conv(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Problem]:
@@ -125,11 +150,14 @@ def _conv(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Probl
             raise InputError(f"a problem cannot describe --{name} {brief(fields[name])}")
     if (mode := str(fields.get("mode", "conv")).lower()) not in ("conv", "trans"):
         raise InputError(f"-m must be conv or trans, not {brief(mode)}")
-    if named or not defaults.op:
+    if "direction" not in fields and (named or not defaults.op):
         fields.setdefault("forw", 0)
     fields |= {"transposed": mode == "trans", "layout": _layout(fields, defaults, named)}
     _apply_pad_mode(fields, defaults)
     return conv_problems(fields, defaults)
+
+
+_READERS = {"conv": (_CONV, _conv), "gemm": (_GEMM, _gemm)}
 
 
 def _layout(fields: Mapping[str, Any], defaults: Defaults, named: bool) -> str:
@@ -149,7 +177,7 @@ def _plain_layout(name: str, text: str, grouped: bool) -> str:
     layout = text.upper().translate(str.maketrans("012", "DHW" if "2" in text else "HW2"))
     is_filter = name == "fil_layout"
     layout = layout.translate(str.maketrans("KZYX", "NDHW") if is_filter else str.maketrans("K", "C"))
-    if grouped and "G" in layout and not re.search("GN" if is_filter else "GC", layout) and not is_filter:
+    if grouped and not is_filter and "G" in layout and "GC" not in layout:
         raise InputError(
             f"a problem cannot describe the layout {brief(text)}, whose groups are apart from its channels"
         )

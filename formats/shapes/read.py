@@ -17,6 +17,7 @@ from kernelrank.formats.text import PARQUET_MAGIC, about, decode, parse_json, re
 
 _SUFFIXES = (".json", ".jsonl", ".txt", ".log", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".sh")
 _FLOW_ENTRY = re.compile(r"- *\{.*\}$")
+_PROFILE_ENTRY = re.compile(r"- \{ *(rocblas_)?function:")  # a launcher may put a rank before it
 _NO_COMMAND = "no command there"
 
 
@@ -70,30 +71,25 @@ def _read_content(content: bytes | str, reading: Reading) -> None:
             return _read_lines(content, reading)
     # Tables need pyarrow, which takes longer to load than most lists take to read.
     from kernelrank.formats.shapes.sheets import read_table
-    from kernelrank.formats.timings import find_db
-    from kernelrank.formats.timings.read import open_sheet
+    from kernelrank.formats.timings.read import is_tool_output, open_sheet
 
-    if (
-        isinstance(content, bytes)
-        or find_db.is_find_db(content)
-        or not documents.is_yaml(content)
-        or _may_be_table(content)
-    ):
+    if isinstance(content, bytes) or is_tool_output(content) or not _is_yaml(content):
         return read_table(open_sheet(content, reading.source), reading)
     try:
         parsed = documents.parse_yaml(content)
     except InputError:
-        if not re.search(r"^- *\{.*\}[ \t]*$", content, re.MULTILINE):
+        if not _PROFILE_ENTRY.search(content) and not re.search(r"(?m)^- *\{.*\}[ \t]*$", content):
             raise
         return _read_lines(content, reading)  # a profile among a program's other output
     suite = Suite(reading, lambda node: getattr(node, "line", None))
     return suite.read(parsed[0] if len(parsed) == 1 else parsed)
 
 
-def _may_be_table(text: str) -> bool:
-    """A title such as `Shapes:` above a table looks like YAML."""
+def _is_yaml(text: str) -> bool:
+    """A title such as `Shapes:` above a table looks like YAML, so the last line must not look like a row."""
     last = text.rstrip().rpartition("\n")[2]
-    return bool(re.search(r"\d[,;\t|]", last)) and not re.search(r"[:\[\]{}]", last)
+    ends_in_row = re.search(r"\d[,;\t|]", last) and not re.search(r"[:\[\]{}]", last)
+    return bool(_PROFILE_ENTRY.search(text)) or (documents.is_yaml(text) and not ends_in_row)
 
 
 def _read_json(text: str, reading: Reading) -> None:
@@ -125,8 +121,9 @@ def _read_lines(text: str, reading: Reading) -> None:
         for number, line in lines:
             progress.advance()
             try:
-                if _FLOW_ENTRY.match(line):
-                    Suite(reading, lambda node: None, number).read(documents.parse_yaml(line)[0])
+                if entry := _FLOW_ENTRY.match(line) or _PROFILE_ENTRY.search(line):
+                    parsed = documents.parse_yaml(line[entry.start() :])
+                    Suite(reading, lambda node: None, number).read(parsed[0])
                 elif found := read_line(line):
                     reading.count(*found)
                 elif chatter and chatter[-1][1] == number - 1:

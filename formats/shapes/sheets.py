@@ -8,10 +8,9 @@ import numpy as np
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.problem import Problem, problem_from_key
 from kernelrank.formats import spellings
-from kernelrank.formats.cells import squash
 from kernelrank.formats.hipdnn import timings as hipdnn
 from kernelrank.formats.problems import Defaults, family_of, problems_from_record, stated
-from kernelrank.formats.shapes.commands import COMMAND_NAMES, read_line
+from kernelrank.formats.shapes.commands import read_line
 from kernelrank.formats.shapes.record import Reading
 from kernelrank.formats.tables import Column, Sheet, group
 from kernelrank.formats.timings import headings, wide
@@ -70,7 +69,7 @@ def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults
         if headings.role_of(name) == "instance":  # `kernel` is a label, unless nothing else gives the filter
             wanted = name in fields and not {"y", "x"} & set(fields.values())
         else:
-            wanted = not timed or name in fields or bool(spellings.field_by_value(name, "fwd"))
+            wanted = not timed or name in fields or spellings.is_vague(name)
         if wanted:
             columns[name] = sheet.column(own, text=fields.get(name) in spellings.AXES)
     return columns
@@ -79,7 +78,7 @@ def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults
 def _other(record: Mapping[str, Any], defaults: Defaults) -> list[Problem]:
     """A row that holds a command, or named scalars."""
     for name, value in record.items():
-        if squash(name) in COMMAND_NAMES:
+        if spellings.names_commands(name):
             if not (found := read_line(str(value), defaults)):
                 raise InputError(f"{brief(value)} is not a command")
             return found[0]

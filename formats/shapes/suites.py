@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
 from kernelrank.formats.documents import MAX_DEPTH, Undefined
 from kernelrank.formats.hipdnn.graph import graph_to_problem, is_graph
 from kernelrank.formats.problems import family_of, problems_from_record, stated
 from kernelrank.formats.shapes import blas
-from kernelrank.formats.shapes.commands import COMMAND_NAMES, read_line
+from kernelrank.formats.shapes.commands import read_line
 from kernelrank.formats.shapes.record import Reading
 
 MAX_REPEATS = 100_000  # visits to what YAML aliases have already shown
@@ -122,7 +121,7 @@ def _only_settings(node: Any) -> bool:
 def _under(key: str, shared: dict[str, Any]) -> dict[str, Any]:
     """Cases may be grouped under the name of their type, operation or direction."""
     family, direction, _ = spellings.parse_op(key)
-    if canonical_dtype(key):
+    if spellings.parse_dtype(key):
         return shared | {"dtype": key}
     if len(key) > 1 and direction and not key.lower().startswith("conv"):
         return shared | {"direction": key}
@@ -136,4 +135,4 @@ def _nests(items: list[Any]) -> bool:
 def _holds_cases(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return _nests(value) or any(isinstance(item, str) and " -" in item for item in value)
-    return isinstance(value, dict) or (key in COMMAND_NAMES and isinstance(value, str))
+    return isinstance(value, dict) or (spellings.names_commands(key) and isinstance(value, str))

@@ -131,7 +131,7 @@ def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
 
 
 def _vague_field(name: str, sheet: Sheet) -> str | None:
-    if spellings.field_by_value(name, "fwd") is None:
+    if not spellings.is_vague(name):
         return None
     held = {
         spellings.field_by_value(name, str(value)) for value in sheet.column(name).values if value is not None
@@ -240,6 +240,8 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
             roles.ignore(name, "empty")
         elif leans == "knob" or (leans == "" and len(column.values) > 1):
             roles.role[name] = "knob"
+        elif family == "conv" and _may_be_set_geometry(name, column):
+            raise doubt(name, "may change the convolution", "FIELD", "ignore")
         elif family:
             roles.ignore(name, "constant" if len(column.values) == 1 else "describes the problem")
         else:
@@ -248,6 +250,12 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         _leftovers(columns, roles, instances[0], family)
     else:
         _named_scalars(columns, roles, instances[0])
+
+
+def _may_be_set_geometry(name: str, column: Column) -> bool:
+    """Whether an unknown column may hold padding, a stride or the like, at other than its default."""
+    default = 0 if "pad" in name.lower() else 1
+    return spellings.may_be_geometry(name) and any(type(v) is int and v > default for v in column.values)
 
 
 def _varying_knob(name: str, *other_choices: str) -> InputError:

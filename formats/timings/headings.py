@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from kernelrank.formats.cells import squash, words
-from kernelrank.formats.spellings import is_field
+from kernelrank.formats.spellings import is_field, names_commands
 
 US_PER_UNIT = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 FLOPS_PER_US = {"gflops": 1e3, "tflops": 1e6}
@@ -33,7 +33,7 @@ _NOT_THE_KERNEL = re.compile(
 # Best first.
 INSTANCE_NAMES = (
     "instance", "instancename", "instancelabel", "kernelname", "kernel", "solver", "solvername", "solution",
-    "solutionname", "config", "configname", "configuration", "candidate", "variant", "label", "impl",
+    "solutionname", "perfconfig", "config", "configname", "configuration", "candidate", "variant", "label", "impl",
     "implementation", "instanceid", "kernelid", "solverid", "solutionindex", "solutionid", "solidx", "configid",
     "candidateid", "name",
 )  # fmt: skip
@@ -52,7 +52,7 @@ _EXACT = {
         "samples": "samples nsamples numsamples iters iterations niter repeats reps",
         "reason": "reason skipreason",
         "device": "device devicename gpu gpuname product",
-        "arch": "arch devicearch gpuarch gfx gcnarchname architecture",
+        "arch": "arch devicearch gpuarch gfx gcnarchname architecture chip",
         "cu_count": "cucount cunum numcu numcus cus computeunits smcount devicecucount",
         "partition": "partition partitionmode",
         "compiler": "compiler compilerversion",
@@ -80,7 +80,7 @@ _KNOB_WORDS = re.compile(
 )
 _PROBLEM_WORDS = re.compile(
     r"stage|dtype|type|layout|direction|batch|tokens?|seq|seqlen|heads?|dim|hdim|hidden|experts?|topk|causal|"
-    r"mask|window|dropout|bias|activation|act|alpha|beta|outdtype|trans|[mnk]"
+    r"mask|window|dropout|bias|activation|act|alpha|beta|outdtype|trans"
 )
 _PREFIXES = {"kernel.": "knob", "knob.": "knob", "problem.": "problem", "q.": "problem"}
 
@@ -131,15 +131,19 @@ def role_of(name: str) -> str:
 
 def leaning(name: str) -> str:
     """`knob` or `problem` if a heading sounds like one. Only the values can settle it."""
-    if any(map(_KNOB_WORDS.fullmatch, words(name))):
+    key, parts = squash(name), words(name)
+    if key in ("m", "n", "k", "biasvector"):
+        return "problem"
+    if any(map(_KNOB_WORDS.fullmatch, parts)) or re.fullmatch("group(size)?[mn]", key):
         return "knob"
-    return "problem" if any(map(_PROBLEM_WORDS.fullmatch, words(name))) else ""
+    return "problem" if any(map(_PROBLEM_WORDS.fullmatch, parts)) else ""
 
 
 def is_known(name: str) -> bool:
     """Whether a cell reads as a heading of a timing table or a shape list."""
     return len(name) < 40 and (
         is_field(name)
-        or squash(name) in (*INSTANCE_NAMES, "sizei", "sizej", "cmd", "command")
+        or names_commands(name)
+        or squash(name) in (*INSTANCE_NAMES, "sizei", "sizej")
         or bool(time_heading(name))
     )

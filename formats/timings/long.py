@@ -149,10 +149,9 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
     fields = [
         "op" if part.roles.role[n] == "op" else part.roles.field.get(n, part.stored_name(n)) for n in names
     ]
-    every = np.arange(len(part.rows))
     for name, field in zip(names, fields, strict=True):
         twin = names[fields.index(field)]
-        if twin != name and part.columns[twin].at(every) != part.columns[name].at(every):
+        if twin != name and _differ(part.columns[twin], part.columns[name]):
             raise column_roles.doubt(name, f"and {brief(twin)} both give {field}, and differ", "ignore")
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
@@ -170,6 +169,12 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
                 found.append(str(error))
             progress.advance()
     return Column.of(numbers, found)
+
+
+def _differ(one: Column, other: Column) -> bool:
+    """A gap differs from nothing: in a table of convolutions and GEMMs, each leaves the other's columns empty."""
+    firsts = group(one.codes, other.codes)[1]
+    return any(a != b and None not in (a, b) for a, b in zip(one.at(firsts), other.at(firsts), strict=True))
 
 
 def _problem(record: dict[str, Any], family: str, defaults: Defaults) -> Problem:

@@ -1,18 +1,17 @@
 """Tell a timing file's format from its content, and read it."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
-
-from kernelrank.core.errors import InputError, brief
+from kernelrank.core.errors import InputError
 from kernelrank.formats import documents
 from kernelrank.formats.hipdnn import timings as hipdnn
 from kernelrank.formats.tables import Sheet, read_csv, read_parquet
 from kernelrank.formats.text import PARQUET_MAGIC, about, decode, read_data
-from kernelrank.formats.timings import export, find_db, wide
+from kernelrank.formats.timings import export, find_db, hipblaslt, packed, wide
 from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.headings import is_known
+from kernelrank.formats.timings.json_records import json_sheet
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
 
@@ -31,7 +30,9 @@ def read_timings(path: Path, options: Options | None = None) -> list[Imported]:
             values = documents.parse_json_values(content)
             if hipdnn.is_json(values):
                 return hipdnn.read_json(values, path, options)
-            return read_sheet(_json_sheet(values, str(path)), options)
+            return read_sheet(json_sheet(values, str(path)), options)
+        if isinstance(content, str) and hipblaslt.is_output(content):
+            hipblaslt.require_solutions(content)
         return read_sheet(open_sheet(content, str(path)), options)
     except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which parquet cannot store
         raise InputError(f"{path} holds text that is not valid Unicode: correct its \\u escapes") from None
@@ -39,15 +40,20 @@ def read_timings(path: Path, options: Options | None = None) -> list[Imported]:
         raise about(path, error) from None
 
 
+def is_tool_output(text: str) -> bool:
+    """Whether `text` holds timings in a tool's own format."""
+    return find_db.is_find_db(text) or hipblaslt.is_output(text)
+
+
 def open_sheet(content: bytes | str, source: str) -> Sheet:
-    """Parquet bytes, or text that is a find-db or CSV."""
+    """Parquet bytes, or text that is a tool's output or CSV."""
     if isinstance(content, bytes):
         return read_parquet(content, source)
-    return (
-        find_db.read_find_db(content, source)
-        if find_db.is_find_db(content)
-        else read_csv(content, source, is_known)
-    )
+    if find_db.is_find_db(content):
+        return find_db.read_find_db(content, source)
+    if hipblaslt.is_output(content):
+        return hipblaslt.read_output(content, source)
+    return read_csv(content, source, is_known)
 
 
 def read_sheet(sheet: Sheet, options: Options) -> list[Imported]:
@@ -63,37 +69,7 @@ def read_sheet(sheet: Sheet, options: Options) -> list[Imported]:
         return export.restore(sheet, read_long(sheet, options))
     if hipdnn.is_table(sheet.names):
         return hipdnn.read_table(sheet, options)
-    if names := wide.instance_columns(sheet, options):
-        return wide.read_wide(sheet, names, options)
-    return read_long(sheet, options)
-
-
-def _json_sheet(values: list[Any], source: str) -> Sheet:
-    """Records, whose `problem` and `knobs` may be objects of their own."""
-    records = []
-    for number, value in enumerate(values, 1):
-        if not isinstance(value, dict):
-            raise InputError(f"record {number} is {brief(value)}, not an object")
-        record: dict[str, Any] = {}
-        for name, item in value.items():
-            prefix = {
-                "problem": "problem.",
-                "shape": "problem.",
-                "knobs": "kernel.",
-                "config": "kernel.",
-            }.get(name)
-            nested = prefix and isinstance(item, dict)
-            record |= (
-                {"op" if k == "op" else f"{prefix}{k}": v for k, v in item.items()}
-                if nested
-                else {name: item}
-            )
-        records.append(record)
-    columns = {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        cells = [record.get(name) for record in records]
-        try:
-            columns[name] = pa.array(cells)
-        except (pa.ArrowException, OverflowError):  # such as times with "failed" among them
-            columns[name] = pa.array([None if cell is None else str(cell) for cell in cells])
-    return Sheet(source, pa.table(columns))
+    sheet, notes = packed.unpack(sheet, options)
+    names = wide.instance_columns(sheet, options)
+    imports = wide.read_wide(sheet, names, options) if names else read_long(sheet, options)
+    return [replace(imported, notes=[*notes, *imported.notes]) for imported in imports]

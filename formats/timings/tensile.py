@@ -4,7 +4,7 @@ import re
 
 from kernelrank.core.problem import Scalar
 
-_HEAD = re.compile(r"CIJK?_A(IL|LI)K?_B(LJ|JL)K?_(F8|B8|I8|[SDHB])\w*?(?=_MT|$)")
+_HEAD = re.compile(r"(?:CUSTOM_)?CIJK?_A(IL|LI)K?_B(LJ|JL)K?_(F8|B8|I8|[SDHB])\w*?(?=_MT|$)")
 _TYPES = {"S": "fp32", "D": "fp64", "H": "fp16", "B": "bf16", "I8": "int8", "F8": "fp8", "B8": "bf8"}
 _SETTING = re.compile(r"_(1LDSB|[A-Z]+)(n?\d{1,9}(?:[x_]n?\d{1,9}(?![A-Z\d]))*)(?=_|$)")
 

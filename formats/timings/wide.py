@@ -12,13 +12,15 @@ from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.problems import Defaults, family_of
 from kernelrank.formats.tables import Column, Sheet
 from kernelrank.formats.timings import headings
-from kernelrank.formats.timings.columns import by_heading, chosen, doubt, renamed
+from kernelrank.formats.timings.columns import CONDITIONS, by_heading, chosen, doubt, renamed
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_problem
 
 _UNIT_SUFFIX = re.compile(r"[\s_.]*[(\[]?(?:time[\s_]*)?(?<![^\W_])([^\W\d_]+(?:/s)?)[)\]]?$")
-_TENSILE_OWN = re.compile(r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+|[gt]flops|us|ms|ns")
+_TENSILE_OWN = re.compile(
+    r"size[a-z]|ld[a-d]|totalflops|winner\w*|column\d+|[gt]flops|us|ms|ns|gbpsbw|tilespercu|totalgranularity"
+)
 _STATISTIC = re.compile(
     r"(time|latency|duration|elapsed|min|max|mean|avg|median|std|p\d+|kernel|gpu|device)+"
 )
@@ -47,7 +49,8 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
         names = [
             name for name in sheet.names if name not in stated and not _TENSILE_OWN.fullmatch(squash(name))
         ]
-        return [name for name in names if _numeric(sheet.column(name))]
+        solutions = [name for name in names if "cij" in name.lower()]
+        return [name for name in solutions or names if _numeric(sheet.column(name))]
     family = family_of(renamed(sheet.names, options), None, Defaults(options.op))
     roles = by_heading(sheet, family, options)
     if roles.of("chosen time", "knob") or any(
@@ -94,12 +97,14 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
     stated = dict(options.columns)
     unit = options.unit if None in units else units[0]
     if is_tensile(sheet):  # its first heading is the unit of the table, above the rows' numbers
+        if "gflopspercu" in map(squash, sheet.names):
+            raise InputError(
+                "its speeds are for each CU that a solution used, so they give no times: "
+                "benchmark with PerformanceMetric: DeviceEfficiency"
+            )
         unit = options.unit or next(filter(None, map(headings.unit_of, sheet.names)), None)
-        own = [
-            name
-            for name in sheet.names
-            if _TENSILE_OWN.fullmatch(squash(name)) and not spellings.is_field(name)
-        ]
+        own = [name for name in sheet.names if name not in timed and not spellings.is_field(name)]
+        own = [name for name in own if headings.role_of(name) not in CONDITIONS]
         stated = dict.fromkeys(own, "ignore") | _tensile_columns(sheet) | stated
     else:
         _check_times(sheet, names)
@@ -127,10 +132,7 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
     others = [name for name in sheet.names if name not in timed]
     if not others:
         raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
-    kept = sheet.table.select(others).take(rows)
-    long = replace(sheet, table=kept, lines=rows + 1 if sheet.lines is None else sheet.lines[rows]).adding(
-        added
-    )
+    long = sheet.part(others, rows).adding(added)
     stated |= {"instance": "instance", f"time_{unit}": unit}
     return [
         replace(

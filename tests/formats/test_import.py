@@ -189,6 +189,11 @@ def test_knobs_label_the_instances_of_a_table_without_labels(read):
     assert knobs(imported)["BLOCK_M=64,num_warps=4"] == {"BLOCK_M": 64, "num_warps": 4}
 
 
+def test_tritons_group_size_is_a_knob(read):
+    (imported,) = read("M,N,K,BLOCK_M,GROUP_SIZE_M,ms\n1,2,3,32,1,0.5\n1,2,3,32,8,0.25\n", dtype="fp16")
+    assert list(knobs(imported)) == ["BLOCK_M=32,GROUP_SIZE_M=1", "BLOCK_M=32,GROUP_SIZE_M=8"]
+
+
 def test_other_operations_pass_through_as_named_scalars(read):
     draw = random.Random(0)
     rows = [
@@ -265,6 +270,91 @@ def test_tensile_results_take_type_transposes_and_knobs_from_the_names(read):
     }
 
 
+SOLUTIONS = [f"Cijk_Alik_Bljk_BBS_BH_MT{tile}x64x32" for tile in (64, 128)]
+SOLVED = {"op": "gemm", "dtype": "bf16", "m": 10, "n": 20, "k": 50, "batch": 2, "trans": "TN"}
+
+
+def test_tensiles_own_columns_are_never_solutions(read):
+    header = f"GFlops, SizeI, SizeJ, SizeK, SizeL, GbpsBW, Later, {', '.join(SOLUTIONS)}"
+    table = f"{header}\n0, 10, 20, 2, 50, 3, 1.5, 8, 4\n"
+    (imported,) = read(table, dtype="fp32")
+    assert (column(imported, "instance"), column(imported, "time_us")) == (SOLUTIONS, [5, 10])
+    assert json.loads(column(imported, "problem")[0]) == SOLVED
+    with pytest.raises(InputError, match="for each CU"):
+        read(table.replace("GFlops", "GFlopsPerCU"), unit="gflops")
+
+
+def test_the_log_of_tensiles_client(read):
+    (imported,) = read(
+        "run,solution-progress,operation,problem-sizes,solution,validation,time-us,gflops,temp-edge\n"
+        f'0,0/1,Contraction,"(10,20,2,50)",{SOLUTIONS[0]},PASSED,5.5,7,41\n'
+        f'0,1/1,Contraction,"(10,20,2,50)",{SOLUTIONS[1]},FAILED,2.5,16,42\n'
+    )
+    assert (column(imported, "status"), column(imported, "time_us")) == (["ok", "wrong"], [5.5, None])
+    assert json.loads(column(imported, "problem")[0]) == SOLVED
+    assert knobs(imported)[SOLUTIONS[1]] == {"mt0": 128, "mt1": 64, "mt2": 32}
+
+
+def test_the_output_of_hipblaslt_bench(read):
+    blocks = [
+        f"[{i}]:transA,transB,batch_count,m,n,k,a_type,d_type,hipblaslt-Gflops,us\n"
+        f"    T,N,2,10,20,50,bf16_r,f32_r,8,{5.5 + i}\n    --Solution index: {i}\n    --Solution name:  {name}\n"
+        for i, name in enumerate(SOLUTIONS)
+    ]
+    start = (
+        "Device ID 0 : AMD Instinct MI355X gfx950:sramecc+:xnack-\n\nIs supported 2 / Total solutions: 2\n"
+    )
+    (imported,) = read(f"{start}{''.join(blocks)}Winner: \n{blocks[0]}[1]:transA,transB,m\n    T,N\n")
+    assert (column(imported, "instance"), column(imported, "time_us")) == (SOLUTIONS, [5.5, 6.5])
+    assert json.loads(column(imported, "problem")[0]) == SOLVED
+    assert imported.revision.conditions.device.arch == "gfx950"
+    assert [entry.place for entry in imported.unread] == ["line 18"]
+    with pytest.raises(InputError, match="--print_kernel_info"):
+        read(blocks[0].partition("    --")[0])
+
+
+COMMAND = "MIOpenDriver convfp16 -n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        f"command,solver,ms\n{COMMAND} -F 2,a,1.5\n{COMMAND},a,9\n{COMMAND} -F 2,b,2.5\n",
+        f"driver command,a_ms,b_ms\n{COMMAND} -F 2,1.5,2.5\n{COMMAND},9,9\n",
+    ],
+)
+def test_a_column_of_commands_gives_the_problems(read, table):
+    (imported,) = read(table)
+    fields = json.loads(column(imported, "problem")[0])
+    assert (fields["op"], fields["input"], fields["filter"]) == ("conv_dgrad", [14, 12], [3, 1])
+    assert (column(imported, "instance"), column(imported, "time_us")) == (["a", "b"], [1500, 2500])
+    assert [(entry.place, "-F 1" in entry.reason) for entry in imported.unread] == [("line 3", True)]
+
+
+def test_convolutions_and_gemms_share_a_table(read):
+    imports = read(
+        "op,m,n,k,batch,c,h,w,r,s,kernel,us\ngemm,1,2,3,4,,,,,,a,1\nconv,,2,3,,8,9,9,3,3,a,1\n", dtype="fp16"
+    )
+    assert [imported.revision.catalog.op for imported in imports] == ["gemm", "conv_fwd"]
+
+
+def test_padding_under_an_unknown_name_is_a_doubt_even_if_constant(read):
+    table = "n,c,k,h,w,r,s,pad_rear,kernel,us\n1,8,8,9,9,3,3,1,a,1\n"
+    with pytest.raises(InputError, match="'pad_rear' may change"):
+        read(table, dtype="fp16")
+    (imported,) = read(table, dtype="fp16", columns={"pad_rear": "pad_end_h"})
+    assert json.loads(*column(imported, "problem"))["pad_end"] == [1, 0]
+
+
+def test_json_records_inherit_from_those_that_list_them(read):
+    results = [{"kernel": "a", "time_us": 1.5}, {"kernel": "b", "time_us": 2.5}]
+    (imported,) = read(json.dumps({"device": "MI300X", "cases": [{"problem": SOLVED, "results": results}]}))
+    assert (column(imported, "time_us"), imported.revision.conditions.device.name) == ([1.5, 2.5], "MI300X")
+    assert json.loads(column(imported, "problem")[1]) == SOLVED
+    with pytest.raises(InputError, match="'warm' and 'cold' may both"):
+        read(json.dumps({"warm": results, "cold": results}))
+
+
 def test_a_find_db_swaps_the_tensors_of_a_gradient_back(read):
     dgrad, forward = read(SAVED_TABLES["bz2"](FIND_DB))
     fields = json.loads(column(dgrad, "problem")[0])
@@ -324,6 +414,18 @@ def test_the_same_rows_add_nothing_but_another_run_does(read, tmp_path):
     tables = [TABLE, TABLE, "\n".join([header, *reversed(lines)]), TABLE.replace("4.5\n", "4.75\n")]
     assert [keep(store, join(read(table)))[0].added for table in tables] == [4, 0, 0, 4]
     assert len(store.read(*store.ids())) == 8
+
+
+def test_an_interrupted_import_leaves_no_empty_revision(read, tmp_path, monkeypatch):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    store = Store(tmp_path / "store")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pq, "write_table", interrupt)
+        keep(store, join(read(TABLE)))
+    assert store.ids() == []
+    assert keep(store, join(read(TABLE)))[0].added == 4
 
 
 def test_shards_join_unless_their_knobs_disagree(read):

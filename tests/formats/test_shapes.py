@@ -79,6 +79,14 @@ def read(tmp_path_factory):
             "./rocblas-bench -f gemm -r h --transposeB T -m 4 -n 5 -k 6 --batch_count 9 >> o",
             [gemm(4, 5, 6, trans="NT")],
         ),
+        (f"#12 4.1 step #3 MIOpenDriver convfp16 {FLAGS} -F 2 -supportsSplitK true", [conv()]),
+        ("-t f16 -transO false -g 64 -m 1 -k 3 -n 2", [gemm(1, 2, 3, batch=64)]),
+        (
+            "rocmlir-gen --operation conv_bwd_data -t f16 --arch gfx950 -batchsize=8 -in_channels=16 --in_h 14 "
+            "--in_w 12 --out_channels 32 --fil_h 3 --fil_w 1 --in_layout nhwgc --padding_h_r 2 -pv | rocmlir-driver",
+            [conv(layout="NHWC", pad_end=[2, 0])],
+        ),
+        ("hipblas-bench -f gemm_ex -m 4 -n 5 -k 6 --a_type R_16F", [gemm(4, 5, 6)]),
         ("rocblas-bench -f gemm_strided_batched -m 4 -n 5 -k 6 --batch 9", [gemm(4, 5, 6, "fp32", batch=9)]),
     ],
 )
@@ -111,6 +119,8 @@ def test_bare_flags_take_what_they_lack_from_the_defaults(read):
         (f"# conv {FLAGS}", "commented out"),
         ("rocblas-bench -f trsm -m 4 -n 4", "not a GEMM"),
         ("hipblaslt-bench -m 4 -m 8 -n 4 -k 4 --grouped_gemm", "grouped GEMM"),
+        ("-t f16 -transA false -transO true -m 4 -n 4 -k 4", "transposed output"),
+        ("rocmlir-gen --operation attention -t f16", "not a convolution"),
         ("epoch 3: loss 0.5", "no command"),
     ],
 )
@@ -124,6 +134,11 @@ def test_a_line_that_is_not_read_is_reported_with_its_number(read, line, reason)
 def test_repeats_become_counts(read):
     line = f"MIOpenDriver convfp16 {FLAGS} -F 2"
     assert read(f"{line}\n{line}; {line}\n     40 ./bin/{line}\n{line}  # count=500").counts == {conv(): 543}
+
+
+def test_a_log_that_was_counted_with_uniq_keeps_its_counts(read):
+    line = f"    120 MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 {FLAGS} -F 2"
+    assert read(line).counts == {conv(): 120}
 
 
 def test_the_drivers_own_defaults_are_announced(read):
@@ -276,6 +291,7 @@ def test_a_yaml_suite_keeps_its_numbers(read):
 def test_a_profile_among_other_output(read):
     entry = "- { function: matmul, M: 1, N: 2, K: 3, a_type: f16_r, call_count: 4 }\n"
     assert read(f"step 1: [ok\n{entry}done: yes: really\n{entry}").counts == {gemm(1, 2, 3): 8}
+    assert read(f"[rank0]: {entry}[rank1]: {entry}done 3, 4\n").counts == {gemm(1, 2, 3): 8}
 
 
 @pytest.mark.parametrize(
@@ -287,6 +303,16 @@ def test_a_profile_among_other_output(read):
             {conv(pad=[1, 0], stride=[2, 1], dilation=[1, 2]): 1},
         ),
         ('layer,N,C,K,input,kernel_size,count\nstem,8,16,32,14x12,"(3, 1)",3\n' * 2, {conv(): 6}),
+        (
+            "N,C,K,Hi,Wi,Y,X,Sy,Sx,Dy,Dx,LeftPy,RightPadH,F\n8,16,32,14,12,3,1,2,1,1,3,1,0,4\n",
+            {conv("conv_wgrad", stride=[2, 1], dilation=[1, 3], pad=[1, 0], pad_end=[0, 0]): 1},
+        ),
+        ("N,C,K,H,W,R,S,Vertical Stride,padding_mode\n8,16,32,14,12,3,1,2,zeros\n", {conv(stride=[2, 1]): 1}),
+        ("G,M,N,K,a_t,b_t\n8,1,2,3,1,0\n", {gemm(1, 2, 3, trans="TN", batch=8): 1}),
+        ("M,N,K,layout\n1,2,3,TN\n1,2,3,rcr\n", {gemm(1, 2, 3, trans="TN"): 2}),
+        ("m,n,k,layout_a,layout_b\n1,2,3,ColumnMajor,RowMajor\n", {gemm(1, 2, 3, trans="NT"): 1}),
+        ("m,n,k,a_type,d_type\n1,2,3,f8_fnuz_r,bf16_r\n", {gemm(1, 2, 3, "fp8"): 1}),
+        ("m,n,k,dtype\n1,2,3,torch.float8_e4m3fnuz\n1,2,3,f8E4M3FN\n", {gemm(1, 2, 3, "fp8"): 2}),
         ("N,C,K,H,W,kernel\n8,16,32,14,12,3\n", {conv(filter=[3, 3]): 1}),
         ("M,N,K,transA,bias\n1,2,3,T,False\n1,2,3,T,True\n", {gemm(1, 2, 3, trans="TN"): 2}),
         (f"layer,command,count\nstem,MIOpenDriver convfp16 {FLAGS} -F 2 -t 1,12\n", {conv(): 12}),
