@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelrank.catalogs.builtin import builtin_path
 from kernelrank.catalogs.compile_pool import Compiled, check_languages, compile_all, compiler_version
 from kernelrank.catalogs.object_cache import object_path
 from kernelrank.catalogs.targets import Target
@@ -15,8 +16,6 @@ from kernelrank.core.catalog_file import CatalogFile, read_catalog_file
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import digest, write_bytes
 from kernelrank.core.plan import Kernel, Plan
-
-KERNELS = Path(__file__).parent / "kernels"
 
 # Past this the accumulators themselves live in memory. In our H100 table no winner spills as much.
 MAX_SPILL_BYTES = 1024
@@ -36,6 +35,8 @@ class Build(NamedTuple):
 
 
 def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = None) -> Build:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a built catalog is a folder: choose another --out")
     check_languages(file.sources.values(), target)
     file = _with_references(file, target)
     assert file.references is not None
@@ -50,11 +51,10 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
         if failure := _failure(plan, compiled):
             raise KernelrankError(f"nothing can be checked without {label}: {failure}")
 
-    dropped, failed, plans = dict(file.excluded), [], {}
+    dropped, failed, plans = dict(file.excluded), list[str](), {}
     for label in file.catalog.labels:
         plan = file.plans[label]
         if failure := _failure(plan, compiled):
-            log.warning("%s: %s", label, failure)
             failed.append(label)
         if reason := failure or _unfit(plan, compiled.kernels, target):
             dropped[label] = reason
@@ -62,6 +62,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
             plans[label] = plan
     if not plans:
         raise KernelrankError(f"no instance is left for {target.arch}: {dropped[file.catalog.labels[0]]}")
+    _warn_of({label: dropped[label] for label in failed})
 
     # Source keys hold paths of this machine, so the built catalog names kernels by their content.
     names = {key: digest(astuple(kernel)) for key, kernel in compiled.kernels.items()}
@@ -98,10 +99,6 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     return Build(built, compiled.fresh, failed)
 
 
-def builtin_path(name: str, target: Target) -> Path:
-    return KERNELS / f"{name}.{'cpu' if target.kind == 'cpu' else 'gpu'}.toml"
-
-
 def _with_references(file: CatalogFile, target: Target) -> CatalogFile:
     """A file with neither tensors nor references takes both from the built-in catalog of its operation."""
     if not file.tensors and file.references is None:
@@ -124,6 +121,15 @@ def _with_references(file: CatalogFile, target: Target) -> CatalogFile:
 
 def _failure(plan: Plan, compiled: Compiled) -> str | None:
     return next((compiled.failures[s.kernel] for s in plan if s.kernel in compiled.failures), None)
+
+
+def _warn_of(failures: Mapping[str, str]) -> None:
+    """One line for each cause, since one mistake in a source can cost thousands of instances."""
+    labels: dict[str, list[str]] = {}
+    for label, failure in failures.items():
+        labels.setdefault(failure, []).append(label)
+    for failure, (first, *others) in labels.items():
+        log.warning("%s%s: %s", first, f" and {len(others):,} more" if others else "", failure)
 
 
 def _unfit(plan: Plan, kernels: Mapping[str, Kernel], target: Target) -> str | None:

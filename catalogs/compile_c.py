@@ -1,10 +1,11 @@
 """C functions as kernels of the CPU device."""
 
+import re
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from kernelrank.catalogs.object_cache import cached, keep
+from kernelrank.catalogs.object_cache import CompileError, cached, keep
 from kernelrank.catalogs.targets import Target
 from kernelrank.catalogs.tools import defines, find_tool, run_tool
 from kernelrank.core.catalog_kernels import Source
@@ -63,8 +64,9 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
     arguments = ", ".join(f"*({kind} *)args[{i}]" for i, kind in enumerate(kinds))
     flags = [*_FLAGS, *([f"-march={target.arch}"] if target.arch.startswith("x86-64") else [])]
     wrapper = _WRAPPER.format(entry=_ENTRY, function=source.function, arguments=arguments)
+    original = [*flags, *defines(source), "-include", source.path, "-x", "c", "-"]
     # The preprocessed text is the key, so that a changed header counts and a changed comment does not.
-    text = _cc(*flags, *defines(source), "-include", source.path, "-E", "-P", "-x", "c", "-", text=wrapper)
+    text = _cc("-E", "-P", *original, text=wrapper)
 
     def compile_it() -> Kernel:
         with tempfile.TemporaryDirectory() as folder:
@@ -73,4 +75,16 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
             _cc(*flags, *_STRICT, *link, "-x", "cpp-output", "-", "-lm", text=text)
             return Kernel(keep(library.read_bytes(), target.suffix), _ENTRY)
 
-    return cached([version(), flags, text], compile_it)
+    try:
+        return cached([version(), flags, text], compile_it)
+    except CompileError as error:
+        raise CompileError(_placed(original, wrapper) or str(error)) from None
+
+
+def _placed(original: list[str], wrapper: str) -> str | None:
+    """The compiler's complaint with the user's own file and line, which the preprocessed text has lost."""
+    try:
+        _cc("-fsyntax-only", *_STRICT, *original, text=wrapper)
+    except CompileError as error:
+        return re.sub(r"^<stdin>:[\d:]+", "the call that the catalog file describes:", str(error))
+    return None

@@ -4,6 +4,7 @@ import logging
 from os import PathLike
 from pathlib import Path
 
+from kernelrank.catalogs.builtin import KERNELS, builtin_names, builtin_path
 from kernelrank.catalogs.targets import find_target
 from kernelrank.core import built as built_format
 from kernelrank.core.built import MANIFEST, BuiltCatalog, load_built
@@ -12,43 +13,39 @@ from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir, digest
 
-_KERNELS = Path(__file__).parent / "kernels"
-
 log = logging.getLogger(__name__)
 
 
-def builtin_names() -> list[str]:
-    return sorted({path.name.partition(".")[0] for path in _KERNELS.glob("*.toml")} - {"checks"})
+def is_built(name: str | PathLike[str]) -> bool:
+    return name not in builtin_names() and Path(name).is_dir()
 
 
-def catalog_file(name: str | PathLike[str], arch: str) -> Path:
-    """The catalog file for a built-in name, or the path itself."""
-    if name in builtin_names():
-        from kernelrank.catalogs.build import builtin_path
-
-        return builtin_path(str(name), find_target(arch))
-    if not Path(name).is_file():
+def check_exists(name: str | PathLike[str]) -> None:
+    if name not in builtin_names() and not Path(name).is_file() and not Path(name).is_dir():
         raise InputError(
             f"there is no catalog {brief(str(name), 200)}: give a catalog file, a built folder, "
             f"or one of {', '.join(builtin_names())}"
         )
-    return Path(name)
 
 
-def _is_built(name: str | PathLike[str]) -> bool:
-    return name not in builtin_names() and Path(name).is_dir()
+def catalog_file(name: str | PathLike[str], arch: str) -> Path:
+    """The catalog file for a built-in name, or the path itself."""
+    check_exists(name)
+    if is_built(name):
+        raise InputError(f"{name} is a folder: give a catalog file, or one of {', '.join(builtin_names())}")
+    return builtin_path(str(name), find_target(arch)) if name in builtin_names() else Path(name)
 
 
 def read_catalog(name: str | PathLike[str], arch: str) -> Catalog:
     """The instances and their rules, without compiling anything."""
-    if _is_built(name):
+    if is_built(name):
         return load_built(Path(name)).catalog
     return read_catalog_file(catalog_file(name, arch)).catalog
 
 
 def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
     """The catalog, ready to launch on `arch`. A name or a file is built first, in the cache."""
-    if _is_built(name):
+    if is_built(name):
         built = load_built(Path(name))
         if built.arch != arch:
             raise InputError(
@@ -61,9 +58,9 @@ def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
     from kernelrank.catalogs.compile_pool import compiler_version
 
     path, target = catalog_file(name, arch).resolve(), find_target(arch)
-    if path.parent == _KERNELS.resolve():
+    if path.parent == KERNELS.resolve():
         # Every ingredient of a built-in catalog is in this package, so a finished build can be trusted.
-        files = sorted(p for p in _KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
+        files = sorted(p for p in KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
         key = digest(
             [
                 built_format.VERSION,

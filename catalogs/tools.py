@@ -1,6 +1,7 @@
 """Running a compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +12,10 @@ from kernelrank.core.catalog_kernels import Source
 from kernelrank.core.errors import KernelrankError
 
 COMPILE_SECONDS = 600
+
+_COMPLAINT = re.compile(
+    r"\berror\s*[:#]|undefined (reference|symbol)"
+)  # not the bare words: a path may hold them
 
 
 def find_tool(variable: str, names: Sequence[str], advice: str) -> tuple[str, ...]:
@@ -32,7 +37,7 @@ def run_tool(*command: str, text: str = "") -> str:
         raise CompileError(f"{command[0]} took over {COMPILE_SECONDS} s") from error
     if done.returncode:
         lines = done.stderr.splitlines() or [f"{command[0]} failed"]
-        raise CompileError(next((line for line in lines if "error" in line or "undefined" in line), lines[0]))
+        raise CompileError(next((line for line in lines if _COMPLAINT.search(line)), lines[0]))
     return done.stdout
 
 

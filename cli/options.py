@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
 
+_MOST_SECONDS = 200_000  # ten time-outs must fit in the 32 bits of milliseconds that poll() takes
+
 
 def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", metavar="DIR", help="default: $KERNELRANK_STORE, else ./kernelrank-store")
@@ -35,10 +37,22 @@ def _dtype(text: str) -> str:
     raise argparse.ArgumentTypeError(f"expected one of {', '.join(ELEMENT_BYTES)}, not {text!r}")
 
 
-def seconds(text: str) -> float:
-    if not re.fullmatch(r"\d{1,6}(\.\d*)?|\.\d+", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+def above_zero(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, with no unit, not {text!r}")
     return float(text)
+
+
+def seconds(text: str) -> float:
+    if (value := above_zero(text)) >= _MOST_SECONDS:
+        raise argparse.ArgumentTypeError(f"expected under {_MOST_SECONDS:,} seconds, not {text!r}")
+    return value
+
+
+def seed(text: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number of up to 9 digits, not {text!r}")
+    return int(text)
 
 
 def positive(text: str) -> int:

@@ -27,7 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     how.add_argument(
         "--cache", choices=("warm", "cold"), default="warm", help="cold evicts before each launch"
     )
-    how.add_argument("--seed", type=int, default=0, help="for the inputs and the order of launches")
+    how.add_argument(
+        "--seed",
+        type=options.seed,
+        default=0,
+        metavar="N",
+        help="for the inputs and the order of launches (0)",
+    )
     how.add_argument(
         "--timeout",
         type=options.seconds,
@@ -53,7 +59,7 @@ def defaults() -> dict[str, Any]:
 
 def gather(args: argparse.Namespace) -> dict[str, Any]:
     """As JSON, with paths that hold in any working folder."""
-    from kernelrank.catalogs.lookup import builtin_names
+    from kernelrank.catalogs.builtin import builtin_names
 
     stated = {name: getattr(args, name) for name in defaults()}
     if args.runner != BENCH and (args.engine or args.descriptors or args.plugin_dir):
@@ -69,13 +75,12 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
 
 def check(stated: Mapping[str, Any]) -> None:
     """What can be refused without a device."""
-    from kernelrank.catalogs.lookup import catalog_file
+    from kernelrank.catalogs.lookup import check_exists
 
     if stated["runner"] != BENCH:
         if stated["catalog"] is None:
             raise InputError("--catalog is missing: name one, such as conv_dgrad")
-        if not Path(stated["catalog"]).is_dir():
-            catalog_file(stated["catalog"], "cpu")
+        check_exists(stated["catalog"])
 
 
 def make_setup(stated: Mapping[str, Any], problems: "Sequence[Problem]") -> "Setup":

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", required=True, help="gfx950, gfx942, sm_90, or cpu for this machine's processor"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the folder to write")
     parser.add_argument(
         "--jobs", type=options.positive, metavar="N", help="compilers at once (default: one a core)"
     )
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     built, compiled, failed = build(file, target, args.out, args.jobs)
     count = len(built.catalog.instances)
     lines = [
-        f"{args.out}: {count} instances for {built.arch}, by {built.compiler} ({compiled} kernels compiled)"
+        f"{args.out}: {count:,} instances for {built.arch}, by {built.compiler} ({compiled:,} kernels compiled)"
     ]
     if built.dropped:
         lines.append(f"{len(built.dropped)} left out (--json lists them all):")

@@ -33,12 +33,6 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a share, such as 0.3% or 0.003, not {text!r}")
 
 
-def _rate(text: str) -> float:
-    if not re.fullmatch(r"\d{1,9}(\.\d*)?", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
-    return float(text)
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", nargs="+", action="extend", metavar="R", help="default: latest")
     parser.add_argument("--pool", action="store_true", help="combine revisions of different devices")
@@ -82,7 +76,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="name problems below this much of it (20%%)",
     )
     for flag in ("--peak-tflops", "--peak-gbps"):
-        out.add_argument(flag, type=_rate, metavar="X", help="default: the best that any problem reached")
+        out.add_argument(
+            flag, type=options.above_zero, metavar="X", help="default: the best that any problem reached"
+        )
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:
@@ -103,10 +99,8 @@ def _search(
     from kernelrank.training.pruning import files, selection
 
     keep = args.keep + (files.read_patterns(args.keep_list) if args.keep_list else [])
-    mean, worst = (
-        selection.Wishes.mean if args.loss is None else args.loss,
-        1 if args.worst is None else args.worst,
-    )
+    mean = selection.Wishes.mean if args.loss is None else args.loss
+    worst = selection.Wishes.worst if args.worst is None else args.worst
     found = selection.prune(
         speeds, selection.Wishes(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
     )
@@ -120,6 +114,7 @@ def _search(
     files.write_plot(plot, found.curve, int(found.kept.sum()), None if args.size else mean)
     return found.kept, {
         "loss": selection.figures(found.held_out),
+        "limits": None if args.size else {"mean": mean, "worst": worst},
         "curve": found.curve,
         "out": str(out),
         "plot": str(plot),
@@ -195,6 +190,9 @@ def _text(result: dict[str, Any], args: argparse.Namespace) -> str:
         if loss
     ]
     lines = [f"keeps {result['kept']:,} of {result['instances']:,} instances"]
+    if limits := result.get("limits"):  # said back, since a bare 0.3 is 30%
+        lines[0] += f", for a mean loss of {100 * limits['mean']:g}% at most"
+        lines[0] += f" and a worst of {100 * limits['worst']:g}%" if limits["worst"] < 1 else ""
     lines += [table([["loss", "problems", *shown, "uncovered"], *rows])] if rows else []
     lines += [f"wrote {result[file]}" for file in ("out", "plot") if file in result]
     lines += [

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from kernelrank.catalogs.build import build, builtin_path
-from kernelrank.catalogs.lookup import open_built
+from kernelrank.catalogs.build import build
+from kernelrank.catalogs.builtin import builtin_path
+from kernelrank.catalogs.lookup import check_exists, open_built
 from kernelrank.catalogs.targets import find_target
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.doctor.readings import HOST_DELAY_US, WORK_RATIO, Readings
@@ -45,6 +46,8 @@ class Finding:
 
 def examine(device: str, catalog: str | None, store: Store, seconds: float) -> Iterator[Finding]:
     """Without a `catalog`, only the collector's own few kernels are built."""
+    if catalog is not None:
+        check_exists(catalog)  # a mistyped name is no fault of the node
     yield check_store(store)
     try:
         cards = find_cards(device)
@@ -89,9 +92,9 @@ def check_store(store: Store) -> Finding:
         return Finding("store", FAILED, str(error).replace(str(trial), f"in {folder}"))
     free = shutil.disk_usage(folder).free
     text = f"{store.root} can be written, with {free / 2**30:,.1f} GiB free"
-    return Finding(
-        "store", *((OK, text) if free >= _LEAST_FREE_BYTES else (WARNING, f"{text}: free some more"))
-    )
+    if free < _LEAST_FREE_BYTES:
+        return Finding("store", WARNING, f"{text}: free some more")
+    return Finding("store", OK, text)
 
 
 def _check_cards(cards: Sequence[Card]) -> Finding:
@@ -179,16 +182,11 @@ def _judge_timer(readings: Readings) -> tuple[str, str]:
             f"it counts {sum(large):,.0f} us in {readings.wall_us:,.0f} us of host time: check the driver",
         )
     if min(delayed) - min(small) > max(HOST_DELAY_US / 2, min(small)):
-        return (
-            FAILED,
-            f"it counts the host's delays: {_UNBLOCK}",
-        )
+        return FAILED, f"it counts the host's delays: {_UNBLOCK}"
     ratio = min(large) / min(small)
     text = f"{WORK_RATIO} times the work reads {ratio:.1f} times as long"
     if not WORK_RATIO / 2 <= ratio <= WORK_RATIO * 3:
         return WARNING, f"{text}: check that the card is idle"
-    return (
-        (WARNING, f"{lost}: collect takes those again")
-        if good < taken
-        else (OK, f"{text}, and host delays stay out")
-    )
+    if good < taken:
+        return WARNING, f"{lost}: collect takes those again"
+    return OK, f"{text}, and host delays stay out"

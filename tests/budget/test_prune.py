@@ -239,6 +239,7 @@ def test_the_command_writes_the_list_the_plot_and_the_smaller_revision(kernelran
     assert "leaves 300 problems without" in kernelrank.error(
         "prune", "--exclude", "all.json", "--apply", code=1
     )
+    assert "for a mean loss of 30% at most" in kernelrank("prune", "--loss", "0.3").stdout
     assert "takes the place of --loss" in kernelrank.error("prune", "--size", 3, "--loss", "0")
 
 

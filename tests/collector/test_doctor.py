@@ -90,3 +90,7 @@ def test_other_users_of_an_nvidia_card_come_from_nvidia_smi(tmp_path, monkeypatc
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU-1, 77, 500'; echo 'GPU-2, 78, 600'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     assert other_users(card) == ["process 77 holds 500 MiB"]
+
+
+def test_a_mistyped_catalog_is_bad_input_and_no_fault_of_the_node(kernelrank):
+    assert "there is no catalog 'conv_dgard'" in kernelrank.error("doctor", "--catalog", "conv_dgard")

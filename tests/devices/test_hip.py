@@ -11,7 +11,8 @@ import pytest
 
 from helpers.faults import stored_rows
 from helpers.shapes import conv
-from kernelrank.catalogs.lookup import builtin_names, read_catalog
+from kernelrank.catalogs.builtin import builtin_names
+from kernelrank.catalogs.lookup import read_catalog
 from kernelrank.core.built import load_built
 
 TESTS = Path(__file__).parents[1]
