@@ -31,8 +31,7 @@ from kernelrank.core.rows import conform
 from kernelrank.core.store import Store
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training import metrics, splits
-from kernelrank.training.budget.holdings import Budget
-from kernelrank.training.budget.rounds import Rounds
+from kernelrank.training.budget.rounds import Budget, Rounds
 from kernelrank.training.loading import from_rows
 from kernelrank.training.text import table
 from kernelrank.training.train import Settings, train

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from kernelrank.cli import budget_options, options, runner_options, slurm_options
+from kernelrank.cli.campaign import Campaign, Notes
 from kernelrank.collector.collect import Collector, Local, Request, Settings, Site, Summary, summarise
+from kernelrank.collector.replay import Replay
 from kernelrank.collector.rerun import Rerun, options_of, rerun
 from kernelrank.collector.slurm import cluster
 from kernelrank.collector.slurm.resources import Resources
@@ -32,12 +34,13 @@ def run(args: argparse.Namespace) -> int:
     if args.row is not None:
         return _rerun(args, store)
 
+    budget_options.check(args)
     resources, stated = slurm_options.resources(args), runner_options.gather(args)
     problems = _read_problems(args)
     settings = Settings(timeout_s=args.timeout, shape_seconds=args.shape_seconds, again=args.again)
     site: Site
     if args.replay:
-        site, problems = budget_options.replay(args, problems)
+        site, problems = _replay(args, problems)
     elif resources is None:
         site = Local(runner_options.make_setup(stated, problems))
     else:
@@ -54,17 +57,17 @@ def run(args: argparse.Namespace) -> int:
 
     request = dict.fromkeys((problem for problem in problems if _in_shard(args, problem)), args.instance)
     collector = Collector(site, store, settings, None if args.replay else stated)
-    budget_options.prepare(args, collector, request)
+    campaign = Campaign(collector, request, args.inherit, lambda problem: _in_shard(args, problem))
     if args.detach and isinstance(site, cluster.Cluster):
         collector.check(request)
         collector.open()
         if jobs := collector.jobs(request):
             return _detached(args, site.submit(jobs, settings))
-    summary, extra, lines = budget_options.run(args, collector, request)
-    if summary is None:
-        options.emit(args, extra, "\n".join(lines))
+    if args.dry_run:
+        notes = campaign.dry_run(args.budget)
+        options.emit(args, notes.fields, "\n".join(notes.lines))
         return 0
-    return _finish(args, summary, extra, lines)
+    return _finish(args, *campaign.run(args.budget, args.seed))
 
 
 def _read_problems(args: argparse.Namespace) -> list[Problem]:
@@ -77,6 +80,32 @@ def _read_problems(args: argparse.Namespace) -> list[Problem]:
     shapes = read_shapes(args.shapes, args.op, args.dtype, args.layout)
     shapes.report()
     return list(shapes.counts)
+
+
+def _replay(args: argparse.Namespace, problems: Sequence[Problem]) -> tuple[Replay, list[Problem]]:
+    from kernelrank.formats.text import report_unread
+    from kernelrank.formats.timings.read import read_timings
+    from kernelrank.formats.timings.record import Options
+
+    tables = read_timings(args.replay, Options(None, args.op, args.dtype, args.layout))
+    report_unread([entry for table in tables for entry in table.unread], limit=5)
+    tables = [table for table in tables if table.revision.catalog.op == args.op] or tables
+    if len(tables) > 1:
+        kinds = ", ".join(f"{t.revision.catalog.op} on {t.revision.conditions.device}" for t in tables)
+        raise InputError(f"{args.replay} holds {kinds}: choose one with --op, or split the table by device")
+    for note in tables[0].notes:
+        log.warning("%s: %s", args.replay, note)
+    site = Replay(tables[0])
+    if not problems:
+        return site, site.problems
+    recorded = set(site.problems)
+    if not (found := [problem for problem in problems if problem in recorded]):
+        raise InputError(f"{args.replay} has none of the {len(problems):,} shapes: leave out --shapes")
+    if len(found) < len(problems):
+        log.warning(
+            "%d of the shapes are not in %s, and are left out", len(problems) - len(found), args.replay
+        )
+    return site, found
 
 
 def _in_shard(args: argparse.Namespace, problem: Problem) -> bool:
@@ -128,7 +157,9 @@ def _attach(args: argparse.Namespace, submission: Submission) -> int:
         raise
     request: Request = {submission.problems[i]: plan.order.instances for i in plan.order.asked}
     revision, seconds = store.revision(plan.revision), time.monotonic() - started
-    return _finish(args, summarise(store, revision, request, plan.settings.run, outcome, seconds), {}, [])
+    return _finish(
+        args, summarise(store, revision, request, plan.settings.run, outcome, seconds), Notes({}, [])
+    )
 
 
 def _cancel(args: argparse.Namespace, submission: Submission) -> int:
@@ -170,22 +201,22 @@ def _describe_rerun(result: Rerun, problem: Problem) -> str:
     return "\n".join([*lines, f"both rows are in revision {result.revision}" if result.kept else kept])
 
 
-def _finish(
-    args: argparse.Namespace, summary: Summary, extra: Mapping[str, object], lines: Sequence[str]
-) -> int:
-    options.emit(args, {**asdict(summary), **extra}, "\n".join([describe(summary), *lines]))
+def _finish(args: argparse.Namespace, summary: Summary, notes: Notes) -> int:
+    options.emit(args, asdict(summary) | notes.fields, "\n".join([_describe(summary), *notes.lines]))
     return int(summary.requested.pairs > 0 and summary.requested.measured == 0)
 
 
-def describe(summary: Summary) -> str:
+def _describe(summary: Summary) -> str:
     asked = summary.requested
     lines = [
         f"revision {summary.revision}: {summary.problems:,} problems, {summary.rows:,} rows",
         f"run {summary.run} timed {summary.timed:,} pairs in {summary.seconds:.1f} s",
         f"requested {asked.pairs:,} pairs: {asked.measured:,} measured, {asked.failed:,} failed, "
         f"{asked.skipped:,} skipped",
-        *(f"  {count:>7,}  {reason}" for reason, count in list(asked.reasons.items())[:_REASONS_SHOWN]),
     ]
+    for reason, count in list(asked.reasons.items())[:_REASONS_SHOWN]:
+        detail = f" (for one: {asked.details[reason]})" if reason in asked.details else ""
+        lines.append(f"  {count:>7,}  {reason}{detail}")
     if asked.unserved:
         lines.append(f"no instance serves {sum(asked.unserved.values()):,} problems:")
         lines += [f"  {count:>7,}  {why}" for why, count in list(asked.unserved.items())[:_REASONS_SHOWN]]

@@ -23,13 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def _cell(value: object) -> str:
-    text = (
-        f"{value:,}"
-        if isinstance(value, int)
-        else f"{value:.1%}"
-        if isinstance(value, float)
-        else str(value or "-")
-    )
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
+    text = str(value or "-")
     return text if text.isprintable() else repr(text)  # imported text may hold a terminal's control codes
 
 
@@ -193,9 +189,8 @@ def _withdraw(store: Store, args: argparse.Namespace) -> Result:
             f"run {run} has no rows from that host and card: `kernelrank export` shows where each ran"
         )
     if args.undo:
-        if not (
-            same := [other for other in store.withdrawals() if replace(other, reason=args.reason) == what]
-        ):
+        same = [other for other in store.withdrawals() if replace(other, reason=args.reason) == what]
+        if not same:
             raise InputError(
                 f"{_scope(what)} was not withdrawn by this command: see `kernelrank revisions runs`"
             )
@@ -220,9 +215,8 @@ def _compact(store: Store, args: argparse.Namespace) -> Result:
         + (f", and {c.leftovers:,} half-written ones were removed" if c.leftovers else "")
         for i, c in done.items()
     ]
-    return {"revisions": {i: asdict(c) for i, c in done.items()}}, "\n".join(
-        lines
-    ) or f"no revision in {store.root}"
+    text = "\n".join(lines) or f"no revision in {store.root}"
+    return {"revisions": {i: asdict(c) for i, c in done.items()}}, text
 
 
 ACTIONS: dict[str, Callable[[Store, argparse.Namespace], Result]] = {

@@ -37,9 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="time on the nodes; FILE has these flags as TOML",
     )
-    add("--partition", metavar="NAME")
-    add("--account", metavar="NAME")
-    add("--constraint", metavar="FEATURES")
+    add("--partition", metavar="NAME", help="as for sbatch")
+    add("--account", metavar="NAME", help="as for sbatch")
+    add("--constraint", metavar="FEATURES", help="as for sbatch; the nodes must be alike")
     add("--gpus", type=options.positive, metavar="N", help="how many to use at once (8)")
     add("--gpus-per-task", type=options.positive, metavar="N", help="8 where nodes are granted whole (1)")
     add("--time", metavar="H:MM:SS", help="each task's limit, at which it requeues itself (4:00:00)")

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from kernelrank.collector import confirming
 from kernelrank.collector.collect import Collector
+from kernelrank.collector.columns import numbered, with_columns
 from kernelrank.collector.confirming import Verdict
-from kernelrank.collector.cost import numbered, with_columns
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.differences import differences
 from kernelrank.core.errors import InputError

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
@@ -44,7 +45,8 @@ class Settings:
 class Account:
     """What became of the pairs asked for: `pairs` is `measured` plus `failed` plus `skipped`.
 
-    `reasons` counts the last two by `status: reason`, and `unserved` the problems that no instance serves.
+    `reasons` counts the last two by `status: reason`, and `details` says more of one pair of each, where its row
+    does. `unserved` counts the problems that no instance serves.
     """
 
     pairs: int
@@ -52,6 +54,7 @@ class Account:
     failed: int
     skipped: int
     reasons: dict[str, int]
+    details: dict[str, str]
     unserved: dict[str, int]
 
 
@@ -95,10 +98,6 @@ class Local:
     def revision(self) -> Revision:
         return self.setup.revision
 
-    @property
-    def cards(self) -> int:
-        return len(self.setup.cards)
-
     def time(self, store: Store, jobs: Sequence[Job], settings: Settings) -> Outcome:
         with Sweep(self.setup, store, settings.run, settings.timeout_s) as sweep:
             sweep.run(jobs)
@@ -137,6 +136,15 @@ class Collector:
                 self.store.record_run(self.revision.id, self.settings.run, self._options)
             if self.on_open:
                 self.on_open()
+
+    @contextmanager
+    def giving_each_shape(self, seconds: float | None) -> Iterator[None]:
+        """Another `shape_seconds` within the block. With 0, a runner only lists the instances that serve."""
+        usual, self.settings = self.settings, replace(self.settings, shape_seconds=seconds)
+        try:
+            yield
+        finally:
+            self.settings = usual
 
     def jobs(self, request: Request, again: bool = False) -> list[Job]:
         """What is left to time. This writes nothing."""
@@ -233,6 +241,7 @@ def _jobs(
 def account(catalog: Catalog, request: Request, coverage: Coverage) -> Account:
     served = catalog.serves(list(request))
     states, reasons, unserved = np.zeros(4, dtype=np.int64), Counter[str](), Counter[str]()
+    details: dict[str, str] = {}
     for problem, serving, asked in zip(request, served, _wanted(catalog, request, served), strict=True):
         known = coverage[problem]
         if not catalog.checked:  # only the rows say which instances serve
@@ -240,7 +249,12 @@ def account(catalog: Catalog, request: Request, coverage: Coverage) -> Account:
         if not serving.any() or not (catalog.checked or len(known.rows)):
             unserved[catalog.why_none(problem).partition("; ")[0] or "the runner found no instance"] += 1
         states += np.bincount(known.states[asked], minlength=4)
-        reasons.update({": ".join(key): count for key, count in coverage.reasons(known, asked).items()})
+        for status, reason in coverage.reasons(known, asked):
+            # What follows a colon differs from pair to pair, such as a count of elements.
+            cause, _, detail = reason.partition(": ")
+            reasons[f"{status}: {cause}"] += 1
+            if detail:
+                details.setdefault(f"{status}: {cause}", detail)
     if states[ABSENT]:
         reasons["skipped: not reached"] = int(states[ABSENT])
     return Account(
@@ -249,5 +263,6 @@ def account(catalog: Catalog, request: Request, coverage: Coverage) -> Account:
         failed=int(states[FAILED]),
         skipped=int(states[SKIPPED] + states[ABSENT]),
         reasons=dict(reasons.most_common()),
+        details=details,
         unserved=dict(unserved.most_common()),
     )

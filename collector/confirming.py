@@ -3,15 +3,16 @@
 import math
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.collector.collect import Collector
-from kernelrank.collector.cost import numbered
+from kernelrank.collector.columns import numbered
 from kernelrank.core.problem import Problem, problem_from_key
+from kernelrank.devices.cpu import CPU_ARCHES
 
 Pair = tuple[str, str]
 
@@ -77,15 +78,14 @@ def judge(old: dict[Pair, float], new: dict[Pair, float], tolerance: float) -> V
 
 def confirm(collector: Collector, rows: pa.Table, preferred: Collection[Problem]) -> Verdict | None:
     """None if no row has a time to confirm. One disturbed moment must not cost a sweep, so it tries twice."""
-    revision, settings = collector.revision, collector.settings
+    revision = collector.revision
     if not (old := sample(rows, preferred, revision.id)):
         return None
     request: dict[Problem, list[str]] = {}
     for key, label in old:
         request.setdefault(problem_from_key(key), []).append(label)
-    tolerance = _CPU_TOLERANCE if revision.conditions.device.arch == "cpu" else _GPU_TOLERANCE
-    collector.settings = replace(settings, shape_seconds=None)
-    try:
+    tolerance = _CPU_TOLERANCE if revision.conditions.device.arch in CPU_ARCHES else _GPU_TOLERANCE
+    with collector.giving_each_shape(None):
         for _ in range(_TRIES):
             before = collector.store.read(revision.id, ["row_id"])["row_id"].combine_chunks()
             collector(request, again=True)
@@ -94,6 +94,4 @@ def confirm(collector: Collector, rows: pa.Table, preferred: Collection[Problem]
             verdict = judge(old, _medians(fresh, [problem.key for problem in request]), tolerance)
             if verdict.agreed:
                 break
-    finally:
-        collector.settings = settings
     return verdict

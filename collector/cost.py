@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from kernelrank.collector.columns import numbered
 from kernelrank.core.device import DeviceInfo
 from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.problem import Problem, problem_from_key
 from kernelrank.core.program import Floats, Indices
-from kernelrank.core.rows import conform
 from kernelrank.core.store import Store
+from kernelrank.devices.cpu import CPU_ARCHES
 
 COLUMNS = (
     "problem", "instance", "status", "time_us", "samples", "candidates", "flags", "run", "host", "card",
@@ -30,21 +30,6 @@ _USUAL_CUS = 128
 _PAUSE_US = 600e6  # a card that was silent this much longer than its launches explain was not ours meanwhile
 _TREES = 30
 _MOST_EXAMPLES = 3000
-
-
-def numbered(column: pa.ChunkedArray) -> tuple[list[str], Indices]:
-    """A text column as its distinct values and each row's place among them."""
-    encoded = column.dictionary_encode().unify_dictionaries().combine_chunks()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
-
-
-def with_columns(rows: pa.Table, **columns: object) -> pa.Table:
-    return conform(pa.table({name: rows[name] for name in rows.column_names} | columns))
-
-
-def flagged(rows: pa.Table, flag: str) -> NDArray[np.bool_]:
-    texts, codes = numbered(rows["flags"])
-    return np.array([flag in text.split(",") for text in texts], dtype=bool)[codes]
 
 
 def launch_us(rows: pa.Table) -> Floats:
@@ -141,7 +126,7 @@ def recorded_rounds(store: Store, revision_id: str) -> dict[int, str]:
 def _guess_us(problems: Sequence[Problem], device: DeviceInfo) -> Floats:
     """A good kernel's time by rule of thumb: the rates are what our own reach on an H100 and on a CPU core."""
     units = device.cu_count or _USUAL_CUS
-    launch, flops, traffic = (2, 2e4, 5e3) if device.arch == "cpu" else (6, 2.5e6 * units, 1.2e4 * units)
+    launch, flops, traffic = (2, 2e4, 5e3) if device.arch in CPU_ARCHES else (6, 2.5e6 * units, 1.2e4 * units)
     sizes = np.array([[_number(p, "flops"), _number(p, "bytes")] for p in problems]).reshape(-1, 2)
     return np.asarray(launch + sizes[:, 0] / flops + sizes[:, 1] / traffic)
 

@@ -1,6 +1,5 @@
 """What a revision already holds for each problem, so that nothing is timed twice."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,9 +45,8 @@ class Coverage:
         self._reason, self._reasons = _codes(table["reason"])
         named = {Status.OK.value: MEASURED, Status.SKIPPED.value: SKIPPED}
         self._state = np.array([named.get(s, FAILED) for s in self._statuses], dtype=np.int8)[self._status]
-        self._instance = np.array([catalog.index.get(label, -1) for label in labels], dtype=np.intp)[
-            instances
-        ]
+        places = np.array([catalog.index.get(label, -1) for label in labels], dtype=np.intp)
+        self._instance = places[instances]
         if (self._instance < 0).any():
             raise InputError(
                 f"{store.folder(revision_id)} has rows of {brief(labels[instances[self._instance.argmin()]])}, which "
@@ -75,13 +73,9 @@ class Coverage:
         best_us = float(times.min()) if len(times) else None
         return Known(states, best_us, int(self._candidates[rows].max(initial=0)), rows)
 
-    def reasons(self, known: Known, wanted: NDArray[np.bool_]) -> Counter[tuple[str, str]]:
-        """How many of the `wanted` instances have no time, by status and reason."""
+    def reasons(self, known: Known, wanted: NDArray[np.bool_]) -> list[tuple[str, str]]:
+        """The status and the reason of each `wanted` instance that has a row and no time."""
         rows = known.rows[self._state[known.rows] < MEASURED]
         rows = rows[wanted[self._instance[rows]] & (self._state[rows] == known.states[self._instance[rows]])]
         one_each = {self._instance[row]: row for row in rows}.values()
-        # What follows a colon in a reason is detail, such as a count of elements.
-        return Counter(
-            (self._statuses[self._status[row]], self._reasons[self._reason[row]].partition(": ")[0])
-            for row in one_each
-        )
+        return [(self._statuses[self._status[row]], self._reasons[self._reason[row]]) for row in one_each]

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kernelrank.collector.collect import Outcome, Request, Settings
-from kernelrank.collector.cost import launch_us, numbered, with_columns
+from kernelrank.collector.columns import numbered, with_columns
+from kernelrank.collector.cost import launch_us
 from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest

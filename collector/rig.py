@@ -108,6 +108,11 @@ class Rig:
         tensors = {
             name: (dtype, math.prod(shape)) for name, (dtype, shape) in self._built.buffers(problem).items()
         }
+        for name, (kind, _) in tensors.items():
+            if kind not in ELEMENT_BYTES:
+                raise InputError(
+                    f"the type of {name} is {kind}: give the shapes a dtype, or fix the tensor's"
+                )
         dtype, self._count = tensors.pop(self._output)
 
         offsets, self._input_bytes = {}, GUARD_BYTES

@@ -1,4 +1,4 @@
-"""What the sweep asks of a runner: our own device loop, hipdnn_bench, or a recorded table."""
+"""What the sweep asks of a runner: our own device loop, or hipdnn_bench."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from kernelrank.devices.base import Card
 Announce = Callable[[str], None]
 SEVERAL = ""
 PREPARING = "\npreparing"  # no instance is running, and ten time-outs are allowed
+
+HANGS_BEFORE_QUARANTINE = 5  # problems in a row, after which an instance is no longer tried
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from kernelrank.collector.runner import PREPARING, SEVERAL, Setup, Task
+from kernelrank.collector.runner import HANGS_BEFORE_QUARANTINE, PREPARING, SEVERAL, Setup, Task
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
 from kernelrank.core.measurement import Measurement, Status
 from kernelrank.devices.base import Card, DeviceError
@@ -16,10 +16,8 @@ TIMEOUT_S = 30.0
 _PREPARING_FACTOR = 10
 _START_SECONDS = 300  # a cold shared file system can take minutes to serve Python's imports
 _TRIES = 3
-_WORKER_ENV = {
-    "OPENBLAS_NUM_THREADS": "1"
-}  # or NumPy starts a thread for each of a node's cores, in each worker
-_HANGS_BEFORE_QUARANTINE = 5
+# Or NumPy starts a thread for each of a node's cores, in each worker.
+_WORKER_ENV = {"OPENBLAS_NUM_THREADS": "1"}
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +102,8 @@ class Supervisor:
 
     def measure(self, task: Task) -> list[Measurement]:
         """A row for each label, whatever the kernels do. Raises CardFailed if the card is at fault."""
-        quarantined = [label for label in task.labels if self._hangs[label] >= _HANGS_BEFORE_QUARANTINE]
-        reason = f"it hung on {_HANGS_BEFORE_QUARANTINE} problems in a row, so it was not tried"
+        quarantined = [label for label in task.labels if self._hangs[label] >= HANGS_BEFORE_QUARANTINE]
+        reason = f"it hung on {HANGS_BEFORE_QUARANTINE} problems in a row, so it was not tried"
         rows = [task.untimed(label, Status.SKIPPED, reason) for label in quarantined]
         pending = [label for label in task.labels if label not in quarantined]
         singly, faults = False, Counter[str]()

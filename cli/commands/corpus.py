@@ -24,6 +24,8 @@ EXAMPLE = """kernelrank corpus --catalog conv_dgrad --count 2000 --out shapes.js
 kernelrank corpus served.jsonl --catalog conv_dgrad --held-out test.jsonl --revision latest --out next.jsonl
 kernelrank corpus --engine hipkernel:Gfx950ConvDgradAot --count 500 --out shapes.jsonl"""
 
+_CPU_BYTES = 2**23
+
 log = logging.getLogger(__name__)
 
 
@@ -33,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", default="gfx950", help="of the catalog: gfx950 (default), cpu, ...")
     options.add_defaults(parser)
     parser.add_argument("--count", type=options.positive, default=1000, metavar="N", help="default: 1000")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    parser.add_argument("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
     parser.add_argument(
         "--memory", type=_size, metavar="SIZE", help="for one problem's tensors (default: 1GiB, on cpu 8MiB)"
     )
@@ -62,21 +64,25 @@ def _rules(catalog: "Catalog | None") -> "Serves":
 
 
 def run(args: argparse.Namespace) -> None:
-    from kernelrank.catalogs.lookup import read_catalog
+    from kernelrank.catalogs.lookup import is_built, read_catalog
     from kernelrank.collector.corpus.engine import for_engine
     from kernelrank.collector.corpus.generator import Recipe, generate
+    from kernelrank.core.built import load_built
     from kernelrank.core.problem import problem_from_key
     from kernelrank.core.store import Store
+    from kernelrank.devices.cpu import CPU_ARCHES
     from kernelrank.formats.shapes import read_shapes
 
     if args.catalog and (args.engine or args.descriptors):
         raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
     bench, engine = bench_options.find(args) if args.engine or args.descriptors else (None, None)
     catalog, known = read_catalog(args.catalog, args.arch) if args.catalog else None, []
+    arch = load_built(Path(args.catalog)).arch if args.catalog and is_built(args.catalog) else args.arch
     if args.revision:
         store = Store(args.store)
         revision = store.revision(args.revision)
-        catalog = catalog or revision.catalog
+        if catalog is None:
+            catalog, arch = revision.catalog, revision.conditions.device.arch
         known = [*map(problem_from_key, store.read(revision.id, ["problem"])["problem"].unique().to_pylist())]
     op = catalog.op if catalog else args.op or (engine.op if engine else None)
     if args.op not in (None, op):
@@ -91,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
             )
         (op,) = ops
 
-    memory = args.memory if args.memory is not None else 2**23 if args.arch == "cpu" else 2**30
+    usual = _CPU_BYTES if arch in ("cpu", *CPU_ARCHES) else Recipe.max_bytes
+    memory = usual if args.memory is None else args.memory
     dtypes, layouts = ([flag] if flag else [] for flag in (args.dtype, args.layout))
     recipe = Recipe(op, args.count, args.seed, memory, dtypes, layouts)
     recipe = for_engine(recipe, engine, args.arch) if engine else recipe

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kernelrank.collector.bench.process import Bench, BenchFailed, Candidate, Listing
-from kernelrank.collector.runner import PREPARING, Announce, Task
+from kernelrank.collector.runner import HANGS_BEFORE_QUARANTINE, PREPARING, Announce, Task
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.measurement import Measurement, Status
@@ -24,7 +24,6 @@ from kernelrank.formats.hipdnn import outcomes
 
 _KERNELS_PER_TIMEOUT = 20  # a group's process gets one more time-out for so many kernels
 _PROBE_KERNELS = 5
-_HANGS_BEFORE_QUARANTINE = 5
 _ERRORS_BEFORE_GIVING_UP = 12
 _MAJORITY = 3  # the fewest outputs among which a wrong one shows
 _MOST_FOR_A_CHECK = 12  # kernels that may run, unrecorded, so that one more is compared with others
@@ -148,7 +147,7 @@ class BenchRunner:
                 wanted.pop(kernel), Status.SKIPPED, f"it hung on {self._hangs[kernel]} problems in a row"
             )
             for kernel in list(wanted)
-            if self._hangs[kernel] >= _HANGS_BEFORE_QUARANTINE
+            if self._hangs[kernel] >= HANGS_BEFORE_QUARANTINE
         ]
         return rows + self._time(task, _Group({}, listing.candidates), wanted)
 
@@ -184,10 +183,8 @@ class BenchRunner:
             pending += parts if again else []
         reason = "the problem's time ran out"
         if not ran and errors.total() > 1 and len(errors) == 1:  # as when its tensors do not fit in memory
-            reason, blamed = (
-                f"the graph fails whatever the kernel: {next(iter(errors))}",
-                {r.instance for r in rows},
-            )
+            reason = f"the graph fails whatever the kernel: {next(iter(errors))}"
+            blamed = {row.instance for row in rows}
             self._suspects -= {self._catalog[label].kernel_id for label in blamed}
             rows = [task.untimed(label, Status.SKIPPED, reason) for label in blamed]
         return rows + [task.untimed(label, Status.SKIPPED, reason) for label in wanted.values()]

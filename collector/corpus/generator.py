@@ -97,12 +97,21 @@ class _Generator:
         self.corpus.counts[problem] = count
         self.corpus.sources[source] += 1
 
+    def _ask(self, problems: Sequence[Problem]) -> list[bool]:
+        """In batches, to show progress: for a hipDNN engine each question is a process."""
+        answers: list[bool] = []
+        with Progress("checking your shapes", len(problems), "shapes") as progress:
+            for start in range(0, len(problems), _BATCH):
+                answers += self._serves(batch := problems[start : start + _BATCH])
+                progress.advance(len(batch))
+        return answers
+
     def take_own(self, own: Mapping[Problem, int]) -> None:
         """The most used first. Those that are timed already, or do not fit, still draw neighbours."""
         self._seen.update(own)
         self.corpus.left_out = {p: why for p in own if (why := self._objection(p))}
         candidates = sorted((p for p in own if p not in self.corpus.left_out), key=lambda p: -own[p])
-        for problem, served in zip(candidates, self._serves(candidates) if candidates else (), strict=True):
+        for problem, served in zip(candidates, self._ask(candidates), strict=True):
             if not served:
                 self.corpus.left_out[problem] = "not served by the catalog"
                 continue
@@ -158,9 +167,8 @@ class _Generator:
                     if self._recipe.plausible(problem):
                         batch[problem] = fields.get("dtype", ""), fields.get("layout", "")
             questions += len(batch)
-            for (problem, kind), served in zip(
-                batch.items(), self._serves([*batch]) if batch else (), strict=True
-            ):
+            answers = self._serves([*batch]) if batch else ()
+            for (problem, kind), served in zip(batch.items(), answers, strict=True):
                 self._asked[kind] += 1
                 if served:
                     self._served.add(kind)
@@ -186,10 +194,8 @@ def generate(
     """
     generator = _Generator(recipe, serves, held_out, known)
     generator.take_own(own or {})
-    corpus, shares = (
-        generator.corpus,
-        ({"baked geometries": BAKED_SHARE} if recipe.geometries else {}) | SHARES,
-    )
+    corpus = generator.corpus
+    shares = ({"baked geometries": BAKED_SHARE} if recipe.geometries else {}) | SHARES
     if recipe.op not in (*CONV_OPS, "gemm"):
         if not generator.has_own:
             raise InputError(

@@ -41,7 +41,7 @@ class Cluster:
     def __init__(self, store: Store, order: Order, settings: Settings, make_setup: MakeSetup) -> None:
         commands.check_can_submit(store.root.absolute())
         self._store, self._order, self._settings, self._make_setup = store, order, settings, make_setup
-        self.cards = order.resources.tasks * order.resources.gpus_per_task
+        self._cards = order.resources.tasks * order.resources.gpus_per_task
 
     def _new(self, run: str) -> Submission:
         return Submission(self._store, f"{run}.{secrets.token_hex(2)}")
@@ -86,7 +86,7 @@ class Cluster:
 
     def submit(self, jobs: Sequence[Job], settings: Settings) -> Submission:
         asked, revision = self._order.resources, self.revision
-        share = math.ceil(len(jobs) / (self.cards * _CHUNKS_PER_TASK))
+        share = math.ceil(len(jobs) / (self._cards * _CHUNKS_PER_TASK))
         size = asked.gpus_per_task * min(share, _MOST_PROBLEMS_PER_CARD)
         chunks = [jobs[start : start + size] for start in range(0, len(jobs), size)]
         pairs = [sum(len(job.task.labels) for job in chunk) for chunk in chunks]

@@ -11,6 +11,7 @@ from kernelrank.core.catalog import Rule
 from kernelrank.core.errors import InputError
 from kernelrank.core.store import Store
 from kernelrank.core.withdrawal import Withdrawal
+from kernelrank.devices.cpu import host_arch
 from kernelrank.training.loading import load_dataset
 
 PROBLEMS = gemms(40)
@@ -54,6 +55,21 @@ def test_adding_ten_instances_times_those_ten_and_a_small_sample(store, first):
 
     again = collect(Formula(tiles() + NEW), store, PROBLEMS)
     assert (again["timed"], again["inherited"], again["rows"]) == (0, 0, result["rows"])
+
+
+@pytest.mark.parametrize(("arch", "inherited"), [("gfx950", 0), (host_arch(), OLD_ROWS)])
+def test_a_cpu_may_drift_further_than_a_gpu_and_still_inherit(store, arch, inherited):
+    conditions = replace(CONDITIONS, device=replace(CONDITIONS.device, arch=arch))
+    collect(Formula(tiles(), conditions), store, PROBLEMS)
+    assert (
+        collect(Formula(tiles() + NEW, conditions, slower(1.25)), store, PROBLEMS)["inherited"] == inherited
+    )
+
+
+def test_a_dry_run_counts_the_sample_that_a_vouched_revision_needs(store, first):
+    site = Formula(tiles(), replace(CONDITIONS, compiler="cc 2"))
+    planned = collect(site, store, PROBLEMS, inherit=first["revision"], dry_run=True)
+    assert planned["sample"] == collect(site, store, PROBLEMS, inherit=first["revision"])["timed"] > 0
 
 
 def test_exactly_the_rebuilt_instances_go_stale(store, first):
@@ -202,7 +218,7 @@ def test_a_catalog_without_rules_is_listed_again_only_if_it_gained_instances(sto
 def test_shards_inherit_each_row_once_between_them(store, first):
     for which in range(3):
         own = [problem for problem in PROBLEMS if int(problem.id, 16) % 3 == which]
-        result = collect(Formula(tiles() + NEW), store, own, shard=(which, 3))
+        result = collect(Formula(tiles() + NEW), store, own, within=own.__contains__)
         assert result["inherited"] == 25 * len(own)
     assert sum("inherited" in row["flags"] for row in rows_of(store, result)) == OLD_ROWS
 

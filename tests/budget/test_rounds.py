@@ -1,6 +1,7 @@
 import argparse
 import csv
 import random
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -220,6 +221,7 @@ def test_real_kernels_are_timed_within_a_budget(kernelrank):
 
 def test_flags_that_contradict_a_budget_are_refused(kernelrank, table):
     assert "leave out --again" in kernelrank.error("collect", "--replay", table, "--budget", "5%", "--again")
+    assert "--seed: expected a whole" in kernelrank("collect", "--replay", table, "--seed", -1, code=2).stderr
     assert "cannot read" in kernelrank.error("collect", "--replay", "missing.csv", "--budget", "5%")
     assert not (kernelrank.folder / "kernelrank-store").exists()
 
@@ -241,7 +243,7 @@ def test_budgets_are_read_as_people_write_them():
 @given(st.text("0123456789.%smhd -e", max_size=12))
 def test_any_text_is_a_sound_budget_or_is_refused(text):
     try:
-        share, seconds = parse_budget(text)
+        share, seconds = astuple(parse_budget(text))
     except argparse.ArgumentTypeError:
         return
     assert (0 < share <= 1 and seconds is None) if share else seconds > 0

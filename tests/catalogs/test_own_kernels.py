@@ -153,3 +153,34 @@ def test_an_offload_bundle_gives_the_object_for_the_arch(examples):
         image = for_arch(bundle, arch)
         assert f"amdhsa--{arch}".encode() in image
         assert read_facts(image, "pointwise").pointers == [True] * 3 + [False] * 3
+
+
+def test_a_c_error_names_the_users_line_once_for_all_its_instances(kernelrank, examples):
+    edit(examples / "pointwise.c", "int rows =", "\n#if TILE_N == 8\noops;\n#endif\nint rows =")
+    build = ("build", examples / "c.toml", "--arch", "cpu", "--out", "built")
+    (warning,) = [line for line in kernelrank(*build, code=1).stderr.splitlines() if "warning" in line]
+    assert "m1_n8 and 3 more" in warning and "pointwise.c:8:" in warning
+    edit(examples / "c.toml", ', "i32 k"]', "]")
+    edit(examples / "pointwise.c", "oops;", "")
+    assert "the call that the catalog file describes" in kernelrank.error(*build, code=1)
+
+
+def test_build_tells_files_from_folders(kernelrank, examples):
+    assert "is a folder" in kernelrank.error("build", examples, "--arch", "cpu", "--out", "built")
+    catalog = examples / "c.toml"
+    assert "is a file" in kernelrank.error("build", catalog, "--arch", "cpu", "--out", catalog)
+
+
+def test_the_summary_says_why_a_problem_could_not_be_set_up(kernelrank, examples):
+    edit(examples / "softmax.toml", "x.shape =", "x.dtype = \"'fp23'\"\nx.shape =")
+    flags = (
+        "--catalog",
+        examples / "softmax.toml",
+        "--shapes",
+        examples / "softmax.jsonl",
+        "--device",
+        "cpu",
+    )
+    assert (
+        "could not be set up (for one: the type of x is fp23" in kernelrank("collect", *flags, code=1).stdout
+    )

@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -122,3 +123,11 @@ def test_the_command_asks_a_hipdnn_engine_and_covers_its_baked_geometries(kernel
     depthwise = {p.fields["filter"][0] for p in problems if p.fields["groups"] == p.fields["c"]}
     assert depthwise >= {3, 5}
     assert 24 <= len(bench.log) < 100
+
+
+def test_a_catalog_built_for_the_cpu_gets_shapes_that_a_cpu_can_time(kernelrank):
+    kernelrank(
+        "build", Path(__file__).parents[2] / "examples/catalogs/c.toml", "--arch", "cpu", "--out", "built"
+    )
+    shapes = kernelrank.json("corpus", "--catalog", "built", "--count", 30)["shapes"]
+    assert 2**20 < max(parse_problem(shape).variables["bytes"] for shape in shapes) <= 2**23

@@ -4,10 +4,10 @@ import csv
 import math
 import random
 import time
-from argparse import Namespace
 from itertools import product
 
-from kernelrank.cli import budget_options
+from kernelrank.cli.budget_options import parse_budget
+from kernelrank.cli.campaign import Campaign
 from kernelrank.collector.collect import Collector, Outcome
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.device import DeviceInfo
@@ -108,11 +108,9 @@ class Formula:
         return Measurement(problem.key, instance.label, Status.OK, us, 3, candidates=count)
 
 
-def collect(site, store, problems, budget=None, **flags):
+def collect(site, store, problems, budget=None, inherit="auto", dry_run=False, seed=0, within=lambda p: True):
     """What `collect --json` would print, with `site` for the device."""
-    given = {"again": False, "instance": None, "inherit": "auto", "shard": None, "dry_run": False, "seed": 0}
-    args = Namespace(**given | flags, budget=budget and budget_options.parse_budget(budget))
-    collector, request = Collector(site, store), dict.fromkeys(problems)
-    budget_options.prepare(args, collector, request)
-    summary, extra, lines = budget_options.run(args, collector, request)
-    return (vars(summary) if summary else {}) | extra | {"lines": lines}
+    campaign = Campaign(Collector(site, store), dict.fromkeys(problems), inherit, within)
+    budget = budget and parse_budget(budget)
+    summary, notes = (None, campaign.dry_run(budget)) if dry_run else campaign.run(budget, seed)
+    return (vars(summary) if summary else {}) | notes.fields | {"lines": notes.lines}

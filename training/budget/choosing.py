@@ -30,6 +30,7 @@ _NOVELTY = 0.5  # the error for an instance that was never timed. It falls with 
 # The power of cost in a pair's worth. Regret counts as much on a dear problem as on a cheap one, so it is below 1.
 _THRIFT = 0.5
 _EXPLORATION = 0.1  # of each round's money
+_MOST_LISTED, _MOST_SAMPLED = 400_000, 40_000  # pairs, for the scaling of the networks' inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +60,10 @@ class Adviser:
         # The first few timed problems may all agree in a value that varies among the others.
         features = generate(data.catalog, problems, data.devices, roles, roofline) | found
         self._features: list[Expr] = list(features.values())
-        case, instance = np.nonzero(served[:: served.sum() // 400_000 + 1])
-        some = slice(None, None, len(case) // 40_000 + 1)
-        sample = self._pairs(problems[:: served.sum() // 400_000 + 1], case[some], instance[some])
+        stride = served.sum() // _MOST_LISTED + 1
+        case, instance = np.nonzero(served[::stride])
+        some = slice(None, None, len(case) // _MOST_SAMPLED + 1)
+        sample = self._pairs(problems[::stride], case[some], instance[some])
         self._scaling = Scaling(sample.matrix(self._features))
         count = len(data.catalog.instances)
         self._networks = [Network(len(features), count, [seed, i]) for i in range(_NETWORKS)]

@@ -1,7 +1,6 @@
 """What a revision holds for the problems of a budgeted collection, and what that has cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,20 +8,13 @@ from numpy.typing import NDArray
 
 from kernelrank.collector import cost
 from kernelrank.collector.carry_over import INHERITED
+from kernelrank.collector.columns import flagged, numbered
 from kernelrank.core.problem import Problem
 from kernelrank.core.program import Floats
 from kernelrank.core.revision import Revision
 from kernelrank.core.store import Store
 from kernelrank.training import loading
 from kernelrank.training.dataset import Mask
-
-
-@dataclass(frozen=True)
-class Budget:
-    """One of the two: a `share` of the exhaustive cost, which counts launches, or `seconds` of one card."""
-
-    share: float | None = None
-    seconds: float | None = None
 
 
 class Holdings:
@@ -39,7 +31,7 @@ class Holdings:
         rounds = cost.recorded_rounds(store, revision.id)
 
         def lookup(column: str, meaning: dict[str, int]) -> NDArray[np.intp]:
-            texts, codes = cost.numbered(rows[column])
+            texts, codes = numbered(rows[column])
             return np.array([meaning.get(text, -1) for text in texts], dtype=np.intp)[codes]
 
         problem, instance = lookup("problem", place), lookup("instance", index)
@@ -58,7 +50,7 @@ class Holdings:
         if clocked:
             visits = cost.Visits(rows, list(rounds))
             self.tariff, charges = visits.tariff, visits.held_us()
-        paid = ours & (lookup("run", dict.fromkeys(rounds.values(), 0)) == 0) & ~cost.flagged(rows, INHERITED)
+        paid = ours & (lookup("run", dict.fromkeys(rounds.values(), 0)) == 0) & ~flagged(rows, INHERITED)
         self.spent_us = np.bincount(problem[paid], charges[paid], len(problems))
         self._launched_us = np.bincount(problem[ours], launches[ours], len(problems))
 

@@ -3,29 +3,28 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from kernelrank.collector import cost
 from kernelrank.collector.collect import Collector, Request
+from kernelrank.collector.columns import numbered
 from kernelrank.collector.replay import Replay
 from kernelrank.core.errors import InputError
 from kernelrank.core.problem import Problem
 from kernelrank.core.program import Floats, Indices
 from kernelrank.training import splits
 from kernelrank.training.budget.choosing import Adviser, Offers, choose
-from kernelrank.training.budget.holdings import Budget, Holdings
+from kernelrank.training.budget.holdings import Holdings
 from kernelrank.training.dataset import Dataset, Mask
 from kernelrank.training.loading import from_rows
 
 log = logging.getLogger(__name__)
 
 # Shares of the budget.
-_JUDGES, _JUDGES_AT_MOST = (
-    0.12,
-    0.35,
-)  # the second, if the first pays for fewer than _FEWEST_JUDGES
+_JUDGES = 0.12
+_JUDGES_AT_MOST = 0.35  # if the usual share pays for fewer than _FEWEST_JUDGES
 _SEEDS = 0.1
 _MILESTONES = (0.33, 0.47, 0.63, 0.81)  # short rounds first, while the networks know least
 _SPENT = 0.98  # a real device cannot be stopped at the exact amount, so this counts as all
@@ -36,6 +35,14 @@ _MOST_STEPS = 14
 _MOST_OFFERS = 1_000_000  # pairs scored in a round. A larger collection scores other problems each round
 _FEWEST_LESSONS, _MOST_LESSONS = 5, 400_000  # problems, and rows
 _GAP_EDGES = np.log([1.1, 1.25, 1.5, 2, 3, 5])
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One of the two: a `share` of the exhaustive cost, which counts launches, or `seconds` of one card."""
+
+    share: float | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -132,15 +139,12 @@ class Rounds:
             return self._replay.serves(self._problems)
         if self._catalog.checked:
             return self._catalog.serves(self._problems)
-        has, collector = self._has, self._collector
+        has = self._has
         unknown = (has.candidates == 0) | (has.listed.sum(axis=1) < has.candidates)
         if unknown.any():
             log.info("asking the runner which instances serve %d problems", unknown.sum())
-            settings, collector.settings = collector.settings, replace(collector.settings, shape_seconds=0.0)
-            try:
+            with self._collector.giving_each_shape(0.0):
                 self._time({self._problems[i]: None for i in np.flatnonzero(unknown)})
-            finally:
-                collector.settings = settings
         return self._has.listed
 
     def _reckon(self) -> None:
@@ -251,9 +255,9 @@ class Rounds:
         if len(judges) < _FEWEST_JUDGES:
             judges = _prefix(held, whole_us, _JUDGES_AT_MOST * self._budget_us)[:_FEWEST_JUDGES]
         seeds = _prefix(others, whole_us, _SEEDS * self._budget_us)
-        return judges, seeds if len(seeds) else _prefix(others, whole_us, _JUDGES_AT_MOST * self._budget_us)[
-            :1
-        ]
+        if not len(seeds):
+            seeds = _prefix(others, whole_us, _JUDGES_AT_MOST * self._budget_us)[:1]
+        return judges, seeds
 
     def _lessons(self) -> Dataset | None:
         try:
@@ -299,7 +303,7 @@ class Rounds:
     def _price_by_gap(self, gap: Floats) -> Floats:
         """A pair's launches in units of its problem's best time. Slow pairs take longer, but get fewer samples."""
         rows = self._has.rows
-        times, owner = rows["time_us"].fill_null(np.inf).to_numpy(), cost.numbered(rows["problem"])[1]
+        times, owner = rows["time_us"].fill_null(np.inf).to_numpy(), numbered(rows["problem"])[1]
         best, ran = np.full(owner.max() + 1, np.inf), np.isfinite(times)
         np.minimum.at(best, owner, times)
         bins = np.searchsorted(_GAP_EDGES, np.log(times[ran] / best[owner[ran]]))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelrank.collector.cost import numbered
+from kernelrank.collector.columns import numbered
 from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError
 from kernelrank.core.problem import Problem, problem_from_key
