@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 EXPERIMENT = "kernelrank"
 ALIAS = "promoted"
 _ID_TAG = "kernelrank_model"
+_DATABASE = "mlflow.db"
 
 
 @contextmanager
@@ -33,10 +34,25 @@ def _or_warn(what: str) -> Iterator[None]:
         log.warning("MLflow did not record %s (%s): check $MLFLOW_TRACKING_URI", what, cause)
 
 
+def _sqlite_uri(path: Path) -> str:
+    return f"sqlite:///{quote(str(path.resolve()))}"
+
+
 def tracking_uri(store: Store) -> str:
-    return (
-        os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(store.root.resolve() / 'mlflow.db'))}"
-    )
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(store.root / _DATABASE)
+
+
+def _create_database(path: Path) -> None:
+    """MLflow takes seconds to make its tables, and can never open a database that it left half made."""
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory(
+        prefix=".mlflow-", dir=path.parent, ignore_cleanup_errors=True
+    ) as folder:
+        scratch = Path(folder) / path.name
+        MlflowClient(_sqlite_uri(scratch), _sqlite_uri(scratch)).search_registered_models()
+        if not path.exists():  # another command may have been quicker
+            scratch.replace(path)
 
 
 class _Tracker:
@@ -50,6 +66,8 @@ class _Tracker:
         from mlflow import MlflowClient
 
         root, uri = store.root.resolve(), tracking_uri(store)
+        if not os.environ.get("MLFLOW_TRACKING_URI") and not (root / _DATABASE).exists():
+            _create_database(root / _DATABASE)
         self.client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
         # A server keeps artifacts itself. A bare database would put them in the working directory.
         self._artifacts = (root / "mlflow").as_uri() if uri.startswith("sqlite:") else None
@@ -60,10 +78,19 @@ class _Tracker:
         return str(found.experiment_id if found else self.client.create_experiment(name, self._artifacts))
 
     def run(self, model: Model, path: Path, report: str | None = None) -> Any:
+        run = self.client.create_run(self._experiment(), tags={_ID_TAG: model.id}, run_name=model.id).info
+        status = "FAILED"
+        try:
+            self._log(run.run_id, model, path, report)
+            status = "FINISHED"
+        finally:
+            self.client.set_terminated(run.run_id, status)
+        return run
+
+    def _log(self, run_id: str, model: Model, path: Path, report: str | None) -> None:
         from mlflow.entities import Metric, Param
 
-        experiment, now = self._experiment(), int(time.time() * 1000)
-        run = self.client.create_run(experiment, tags={_ID_TAG: model.id}, run_name=model.id).info
+        now = int(time.time() * 1000)
         settings = {k: v for k, v in model.training.items() if k not in ("importance", "curve", "runs")}
         settings |= {"op": model.catalog.op, "revisions": " ".join(model.revisions)}
         settings |= {"devices": "; ".join(map(str, model.devices))}
@@ -73,14 +100,12 @@ class _Tracker:
             Metric("validation_regret", v, now, trees) for trees, v in model.training.get("curve", ())
         ]
         params = [Param(name, str(value)[:500]) for name, value in _flat(settings).items()]
-        self.client.log_batch(run.run_id, metrics, params)
+        self.client.log_batch(run_id, metrics, params)
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "model.krm").write_bytes(path.read_bytes())
             if report is not None:
                 (Path(folder) / "report.html").write_text(report, encoding="utf-8")
-            self.client.log_artifacts(run.run_id, folder)
-        self.client.set_terminated(run.run_id)
-        return run
+            self.client.log_artifacts(run_id, folder)
 
     def find_version(self, slot: str, model: Model) -> str | None:
         found = self.client.search_model_versions(f"name = '{slot}' and tags.{_ID_TAG} = '{model.id}'")

@@ -1,18 +1,20 @@
 """Say why an instance won for a problem, and which instances were filtered out."""
 
 import argparse
-import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError
+from kernelrank.core.errors import InputError, brief
 
 if TYPE_CHECKING:
     from kernelrank.core.problem import Problem
 
 EXAMPLE = """kernelrank explain model.krm '{"op": "gemm", "dtype": "fp16", "m": 4096, "n": 1024, "k": 512}'
 kernelrank explain model.krm shape.json --revision latest --versus LABEL"""
+
+log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--deterministic", action="store_true", help="as in a sort request")
     parser.add_argument("--device", metavar="D", help="as in a sort request")
     parser.add_argument("--policy", type=Path, metavar="FILE", help="apply these bans and pins")
-    parser.add_argument("--limit", type=options.positive, default=5, help="instances to list (default: 5)")
+    parser.add_argument(
+        "--limit", type=options.positive, default=5, metavar="K", help="instances to list (default: 5)"
+    )
     options.add_store(parser)
     options.add_json(parser)
 
@@ -35,12 +39,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _problem(text: str, op: str) -> "Problem":
     from kernelrank.core.problem import parse_problem
     from kernelrank.formats.shapes import read_shapes
+    from kernelrank.formats.text import parse_json
 
     if text.lstrip().startswith("{"):
         try:
-            raw = json.loads(text)
-        except (ValueError, RecursionError) as error:
+            raw = parse_json(text)
+        except InputError as error:
             raise InputError(f"the problem is not valid JSON ({error}): check its quoting") from None
+        if "problem" in raw and (others := sorted(raw.keys() - {"problem"})):
+            log.warning("only the request's problem is read, not %s: use the flags", brief(", ".join(others)))
         return parse_problem(raw.get("problem", raw))
     shapes = read_shapes([text], op)
     shapes.report()
@@ -52,8 +59,6 @@ def _problem(text: str, op: str) -> "Problem":
 
 
 def run(args: argparse.Namespace) -> None:
-    import logging
-
     from kernelrank.core.store import Store
     from kernelrank.models import load
     from kernelrank.models.policy import load_policy
@@ -66,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     problem = _problem(args.problem, model.catalog.op)
     data = load_dataset(store, [args.revision]) if args.revision else None
     if data is not None and problem not in data.problems:
-        logging.getLogger(__name__).warning("revision %s has no times for this problem", data.revisions[0])
+        log.warning("revision %s has no times for this problem", data.revisions[0])
     result = explain(
         model,
         problem,

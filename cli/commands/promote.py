@@ -1,4 +1,4 @@
-"""Make a model the one that `serve` uses, if it beats the current one.
+"""Make a model the one that `serve STORE` uses, unless it is worse than the current one.
 
 Both are judged on the same problems, which neither trained on. A worse mean or a worse tail is refused.
 """
@@ -75,11 +75,13 @@ def _promote(args: argparse.Namespace) -> None:
         verdicts = promotion.judge_all(asked, args.against)
         objections = [objection for verdict in verdicts.values() for objection in verdict["objections"]]
         goes_ahead = (args.force or not objections) and not args.dry_run
-        for slot in verdicts if goes_ahead else ():
+        slots = list(verdicts) if goes_ahead else []
+        for slot in slots:
             promotion.install(store, slot, content, forced=bool(objections))
-            if not args.no_mlflow:
+        if not args.no_mlflow:  # last, because it is slow and the files are what `serve` follows
+            for slot in slots:
                 tracking.move_alias(store, slot, model)
-    files = [str(shelf.promoted_path(store, slot)) for slot in verdicts] if goes_ahead else []
+    files = [str(shelf.promoted_path(store, slot)) for slot in slots]
     lines = [text.verdict(slot, verdict) for slot, verdict in verdicts.items()]
     lines += [f"overruled by --force: {objection}" for objection in objections if args.force]
     lines += [f"promoted {model.id} to {file}" for file in files]
@@ -92,4 +94,9 @@ def _promote(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    (_list if args.list else _promote if args.rollback is None else _roll_back)(args)
+    if args.list:
+        _list(args)
+    elif args.rollback is not None:
+        _roll_back(args)
+    else:
+        _promote(args)

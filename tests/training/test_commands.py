@@ -2,6 +2,10 @@ import json
 import math
 import random
 import re
+import signal
+import subprocess
+import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,6 +132,9 @@ def test_explain_accounts_for_the_lead_and_for_every_instance(run, trained):
     timed = json.dumps(gemms(60)[0].to_json())
     assert "fastest" in run("explain", trained[1], timed, "--revision", "latest").out
     assert "not valid JSON" in run.error("explain", trained[1], "{op: gemm}")
+    assert "given twice" in run.error("explain", trained[1], '{"m": 7, ' + problem[1:])
+    request = f'{{"problem": {problem}, "deterministic": true}}'
+    assert "not 'deterministic': use the flags" in run("explain", trained[1], request).err
 
 
 class Gate:
@@ -235,6 +242,25 @@ def test_mlflow_gets_the_run_and_promotion_moves_the_alias(gate, monkeypatch):
     gate.run("promote", "--rollback")
     assert aliased() == result["id"]
     assert {path.name for path in Path().iterdir()} == {"a store?", "c.krm"}
+
+
+def test_ctrl_c_while_mlflow_makes_its_database_does_not_break_it(gate, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    command = [sys.executable, "-m", "kernelrank.cli", "promote", gate.model("a"), "--store", gate.store.root]
+
+    def has_some_tables():
+        try:
+            return any(path.stat().st_size > 100_000 for path in gate.store.root.rglob("mlflow.db"))
+        except FileNotFoundError:
+            return True
+
+    with subprocess.Popen(command, cwd=gate.folder, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not has_some_tables():
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert not list(gate.store.root.glob(".mlflow*"))
+    assert "did not record" not in gate.run("promote", gate.model("a")).err
 
 
 def test_a_broken_mlflow_loses_no_model(gate, monkeypatch):
