@@ -5,7 +5,9 @@ import importlib
 import logging
 import os
 import pkgutil
+import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from kernelrank.cli import commands
@@ -23,6 +25,20 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # too slow to import for every command
+
+        print(parser.prog, version("kernelrank"))
+        parser.exit()
+
+
+def _wrapped(text: str) -> str:
+    """argparse wraps both a description and an epilog or neither, and an example must keep its lines."""
+    width = max(shutil.get_terminal_size().columns - 2, 20)
+    return "\n\n".join(textwrap.fill(part, width, break_on_hyphens=False) for part in text.split("\n\n"))
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Each module in `commands` has a docstring, an `EXAMPLE`, `configure(parser)` and `run(args)`."""
     parser = argparse.ArgumentParser(
@@ -30,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Time GPU kernels, learn to rank them, and launch the best one for each shape.",
         epilog="Start with `kernelrank demo`. Every command has --help.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     modules = {found.name.rstrip("_"): found.name for found in pkgutil.iter_modules(commands.__path__)}
     for name in [*(n for n in _ORDER if n in modules), *(n for n in modules if n not in _ORDER)]:
@@ -37,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
         command = subparsers.add_parser(
             name,
             help=(module.__doc__ or "").partition("\n")[0],
-            description=module.__doc__,
+            description=_wrapped(module.__doc__ or ""),
             epilog="example:\n  " + module.EXAMPLE.replace("\n", "\n  "),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
@@ -46,16 +63,25 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(argv: Sequence[str]) -> int:
+    parser = build_parser()
+    if not argv:
+        parser.print_help(sys.stderr)
+        return 2
+    args = parser.parse_args(argv)
+    code: int | None = args.handler(args)
+    sys.stdout.flush()
+    return code or 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("kernelrank")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        code: int | None = args.handler(args)
-        sys.stdout.flush()
+        return _run(sys.argv[1:] if argv is None else argv)
     except KernelrankError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return error.exit_code
@@ -70,4 +96,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         log.removeHandler(handler)
-    return code or 0

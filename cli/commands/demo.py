@@ -1,7 +1,7 @@
 """Run the whole pipeline on this machine: time, train, serve, dispatch and check.
 
 It times the dgrad catalog on layers of real networks, trains a ranker, starts the endpoint, and launches its
-picks for layers that it has not seen. With no usable GPU it runs on the CPU, in a minute or two.
+picks for layers that it has not seen. With no usable GPU it runs on the CPU, in about a minute.
 """
 
 import argparse
@@ -16,7 +16,7 @@ EXAMPLE = "kernelrank demo\nkernelrank demo --device cpu --store demo-store"
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     parser.add_argument(
-        "--layers", type=options.positive, default=500, metavar="N", help="layers to time (500)"
+        "--layers", type=options.positive, default=500, metavar="N", help="layers to time (default: 500)"
     )
     parser.add_argument("--store", metavar="DIR", help="keep the timings and the model here")
     options.add_json(parser)
