@@ -12,6 +12,8 @@ from kernelrank.models.scorer import Ranked
 
 # The least shortlist where the model's own estimate cannot be trusted.
 WIDE_SHORTLIST = 8
+# A training range ends at the extremes of a sample, which shapes of the same kind often pass by a little.
+_RANGE_MARGIN = 0.1
 
 
 class Notice(NamedTuple):
@@ -100,15 +102,25 @@ def unknown_notice(unknown: Sequence[str]) -> Notice:
     return Notice("unknown_candidates", f"left out, because the model's catalog lacks them: {shown}")
 
 
+def _within_margin(value: float, low: float, high: float) -> bool:
+    """A value that never varied in training has no margin: nothing shows what a change in it does."""
+    return low < high and low - _RANGE_MARGIN * abs(low) <= value <= high + _RANGE_MARGIN * abs(high)
+
+
 def range_notice(
     problem: Problem, ranges: Sequence[tuple[str, float, float]], choices: Mapping[str, Sequence[str]]
 ) -> Notice | None:
     values, outside = problem.variables, []
     for name, low, high in ranges:
         value = values.get(name)
-        if value is None or isinstance(value, str) or not low <= value <= high:
+        if (
+            value is None
+            or isinstance(value, str)
+            or not (low <= value <= high or _within_margin(value, low, high))
+        ):
             shown = "missing" if value is None else brief(value)
-            outside.append(f"{name} is {shown}, trained on {low:.15g} to {high:.15g}")
+            trained = f"{low:.15g} to {high:.15g}" if low < high else f"{low:.15g}"
+            outside.append(f"{name} is {shown}, trained on {trained}")
     for name, seen in choices.items():
         if values.get(name) not in seen:
             outside.append(f"{name} is {brief(values.get(name))}, trained on {', '.join(seen[:5])}")

@@ -94,6 +94,13 @@ def test_a_shape_outside_the_training_range_is_marked_and_gets_a_wide_shortlist(
     assert not model.sort(gemm(64)).warnings and not model.sort(gemm(4096)).warnings
 
 
+def test_a_shape_just_past_the_range_is_not_marked_unless_the_value_never_varied(model):
+    assert [codes(model.sort(gemm(m))) for m in (58, 4097, 4505)] == [[]] * 3
+    assert [codes(model.sort(gemm(m))) for m in (57, 4506)] == [["out_of_range"]] * 2
+    (warning,) = replace(model, ranges={"m": [4096, 4096]}).sort(gemm(4097)).warnings
+    assert "(m is 4097, trained on 4096)" in warning.message
+
+
 def test_an_unseen_data_type_is_out_of_range(model):
     (warning,) = replace(model, choices={"dtype": ["fp16"]}).sort(gemm(dtype="bf16")).warnings
     assert "dtype is 'bf16', trained on fp16" in warning.message
