@@ -18,8 +18,9 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expressions import KERNEL, Evaluator, evaluator, references
 from kernelrank.core.files import check_format, read_bytes
 from kernelrank.core.infix import parse
-from kernelrank.core.problem import Problem
+from kernelrank.core.problem import CONV_OPS, Problem
 from kernelrank.core.program import Floats, Indices
+from kernelrank.formats.text import decode
 from kernelrank.models.targets import differences, names_product, parse_device
 
 FORMAT = "kernelrank-policy"
@@ -77,6 +78,8 @@ class Policy:
             for entry, indices in zip(self.entries, found, strict=True):
                 if not indices and entry.op in ("", catalog.op):
                     self._warn_once(f"{entry.name} names no instance of {catalog.name}: check its spelling")
+                elif _misspells(entry.op, catalog.op):
+                    self._warn_once(f"{entry.name} is for op {brief(entry.op)}: did you mean {catalog.op}?")
             self._matched[id(catalog)] = found
             finalize(catalog, self._matched.pop, id(catalog))
         return self._matched[id(catalog)]
@@ -120,6 +123,11 @@ class Policy:
         return adjusted
 
 
+def _misspells(written: str, op: str) -> bool:
+    """As `DGRAD` or `conv-dgrad` does `conv_dgrad`. An entry for another operation is no mistake."""
+    return written not in ("", op, "gemm", *CONV_OPS) and written.lower().replace("-", "_") in op.lower()
+
+
 def _instances(entry: Entry, catalog: Catalog) -> list[int]:
     if entry.op not in ("", catalog.op):
         return []
@@ -140,6 +148,8 @@ def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
         raise InputError("instance must be a label, a pattern such as `igemm_*`, or a list of them")
     if not all(isinstance(table.get(key, ""), str) for key in ("when", "op", "reason")):
         raise InputError("when, op and reason must be text: put them in quotes")
+    if not table.get("when", "true").strip():
+        raise InputError("when is empty: write a condition such as `n >= 64`, or leave it out")
     when = parse(table.get("when", "true"))
     if any(read.startswith((KERNEL, "device.")) for read in references(when)):
         raise InputError("when reads only the problem: name kernels with instance, and cards with device")
@@ -156,13 +166,12 @@ def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
 
 
 def load_policy(path: str | PathLike[str]) -> Policy:
-    data = read_bytes(Path(path))
+    # Text copied from a web page has no-break spaces, which look like any other and which TOML refuses.
+    text = decode(read_bytes(Path(path)), path).replace("\xa0", " ")
     try:
-        stored = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        stored = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8 ({error}): correct it") from error
+        raise InputError(f"{path} is not valid TOML ({error}): correct it") from error
     check_format({"format": FORMAT, "version": VERSION} | stored, FORMAT, VERSION, path)
     entries = []
     for kind, tables in stored.items():

@@ -70,6 +70,25 @@ def test_a_typo_is_not_silent(policy, caplog):
     assert "ban 2 of policy.toml has no effect: a gemm problem has no rows" in caplog.text
 
 
+def test_a_misspelt_op_warns_and_another_op_does_not(policy, caplog):
+    bans = policy('[[ban]]\ninstance = "t64"\nop = "GEMM"\n[[ban]]\ninstance = "t64"\nop = "conv_fwd"')
+    assert labels(tile_model().sort(gemm(), policy=bans)) == LARGE
+    assert caplog.messages == ["ban 1 of policy.toml is for op 'GEMM': did you mean gemm?"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace(" ", "\xa0"),
+        lambda text: f"```toml\n{text}```\n",
+    ],
+)
+def test_a_file_is_read_as_people_save_and_paste_it(policy, saved):
+    ban = policy(saved('[[ban]]\ninstance = "t128"\nwhen = "m > 512"\n'))
+    assert labels(tile_model().sort(gemm(1024), policy=ban)) == LARGE[1:]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -79,6 +98,7 @@ def test_a_typo_is_not_silent(policy, caplog):
         ('[[ban]]\nlabel = "a"', "no key 'label'"),
         ("[[pin]]\ninstance = 3", "pin 1 of policy.toml: instance must be"),
         ('[[ban]]\ninstance = "a"\nwhen = "m >"', "in the expression"),
+        ('[[ban]]\ninstance = "a"\nwhen = ""', "when is empty"),
         ('[[ban]]\ninstance = "a"\nwhen = "kernel.tile > 3"', "reads only the problem"),
         ('[[ban]]\ninstance = "a"\ndevice = 3', "device must be"),
         ("version = 2", "upgrade kernelrank"),
