@@ -21,6 +21,7 @@ from kernelrank.serving.client import Client, EndpointError
 Source = Literal["endpoint", "model", "declared", "cache"]
 
 RETRY_S = 10  # how long a failed endpoint is left alone, so that each new shape does not wait for it
+_CHANGEOVER_S = 10  # twice the longest that a worker waits between two looks at its files
 _UNCALIBRATED_SHORTLIST = 3
 _DECLARED_SHORTLIST = 8
 _MAX_LOGGED = 256
@@ -76,6 +77,7 @@ class Orders:
         self._rules = Model(catalog, {}, Ensemble(none, none, np.zeros(0), none, none), ("",), (device,))
         self.epoch = 0
         self._retry_at, self._failure = 0.0, ""
+        self._remote_model, self._remote_since = "", 0.0
         self._remote_models: set[str] = set()
         self._logged: set[str] = set()
         if model is not None and (gone := [x for x in model.catalog.labels if x not in catalog.index]):
@@ -124,7 +126,7 @@ class Orders:
             order = Order(labels, "declared", _DECLARED_SHORTLIST)
         if allowed.pinned:
             order = order._replace(labels=list(dict.fromkeys([*allowed.pinned, *order.labels])), shortlist=1)
-        return order._replace(warnings=tuple(warnings))
+        return order._replace(warnings=tuple(dict.fromkeys(warnings)))
 
     def _ask(self, client: Client, problem: Problem, labels: list[str]) -> _Advice:
         if time.monotonic() < self._retry_at:
@@ -146,11 +148,19 @@ class Orders:
             self._failure = str(error) if known else f"{client.url} sent a reply that is not kernelrank's"
             self._retry_at = time.monotonic() + RETRY_S
             raise EndpointError(self._failure) from error
-        if self._failure or (self._remote_models and advice.model not in self._remote_models):
-            self.epoch += 1  # it is back, or it has a newly promoted model
+        if self._model_changed(advice.model) or self._failure:
+            self.epoch += 1
         self._failure = ""
-        self._remote_models.add(advice.model)
         return advice
+
+    def _model_changed(self, model: str) -> bool:
+        """Workers change over one by one, so a return to an earlier model is a rollback only after a while."""
+        before, now = self._remote_model, time.monotonic()
+        if model == before or (model in self._remote_models and now < self._remote_since + _CHANGEOVER_S):
+            return False
+        self._remote_model, self._remote_since = model, now
+        self._remote_models.add(model)
+        return bool(before)
 
     def _vet(
         self, problem: Problem, advice: _Advice, source: Source, labels: list[str], warnings: list[str]

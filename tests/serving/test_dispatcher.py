@@ -113,6 +113,19 @@ def test_a_newly_promoted_model_reaches_shapes_that_were_seen_before(dispatcher,
         assert [launch(d, rows)[:3] for rows in (5, 9)] == [("fast", "endpoint", "m2")] * 2
 
 
+def test_a_rollback_reaches_seen_shapes_but_a_worker_that_lags_does_not(dispatcher, model, monkeypatch):
+    served = [model]
+    with scripted(lambda request, write: like(served[-1])(request, write)) as server:
+        d = dispatcher(endpoint=server.url)
+        launch(d, 1)
+        served.append(replace(model, id="m2"))
+        launch(d, 2)
+        served.append(model)
+        assert [launch(d, rows).model for rows in (3, 2)] == ["m1", "m2"]
+        monkeypatch.setattr(orders, "_CHANGEOVER_S", 0)
+        assert [launch(d, rows).model for rows in (4, 2)] == ["m1", "m1"]
+
+
 def test_it_never_launches_what_its_own_rules_refuse(built, tmp_path):
     even = (Rule(parse("divisible(rows, 2)"), "rows is odd"),)
     folder = variant(built, tmp_path, lambda i: i if i.label == "fast" else replace(i, rules=even))
@@ -139,7 +152,10 @@ def test_stale_labels_and_rebuilt_kernels_are_passed_over_with_a_warning(dispatc
             assert record.instance == "atomic" and "'liked' is new or rebuilt" in record.warnings[0]
     assert "'gone' is in the model but not in the built catalog" in caplog.text
     foreign = replace(model.catalog, instances=tuple(replace(i, digest="old") for i in instances))
-    assert launch(dispatcher(model=replace(model, catalog=foreign)))[:2] == ("first", "declared")
+    with scripted(like(stranger := replace(model, catalog=foreign))) as server:
+        record = launch(dispatcher(model=stranger, endpoint=server.url))
+    assert record[:2] == ("first", "declared")
+    assert len(record.warnings) == len(set(record.warnings)) == 2
 
 
 def test_it_walks_on_when_an_instance_refuses_and_records_it(dispatcher, model, monkeypatch, caplog):
