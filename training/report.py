@@ -17,7 +17,6 @@ from kernelrank.training.evaluation import Contest, hold_contest
 def _about(model: Model) -> text.Rows:
     rows = [
         ["catalog", f"{model.catalog.name}, {len(model.catalog.instances):,} instances"],
-        ["devices", "; ".join(map(str, model.devices))],
         ["trained on", "unknown" if model.trained_on is None else f"{len(model.trained_on):,} problems"],
         ["revisions", ", ".join(model.revisions)],
         ["recipe", model.training.get("recipe", "")],
@@ -35,24 +34,17 @@ def _importance(model: Model) -> tuple[Mapping[str, float], str]:
     return dict(zip(model.features, uses / max(uses.sum(), 1), strict=True)), "the splits"
 
 
-def _worst(result: Mapping[str, Any]) -> text.Rows:
+def _worst(result: Mapping[str, Any]) -> list[dict[str, Any]]:
+    problems = [parse_problem(miss["problem"]) for miss in result["worst"]]
     return [
-        [
-            str(parse_problem(miss["problem"])),
-            f"{miss['regret']:.3f}",
-            miss["picked"],
-            "failed" if miss["picked_us"] is None else f"{miss['picked_us']:,.1f}",
-            miss["best"],
-            f"{miss['best_us']:,.1f}",
-            str(miss["best_ranked"]),
-        ]
-        for miss in result["worst"]
+        miss | {"problem": str(problem).removeprefix(problem.op)}
+        for miss, problem in zip(result["worst"], problems, strict=True)
     ]
 
 
 def page(model: Model, contest: Contest | None, result: Mapping[str, Any]) -> str:
     """`result` is the contest's figures, and may also hold `learning_curve` and `held_out_regions`."""
-    figures, tables = dict[str, str](), dict[str, text.Rows]()
+    figures, tables = dict[str, str](), dict[str, Any]()
     if contest is not None:
         regrets = {
             title: contest.regret(name) for name, title in text.TITLES.items() if name in contest.scores

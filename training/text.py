@@ -14,6 +14,7 @@ TITLES = {
     "baseline": "uhd_gen's recipe",
     "fixed_order": "best fixed order",
 }
+REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
 
 Rows = list[list[str]]
 
@@ -52,9 +53,6 @@ def regret_cells(regret: Mapping[str, Any]) -> list[str]:
     ]
 
 
-REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
-
-
 def regret_rows(result: Mapping[str, Any]) -> Rows:
     rows = [["regret", *REGRET_HEADINGS, "above 5%", "best of 3", "by time"]]
     for title, figures in rankers(result).items():
@@ -83,11 +81,12 @@ def regime_rows(result: Mapping[str, Any]) -> Rows:
 def facts(result: Mapping[str, Any]) -> Rows:
     """What does not fit the tables, as pairs of a heading and a sentence."""
     rows = []
-    for name, figures in result["beside"].items():
+    for title, figures in list(rankers(result).items())[1:]:
         mean, (low, high) = figures["behind"]["mean"], figures["behind"]["interval"]
-        paired = f"{mean:+.4f} in mean regret on the same problems (95% interval {low:+.4f} to {high:+.4f})"
-        rows.append([TITLES.get(name, name), paired])
-    rows.append(["best of top k", ", ".join(f"{k}: {value:.4f}" for k, value in result["top_k"].items())])
+        paired = f"{mean:+.4f} in mean regret over this model (paired 95% interval {low:+.4f} to {high:+.4f})"
+        rows.append([title, paired])
+    top_k = sorted(result["top_k"].items(), key=lambda item: int(item[0]))
+    rows.append(["best of top k", ", ".join(f"{k}: {value:.4f}" for k, value in top_k)])
     if floor := result["noise_floor"]:
         rows.append(["noise floor", f"{floor['mean']:.4f}, from repeats of {floor['problems']:,} problems"])
     if error := result["calibration"]:

@@ -9,6 +9,8 @@ from kernelrank.cli.commands.evaluate import add_comparing, inquiry
 
 EXAMPLE = "kernelrank report model.krm --revision latest --out report.html"
 
+log = logging.getLogger(__name__)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_comparing(parser)
@@ -41,8 +43,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.no_refits:
         if (learned := rivals.training_data(asked.store, asked.model, asked.data)) is None:
             message = "no learning curve or held-out regions: the model's training timings are not in %s"
-            logging.getLogger(__name__).warning(message, asked.store.root)
+            log.warning(message, asked.store.root)
         else:
+            log.info("fitting the learning curve and the held-out regions; --no-refits skips them")
             result["learning_curve"] = studies.learning_curve(learned, contest.test)
             result["held_out_regions"] = studies.held_out_regions(learned, contest.test)
     write_bytes(args.out, page(asked.model, contest, result).encode())
