@@ -61,13 +61,11 @@ def save(model: Model, path: Path) -> Model:
 def load(path: str | PathLike[str]) -> Model:
     """Open a model file, or the model that was shipped into a folder of hipDNN descriptors."""
     if Path(path).is_dir():
-        from kernelrank.models.shipped import (
-            load_shipped,
-        )  # it needs flatbuffers, which a model file does not
+        # Imported here because it needs flatbuffers, which a model file does not.
+        from kernelrank.models.shipped import load_shipped
 
         return load_shipped(Path(path))
     data = read_bytes(Path(path))
-    damaged = f"{path} is damaged or is not a model file ({{}}): restore it from a copy, or train again"
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             header = json.loads(archive.read("model.json"))
@@ -82,7 +80,7 @@ def load(path: str | PathLike[str]) -> Model:
         OSError,
         struct.error,
     ) as error:
-        raise InputError(damaged.replace("{}", str(error))) from error
+        raise _damaged(path, error) from error
     check_format(header, FORMAT, VERSION, path)
     try:
         arrays = {name: np.frombuffer(members[name], kind) for name, kind in _ARRAYS.items()}
@@ -100,8 +98,14 @@ def load(path: str | PathLike[str]) -> Model:
         )
         _check(model)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise InputError(damaged.replace("{}", str(error))) from error
+        raise _damaged(path, error) from error
     return model
+
+
+def _damaged(path: object, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged or is not a model file ({error}): restore it from a copy, or train again"
+    )
 
 
 def _check(model: Model) -> None:

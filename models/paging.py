@@ -54,10 +54,8 @@ def paginate(trees: Ensemble, columns: Indices, thresholds: Indices) -> dict[str
     heads = np.flatnonzero(starts)  # children come after their parents, and trees in order
     pages = np.zeros(len(heads), dtype=_PAGE)
     pages["splits"], pages["parent"] = sizes[heads], -1
-    chunk_counts, leaf_counts = (
-        -(-sizes[heads] // native.CHUNK),
-        sizes[heads] + 2,
-    )  # the last is for outsiders
+    chunk_counts = -(-sizes[heads] // native.CHUNK)
+    leaf_counts = sizes[heads] + 2  # one more than it has, for the candidates that never enter the page
     pages["first_chunk"] = np.cumsum(chunk_counts) - chunk_counts
     pages["first_leaf"] = np.cumsum(leaf_counts) - leaf_counts
     leaves = np.zeros(leaf_counts.sum())

@@ -114,9 +114,8 @@ def _work(
             if shapes is not None and (shapes.filling or time.monotonic() - flushed > _FLUSH_S):
                 shapes.flush()
                 flushed = time.monotonic()
-            pause = min(
-                max(_POLL_S, 10 * (time.thread_time() - started)), _FLUSH_S
-            )  # a large tree is slow to scan
+            # A large tree is slow to scan, and may have a tenth of the time.
+            pause = min(max(_POLL_S, 10 * (time.thread_time() - started)), _FLUSH_S)
         server.should_exit = True
 
     follower = threading.Thread(target=follow, daemon=True)

@@ -15,9 +15,8 @@ from kernelrank.serving.tensors import Tensors
 
 _BUDGET_US = 50_000  # short kernels are timed until about this much is spent
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
-_ATTEMPTS = (
-    4  # another thread that waits for the whole device holds up the timer, whose readings are then NaN
-)
+# Another thread that waits for the whole device holds up the timer, whose readings are then NaN.
+_ATTEMPTS = 4
 
 
 class Tuner:

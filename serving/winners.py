@@ -30,12 +30,8 @@ class Winners:
     """The folder keeps at most `capacity` winners, of all revisions together. The longest unused give way."""
 
     def __init__(self, folder: Path, revision: str, constraints: object, capacity: int) -> None:
-        self._folder, self._revision, self._constraints, self._capacity = (
-            folder,
-            revision,
-            constraints,
-            capacity,
-        )
+        self._folder, self._capacity = folder, capacity
+        self._revision, self._constraints = revision, constraints
         self._warned = False
 
     def _path(self, problem: Problem) -> Path:
