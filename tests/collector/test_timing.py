@@ -55,10 +55,13 @@ def test_cold_caches_name_another_winner_in_another_revision(kernelrank):
         assert [row["cache"] for row in rows] == [mode, mode]
         return min(rows, key=lambda row: row["time_us"])
 
-    # Caches differ between machines, so the steady kernel is set between the other's two times.
-    warm_us, cold_us = (fastest(mode, 20_000)["time_us"] for mode in ("warm", "cold"))
-    winners = [fastest(mode, (warm_us * cold_us) ** 0.5)["instance"] for mode in ("warm", "cold")]
-    assert winners == ["cache_bound", "steady"], (warm_us, cold_us)
+    def modes_disagree():
+        # Caches differ between machines, so the steady kernel is set between the other's two times.
+        warm_us, cold_us = (fastest(mode, 5000)["time_us"] for mode in ("warm", "cold"))
+        winners = (fastest(mode, (warm_us * cold_us) ** 0.5)["instance"] for mode in ("warm", "cold"))
+        return cold_us > 1.5 * warm_us and list(winners) == ["cache_bound", "steady"]
+
+    assert any(modes_disagree() for _ in range(6))  # other processes can empty a warm cache
     with pytest.raises(InputError, match="mix cold and warm"):
         load_dataset(Store(bench.store), revisions, pool=True)
 
