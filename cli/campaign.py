@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelrank.collector import carry_over, confirming
 from kernelrank.collector.carry_over import Inheritance
 from kernelrank.collector.collect import Collector, Request, Summary
+from kernelrank.collector.cost import recorded_rounds
 from kernelrank.collector.estimate import estimate
 from kernelrank.core.problem import Problem
 
@@ -90,6 +91,8 @@ class Campaign:
             share = budget.share or min(1, (budget.seconds or 0) / max(cost.card_s, 1e-9))
             fields["budget"] = {"share": share, "card_s": share * cost.card_s}
             lines.append(f"the budget would take {share:.1%} of that: about {_duration(share * cost.card_s)}")
+            if recorded_rounds(self._collector.store, revision.id):
+                lines[-1] += ", less what earlier budgets have spent on these shapes"
         return Notes(fields, lines)
 
 

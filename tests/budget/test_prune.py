@@ -251,3 +251,13 @@ def test_a_catalog_file_takes_the_list_and_collect_then_times_nothing(kernelrank
     (catalog := tmp_path / "faulty.toml").write_text('exclude = "exclude.json"\n' + catalog.read_text())
     result = kernelrank.json(*arguments)
     assert (result["timed"], result["inherited"], result["rows"]) == (0, 6, 6)
+
+
+def test_nothing_invisible_passes_from_the_map_to_the_list(tmp_path):
+    path, catalog = tmp_path / "map.json", Catalog("c", "gemm", (Instance("a"),))
+    path.write_text(json.dumps({"a ": " conv_a "}))
+    assert read_names(path, catalog) == {"a": "conv_a"}
+    for label in ("conv\xa0a", "\x1b[32mconv_a", "conv_a\0"):
+        path.write_text(json.dumps({"a": label}))
+        with pytest.raises(InputError, match="gives 'a' the label"):
+            read_names(path, catalog)

@@ -260,3 +260,12 @@ def test_problems_of_unknown_size_are_priced_before_any_is_timed_in_full(tmp_pat
     report = replay(table, store, "10%")[0]["budget"]
     assert report["steps"][0]["purpose"] == "single pairs, for the prices"
     assert report["partial"] > 20 and report["judges"] > 0
+
+
+def test_a_dry_run_says_that_earlier_spending_counts(store):
+    def last_line():
+        return collect(Formula(tiles()), store, gemms(12), "50%", dry_run=True)["lines"][-1]
+
+    assert "earlier" not in last_line()
+    collect(Formula(tiles()), store, gemms(4), "100%")
+    assert "less what earlier budgets have spent" in last_line()

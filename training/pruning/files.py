@@ -1,4 +1,4 @@
-"""The files of pruning: the map of labels that it reads, and the exclude list and the plot that it writes."""
+"""The files of pruning: it reads a map of labels and a keep list, and writes an exclude list and a plot."""
 
 import io
 import json
@@ -38,10 +38,15 @@ def read_names(path: Path, catalog: Catalog) -> dict[str, str]:
         if sheet.unread:
             raise InputError(f"cannot read {sheet.unread[0]}")
         given = {row.get(columns["id"]): row.get(columns["label"]) for row in sheet.records(text=sheet.names)}
-    if not isinstance(given, dict) or not all(
-        isinstance(x, str) and x for pair in given.items() for x in pair
-    ):
-        raise InputError(f'{path} must give a label, as text, for each id: {{"ID": "LABEL", ...}}')
+    if not isinstance(given, dict):
+        raise InputError(f'{path} must give a label for each id: {{"ID": "LABEL", ...}}')
+    for key, label in given.items():
+        # An invisible character would go into the exclude list, which would then match nothing.
+        if not all(isinstance(text, str) and text.strip() and text.isprintable() for text in (key, label)):
+            raise InputError(
+                f"{path} gives {brief(key)} the label {brief(label)}: both must be plain text on one line"
+            )
+    given = {key.strip(): label.strip() for key, label in given.items()}
     given = {key.lower(): label for key, label in given.items()} | given  # UUIDs come in either case
     names = {
         i.label: name for i in catalog.instances if (name := given.get(i.kernel_id) or given.get(i.label))
