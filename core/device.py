@@ -40,5 +40,5 @@ class DeviceInfo:
 
     def __str__(self) -> str:
         units = f"{self.cu_count} CU{'s' * (self.cu_count > 1)}" if self.cu_count else ""
-        details = [self.arch, units, self.partition]
+        details = [self.arch if self.arch != self.name else "", units, self.partition]
         return f"{self.name} ({', '.join(filter(None, details))})" if any(details) else self.name

@@ -37,3 +37,8 @@ def brief(value: object, limit: int = 60) -> str:
     except (ValueError, RecursionError):  # an integer of thousands of digits, or deep nesting
         return f"an oversized {type(value).__name__}"
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 row`, or `2,048 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -135,6 +135,7 @@ _MORE_TYPES = _index(
 )
 
 
+@lru_cache(maxsize=256)
 def parse_dtype(text: str) -> str | None:
     """Our name for a type as a file spells it, or None. The FNUZ forms of 8-bit floats count as the plain ones."""
     name = _TYPE_AFFIXES.sub("", text.strip().lower())

@@ -57,6 +57,13 @@ class Column:
     def at(self, rows: Codes) -> list[Any]:
         return [self.values[code] for code in self.codes[rows].tolist()]
 
+    def as_text(self) -> pa.Array:
+        """In the store's form for text, where a gap is empty."""
+        texts = self.map(lambda value: "" if value is None else str(value))
+        return pa.DictionaryArray.from_arrays(
+            texts.codes.astype(np.int32), pa.array(texts.values, pa.string())
+        )
+
 
 def group(*codes: Codes) -> tuple[Codes, Codes]:
     """Number the distinct combinations in order of appearance: each row's number, and each one's first row."""

@@ -108,7 +108,10 @@ def decode(data: bytes, source: object) -> str:
         if "\0" not in text:
             log.warning("%s is not UTF-8, so it was read as Windows-1252", source)
     if "\0" in text:
-        raise InputError(f"{source} is neither text nor parquet. Check the path")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{source} is neither text nor parquet, as line {line} holds a zero byte: check the path, or remove it"
+        )
     # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     # Text copied from a page or a chat may come with its code fence.

@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 from kernelrank.cli import options
+from kernelrank.core.errors import counted
 
 EXAMPLE = "kernelrank export --revision latest --out timings.parquet"
 
@@ -32,5 +33,6 @@ def run(args: argparse.Namespace) -> None:
     options.emit(
         args,
         {"revision": revision.id, "problems": problems, "rows": len(rows), "out": str(args.out)},
-        f"wrote {len(rows):,} rows on {problems:,} problems of revision {revision.id} to {args.out}",
+        f"wrote {counted(len(rows), 'row')} on {counted(problems, 'problem')} "
+        f"of revision {revision.id} to {args.out}",
     )

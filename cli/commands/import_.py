@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError, brief
+from kernelrank.core.errors import InputError, brief, counted
 
 if TYPE_CHECKING:
     from kernelrank.formats.timings.keep import Kept
@@ -51,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--rules", metavar="FILE", type=Path, help="TOML that says which problems instances serve"
     )
     parser.add_argument("--descriptors", metavar="DIR", type=Path, help="the hipDNN engine that was timed")
+    parser.add_argument("--engine", metavar="NAME", help="where the descriptors hold several")
     options.add_store(parser)
     options.add_json(parser)
 
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
                 f"--column names {brief(name)}, but no file has such a column: check its spelling"
             )
     if args.descriptors:
-        imports = list(map(Binder(args.descriptors), imports))
+        imports = list(map(Binder(args.descriptors, args.engine), imports))
     groups = join(imports)
     if args.rules:
         groups = [(attach_rules(args.rules, revision, members), members) for revision, members in groups]
@@ -112,7 +113,7 @@ def run(args: argparse.Namespace) -> None:
     }
     lines = [_columns_text(source, taken) for source, taken in columns.items() if taken]
     lines += [_revision_text(one) for one in kept]
-    lines += [f"not read: {_counted(len(unread), 'row')}, which --json lists"] * bool(unread)
+    lines += [f"not read: {counted(len(unread), 'row')}, which --json lists"] * bool(unread)
     options.emit(args, result, "\n".join(lines))
 
 
@@ -146,16 +147,12 @@ def _columns_text(source: str, taken: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _revision_text(kept: "Kept") -> str:
     catalog = kept.revision.catalog
     statuses = ", ".join(f"{count:,} {status}" for status, count in kept.statuses.items())
     added = {kept.rows: "all new", 0: "all in the store already"}.get(kept.added, f"{kept.added:,} new")
     return (
         f"revision {kept.revision.id}: {catalog.op} on {kept.revision.conditions.device}\n"
-        f"  {_counted(kept.problems, 'problem')}, {_counted(len(catalog.instances), 'instance')}, "
-        f"{_counted(kept.rows, 'row')} ({statuses}), {added}"
+        f"  {counted(kept.problems, 'problem')}, {counted(len(catalog.instances), 'instance')}, "
+        f"{counted(kept.rows, 'row')} ({statuses}), {added}"
     )

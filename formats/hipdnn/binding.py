@@ -116,10 +116,13 @@ class Matcher:
 
 
 class Binder:
-    """Binds imports to the descriptors under `root`, which are read once for all of them."""
+    """Binds imports to the descriptors under `root`, which are read once for all of them.
 
-    def __init__(self, root: str | Path) -> None:
-        self._tree = Tree(Path(root))
+    `engine` names the one that was timed, where the tree has several and the timings do not say.
+    """
+
+    def __init__(self, root: str | Path, engine: str | None = None) -> None:
+        self._tree, self._engine = Tree(Path(root)), engine
         self._engines: dict[str | None, Engine] = {}
         self._bound: dict[tuple[str, str, Conditions], tuple[Matcher, Revision]] = {}
 
@@ -160,7 +163,7 @@ class Binder:
     def _revision(self, unbound: Revision) -> tuple[Matcher, Revision]:
         conditions, op = unbound.conditions, unbound.catalog.op
         from_bench = conditions.protocol == outcomes.PROTOCOL
-        name = unbound.catalog.name if from_bench and ":" in unbound.catalog.name else None
+        name = unbound.catalog.name if from_bench and ":" in unbound.catalog.name else self._engine
         if name not in self._engines:
             self._engines[name] = load_engine(self._tree, name)
         engine = self._engines[name]

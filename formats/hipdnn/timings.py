@@ -112,9 +112,9 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
     engines = _column(sheet, "engine").map(lambda name: str(manifest.get("engine_name") or name or "hipdnn"))
     ops = problems.map(lambda problem: problem and problem.op)
     rows = _outcomes(sheet) | {
-        "problem": _take(problems.codes, [problem.key if problem else "" for problem in problems.values]),
-        "instance": _take(instance_codes, [instance.label for instance in instances]),
-        "card": _take(*_texts(_column(sheet, "device"))),
+        "problem": problems.map(lambda problem: problem and problem.key).as_text(),
+        "instance": Column(instance_codes, [instance.label for instance in instances]).as_text(),
+        "card": _column(sheet, "device").as_text(),
     }
     notes = []
     if "kernel" not in sheet.names:
@@ -163,17 +163,6 @@ def _combined(sheet: Sheet, names: Sequence[str], make: Any) -> Column:
     rows = zip(*(column.at(firsts) for column in columns), strict=True)
     cells = ({name: v for name, v in zip(names, row, strict=False) if v is not None} for row in rows)
     return Column.of(codes, [make(flatten(values)) for values in cells])
-
-
-def _texts(column: Column) -> tuple[Codes, list[str]]:
-    return column.codes, [str(value or "") for value in column.values]
-
-
-def _take(codes: Codes, values: Sequence[str]) -> pa.Array:
-    distinct = Column.of(codes, values)
-    return pa.DictionaryArray.from_arrays(
-        distinct.codes.astype(np.int32), pa.array(distinct.values, pa.string())
-    )
 
 
 def _problems(sheet: Sheet, options: Options) -> tuple[Column, list[Unread]]:
@@ -255,7 +244,7 @@ def _outcomes(sheet: Sheet) -> dict[str, Any]:
         spread = outcomes.MAD_PER_STDDEV * stddev_ms / time_ms
     return {
         **{
-            name: _take(codes, [str(v[i]) for v in every])
+            name: Column.of(codes, [v[i] for v in every]).as_text()
             for i, name in enumerate(("status", "reason", "flags"))
         },
         "time_us": pa.array(time_ms * 1000, mask=~timed),

@@ -224,11 +224,13 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
     if not roles.of("instance"):
         _knobs_without_labels(columns, roles, family)
     labels = roles.of("instance") or roles.of("knob")
-    instances = _grouped(columns, labels)
+    # A row without a label is left out later. Until then it is an instance of its own, and varies no knob.
+    apart = [_gaps_apart(columns[name]) for name in roles.of("instance")]
+    instances = _grouped(columns, labels, *apart)
     roles.in_label = [name for name in roles.chosen_knobs if not _constant_within(columns[name], instances)]
     if roles.in_label:
         roles.why |= dict.fromkeys(roles.in_label, "added to the label")
-        instances = _grouped(columns, labels + roles.in_label)
+        instances = _grouped(columns, labels + roles.in_label, *apart)
     for name in roles.of("knob", ""):
         column, leans = columns[name], headings.leaning(name)
         if not _constant_within(column, instances):
@@ -250,6 +252,11 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         _leftovers(columns, roles, instances[0], family)
     else:
         _named_scalars(columns, roles, instances[0])
+
+
+def _gaps_apart(column: Column) -> Codes:
+    gaps = np.array([value is None for value in column.values])[column.codes]
+    return np.asarray(gaps * gaps.cumsum())
 
 
 def _may_be_set_geometry(name: str, column: Column) -> bool:

@@ -47,28 +47,15 @@ def _problem(key: str) -> list[Any]:
     def extents() -> list[int | None]:
         return [*[None] * (3 - rank), *(next(values) for _ in range(rank))]
 
-    c, source, window, k, result, n = (
-        next(values),
-        extents(),
-        extents(),
-        next(values),
-        extents(),
-        next(values),
-    )
+    c, source, window = next(values), extents(), extents()
+    k, result, n = next(values), extents(), next(values)
     direction = found["direction"].upper()
     if direction != "F":  # the key of a gradient starts with dy
         c, k, source, result = k, c, result, source
     dtype = re.split(r"(?<=\d)(?=\D)", found["types"])[0]  # INT8INT8INT32 lists input, weights and output
-    head = [
-        _DIRECTIONS[direction],
-        dtype,
-        found["layouts"].partition("-")[0],
-        n,
-        c,
-        k,
-        int(found["groups"] or 1),
-    ]
-    return [*head, rank, *source, *result, *window, *extents(), *extents(), *extents()]
+    layout, groups = found["layouts"].partition("-")[0], int(found["groups"] or 1)
+    head = [_DIRECTIONS[direction], dtype, layout, n, c, k, groups, rank]
+    return [*head, *source, *result, *window, *extents(), *extents(), *extents()]
 
 
 def _entry(text: str) -> tuple[str, str, float]:

@@ -27,7 +27,7 @@ from kernelrank.formats.timings import columns as column_roles
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, Roles
 from kernelrank.formats.timings.devices import resolve_device
-from kernelrank.formats.timings.outcomes import outcomes, text_array
+from kernelrank.formats.timings.outcomes import outcomes
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_knobs
 
@@ -243,7 +243,7 @@ def _carried(part: Part) -> dict[str, pa.Array]:
         for name in part.roles.of(role)[:1] if role != "reason" else ():
             column, kind = part.columns[name], row_format.SCHEMA.field(role).type
             if kind == row_format.TEXT:
-                carried[role] = text_array(column)
+                carried[role] = column.as_text()
                 continue
             absent = {pa.int32(): 0, pa.bool_(): False}.get(kind)
             try:
@@ -300,8 +300,8 @@ def _imported(part: Part, problems: Column, labels: Column, defaults: Defaults, 
     conditions = Conditions(device, **{role: str(stated[role] or "") for role in CONDITIONS[4:]})
     catalog = Catalog(Path(source).name.partition(".")[0], problems.values[0].op, _instances(part, labels))
     rows = {
-        "problem": text_array(problems.map(lambda problem: problem.key)),
-        "instance": text_array(labels),
+        "problem": problems.map(lambda problem: problem.key).as_text(),
+        "instance": labels.as_text(),
         **outcomes(part.columns, part.roles, _flops(part, problems), options.max_error_pct),
         **_carried(part),
     }

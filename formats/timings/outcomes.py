@@ -38,11 +38,6 @@ _UNSTATED = ("unknown", "unchecked", "nocheck", "notchecked", "skipped")
 _WITH_UNIT = re.compile(r"([-+\d.,eE]*\d)\s*([^\d\s]+)")
 
 
-def text_array(column: Column) -> pa.Array:
-    texts = column.map(lambda value: "" if value is None else str(value))
-    return pa.DictionaryArray.from_arrays(texts.codes.astype(np.int32), pa.array(texts.values, pa.string()))
-
-
 def _truth(value: Any, name: str) -> bool | None:
     if value is None or isinstance(value, int | float):
         return None if value is None else bool(value)
@@ -151,9 +146,7 @@ def outcomes(
     reasons = stated[0].at(firsts) if stated else [None] * len(firsts)
     ok = np.array([status == Status.OK for status, _ in verdicts])[numbers]
     return {
-        "status": text_array(Column.of(numbers, [status.value for status, _ in verdicts])),
+        "status": Column.of(numbers, [status.value for status, _ in verdicts]).as_text(),
         "time_us": pa.array(times, mask=~ok),
-        "reason": text_array(
-            Column.of(numbers, [a or b for a, (_, b) in zip(reasons, verdicts, strict=True)])
-        ),
+        "reason": Column.of(numbers, [a or b for a, (_, b) in zip(reasons, verdicts, strict=True)]).as_text(),
     }

@@ -25,12 +25,17 @@ def unpack(sheet: Sheet, options: Options) -> tuple[Sheet, list[str]]:
     """The sheet with a column for each of the problem's fields, and notes on what was assumed."""
     defaults = Defaults(options.op, options.dtype, options.layout)
     if set(_TENSILE_PROBLEM) <= set(sheet.names):
+        names, read = list(_TENSILE_PROBLEM), partial(_from_sizes, defaults)
         kept = [name for name in sheet.names if name in _TENSILE_KEPT]
-        sheet = _spread(sheet, _TENSILE_PROBLEM, kept, partial(_from_sizes, defaults))
-    elif name := _command_column(sheet):
-        kept = [other for other in sheet.names if other != name and not spellings.is_field(other)]
-        sheet = _spread(sheet, [name], kept, partial(_from_command, defaults))
-    return sheet, list(defaults.notes)
+    elif command := _command_column(sheet):
+        names, read = [command], partial(_from_command, defaults)
+        kept = [name for name in sheet.names if name != command and not spellings.is_field(name)]
+    else:
+        return sheet, []
+    note = f"the problem's fields come from {' and '.join(map(brief, names))}"
+    if unused := [name for name in sheet.names if name not in names + kept]:
+        note += f"; not used: {brief(', '.join(unused), 200)}"
+    return _spread(sheet, names, kept, read), [note, *defaults.notes]
 
 
 def _command_column(sheet: Sheet) -> str | None:

@@ -60,11 +60,8 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
     timed = roles.of("time")
     if timed:  # `naive_ms` and `tiled_ms` are instances; `min_ms` and `mean_ms` are one instance's times
         labels = [squash(_label_and_unit(name)[0]) for name in timed]
-        return (
-            timed
-            if len(set(labels)) > 1 and not any(not x or _STATISTIC.fullmatch(x) for x in labels)
-            else []
-        )
+        statistics = any(not label or _STATISTIC.fullmatch(label) for label in labels)
+        return timed if len(set(labels)) > 1 and not statistics else []
     names = [name for name in roles.of("") if _numeric(sheet.column(name))]
     if not family:
         names = [name for name in names if headings.leaning(name) != "problem"]

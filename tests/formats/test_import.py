@@ -184,6 +184,11 @@ def test_rows_that_describe_no_problem_are_reported(read):
     assert (column(imported, "time_us"), list(knobs(imported))) == (TIMES, ["large", "small"])
 
 
+def test_rows_without_a_label_do_not_make_a_knob_vary(read):
+    (imported,) = read(TABLE + "fp16,1,1,1,,8,1,a,1\nfp16,1,1,1,,16,1,a,1\n")
+    assert (len(imported.unread), knobs(imported)["small"]) == (2, {"tile_m": 32})
+
+
 def test_knobs_label_the_instances_of_a_table_without_labels(read):
     (imported,) = read("M,N,K,BLOCK_M,num_warps,ms\n1,2,3,32,4,0.5\n1,2,3,64,4,0.25\n", dtype="fp16")
     assert knobs(imported)["BLOCK_M=64,num_warps=4"] == {"BLOCK_M": 64, "num_warps": 4}

@@ -122,6 +122,20 @@ def test_named_kernels_may_be_gone_but_not_changed(swept, tmp_path, caplog):
         bound(tmp_path / "a.json", tree.root)
 
 
+def test_a_plain_table_names_its_engine_where_the_tree_has_several(kernelrank, tmp_path):
+    tree = Descriptors(tmp_path)
+    ued = json.loads(tree.path("ued").read_text())
+    (tree.root / "other.ued.json").write_text(
+        json.dumps(ued | {"id": id_of("other"), "name": "example:Other"})
+    )
+    (tmp_path / "t.csv").write_text(
+        "op,dtype,n,c,k,h,w,r,s,kernel,us\ndgrad,bf16,1,8,8,9,9,3,3,bf16_mem_32x32_v1,2\n"
+    )
+    command = ("import", "t.csv", "--descriptors", tree.root)
+    assert "pass --engine" in kernelrank.error(*command)
+    assert kernelrank.json(*command, "--engine", ued["name"])["revisions"][0]["instances"] == 22
+
+
 def uhd_gen_store(folder, **manifest):
     shared = problem_variables(dgrad()) | {"benchmark": "b", "device": "d", "arch": "gfx950", "engine": 7}
     shared |= {"device.cu_count": 256, "contribution_id": "c", "purpose": "training", "iters": 4.0}
