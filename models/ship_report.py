@@ -12,7 +12,7 @@ from kernelrank.formats.hipdnn.dvc import HEURISTICS, tracked
 from kernelrank.formats.hipdnn.promotion import MODEL_FILE
 from kernelrank.formats.hipdnn.runtime import Ranker
 from kernelrank.formats.hipdnn.uhd import SEMANTICS_REVISION, json_nodes
-from kernelrank.models.ship_check import ORACLE, Check
+from kernelrank.models.ship_check import ORACLE, Check, Verdict
 from kernelrank.models.shipping import Shipment
 
 _SHOWN_PICKS = 4
@@ -37,6 +37,12 @@ def cost_text(ranker: Ranker) -> str:
     ).format(**cost(ranker))
 
 
+def _decided_by(verdict: Verdict) -> str:
+    if verdict.model:
+        return "model"
+    return verdict.ranker.uhd.adapter if verdict.ranker and verdict.ranker.uhd else "declared_order"
+
+
 def check_json(check: Check) -> dict[str, Any]:
     return {
         "engine": check.engine.name,
@@ -50,11 +56,7 @@ def check_json(check: Check) -> dict[str, Any]:
         "decisions": [
             {
                 "arch": v.arch,
-                "decided_by": "model"
-                if v.model
-                else v.ranker.uhd.adapter
-                if v.ranker and v.ranker.uhd
-                else "declared_order",
+                "decided_by": _decided_by(v),
                 "uhd": v.ranker and v.ranker.id,
                 "why": v.why,
                 "second_opinion": v.second_opinion or None,

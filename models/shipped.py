@@ -115,6 +115,8 @@ class ShippedModel(Model):
         if self.hipdnn is None:
             return np.zeros(len(problem_index))
         rows = self.feature_rows(problems, problem_index, instance_index, device)
+        # Only these rows show a null feature. The native scorer works the features out again for itself,
+        # and is still several times faster than walking the trees over these rows with NumPy.
         if self._plain is not None and not np.isnan(rows).any():
             graphs = [_Graph(problem.key, problem.fields) for problem in problems]
             return self._plain.raw_scores(graphs, problem_index, instance_index, self._completed(device))

@@ -92,9 +92,8 @@ def prepare(
     after = check(load_engine(Tree(root, planned.files), engine.ued.id), problems)
     (ranker,) = [r for r in after.rankers if r.id == planned.id]
     decided = [verdict for verdict in after.verdicts if verdict.ranker is ranker]
-    if faults := [fault.text for fault in ranker.faults] or [
-        f for verdict in decided for f in verdict.faults
-    ]:
+    faults = [fault.text for fault in ranker.faults] + [f for verdict in decided for f in verdict.faults]
+    if faults:
         raise KernelrankError(f"not shipped, because hipDNN would drop the model: {faults[0]}")
     if not decided:
         raise KernelrankError(
@@ -176,9 +175,8 @@ def _absent_values(model: Model, engine: Engine, arch: str, labels: Mapping[str,
     stated: dict[str, set[Scalar]] = {}
     for label, kernel in labelled(engine.selectable(arch)).items():
         for name, value in engine.knob_values(kernel).items():
-            (stated if name in model.catalog[labels[label]].knobs else blank).setdefault(name, set()).add(
-                value
-            )
+            seen = stated if name in model.catalog[labels[label]].knobs else blank
+            seen.setdefault(name, set()).add(value)
     return {
         KERNEL + name: values.pop()
         for name, values in blank.items()
