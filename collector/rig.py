@@ -1,7 +1,7 @@
 """One problem's tensors on the device, and the check of a launch against the reference, which stays there.
 
-Every buffer lies between guards of all-ones bytes. Those are a NaN in every float type, so a kernel that reads
-past an input spoils its result, and one that writes past a buffer changes a guard.
+Every buffer lies between guards that are a NaN in every float type, so a kernel that reads past an input spoils
+its result, and one that writes past a buffer changes a guard.
 """
 
 import math
@@ -22,6 +22,9 @@ from kernelrank.devices.timer import Runnable, Shot, Timer
 INPUTS = "near-normal-1"  # names the fill kernel's recipe, for the revision
 GUARD_BYTES = 32_768  # one block of the checksum kernel
 POISON = 0xFF
+# In the second-highest byte of the element after each input, this makes another NaN. Without it, a kernel that
+# overruns both an input and its output could copy one guard onto the other unseen.
+_MARK = 0xC1
 
 # An element may be off by relative * |itself| + absolute * the output's root mean square. The first is twice
 # the type's rounding. The second covers any order of fp32 sums, and is under what one dropped term of a
@@ -138,6 +141,10 @@ class Rig:
             EXPECTED: regions[EXPECTED].reserve(4 * self._count),
             WORKSPACE: regions[WORKSPACE].reserve(workspace_bytes + 3 * GUARD_BYTES) + GUARD_BYTES,
         }
+        self._marks = [
+            self.buffers[name] + (count + 1) * ELEMENT_BYTES[kind] - min(2, ELEMENT_BYTES[kind])
+            for name, (kind, count) in tensors.items()
+        ]
         self._results = regions["results"].reserve(_SLOT.size * (most_checks + 1))
         self._restore()
 
@@ -147,6 +154,8 @@ class Rig:
         device.fill(inputs, POISON, self._input_bytes, stream)
         device.fill(self.buffers[EXPECTED], POISON, 4 * self._count, stream)
         device.fill(self._results, 0, _SLOT.size, stream)
+        for mark in self._marks:
+            device.fill(mark, _MARK, 1, stream)
         for name, fill in self._fills.items():
             fill.run({"data": self.buffers[name]}, stream)
         self._reference.run(self.buffers, stream)

@@ -22,6 +22,7 @@ def test_stray_writes_are_flagged_and_the_next_kernel_sees_clean_data(bench):
     vandals = {
         "into_input": "it wrote into or beside an input",
         "past_end": "it wrote outside its output",
+        "copies_guard": "it wrote outside its output",
         "past_workspace": "it wrote outside its workspace",
     }
     bench.collect({mode: (mode, 0) for mode in vandals} | {f"good{i}": ("good", 20) for i in range(8)})

@@ -10,6 +10,7 @@
 enum {
     GOOD, REVERSED, ATOMIC, DROP_TAIL, FIRST_GROUP, BAD_ROW, ONE_NAN, FLUSH_TINY, NOTHING, PAST_END, INTO_INPUT,
     PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD, HELD, NOISY, RECORDS,
+    COPIES_GUARD,
 };
 
 static int64_t clock_ns(clockid_t clock) {
@@ -56,6 +57,7 @@ static void matvec(float *a, const float *b, float *out, float *workspace, int g
         out[i] = mode == ATOMIC ? out[i] + sum : sum;
     }
     if (mode == PAST_END) out[count] = 0;
+    if (mode == COPIES_GUARD) out[count] = a[count * depth];
     if (mode == INTO_INPUT) a[0] += 1000;
     if (mode == PAST_WORKSPACE) workspace[16] = 0;
     if (mode == SOMETIMES && launches_of_sometimes++) out[0] += 1;

@@ -28,6 +28,7 @@ def matvec(a, b, out, workspace, groups, rows, depth, scale, mode, cost_ns):
     else:
         tl.store(out + i, total, mode != 8)
     tl.store(out + count, 0.0, mode == 9)
+    tl.store(out + count, tl.load(a + count * depth), mode == 23)
     tl.store(a, 1000.0, (mode == 10) & (i == 0))
     tl.store(workspace + 16, 0.0, mode == 11)
     # On a GPU a kernel cannot abort the process. Both modes write where nothing is mapped.
