@@ -27,6 +27,7 @@ _ROUND_FORMAT = "kernelrank-round"
 # Before anything is timed. On the H100 table a pair's launches take 8 times its problem's best time.
 _USUAL_PAIR_RATIO = 8.0
 _USUAL_CUS = 128
+_PRIOR_WEIGHT = 0.1  # of the usual tariff in a fitted one, where a visit weighs 1
 _PAUSE_US = 600e6  # a card that was silent this much longer than its launches explain was not ours meanwhile
 _TREES = 30
 _MOST_EXAMPLES = 3000
@@ -102,7 +103,10 @@ class Visits:
         weight, scale = 1 / np.sqrt(terms @ usual), terms.mean(axis=0).clip(1e-9)
         fitted = usual
         if len(took) >= 2 * len(usual):
-            fitted = nnls(terms * weight[:, None] / scale, took * weight)[0] / scale
+            # Where every visit had as many pairs, their cost and the visit's look alike. The usual split decides.
+            pull, prior = _PRIOR_WEIGHT * weight.mean(), usual * scale * took.sum() / (terms @ usual).sum()
+            matrix = np.vstack([terms * weight[:, None] / scale, pull * np.eye(len(usual))])
+            fitted = nnls(matrix, np.concatenate([took * weight, pull * prior]))[0] / scale
         return Tariff(*(fitted * took.sum() / (terms @ fitted).sum()).tolist())
 
     def held_us(self) -> Floats:

@@ -138,7 +138,7 @@ def test_a_budget_of_time_pays_for_the_overheads_too(store):
     site = Formula(INSTANCES, overhead_ms=3)
     result = collect(site, store, PROBLEMS, "0.5s")
     assert result["budget"]["counts"] == "card time"
-    assert site.held_ms == pytest.approx(500, rel=0.1)
+    assert site.held_ms == pytest.approx(500, rel=0.05)
     assert result["budget"]["spent_s"] == pytest.approx(site.held_ms / 1000, rel=0.1)
 
 

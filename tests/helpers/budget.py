@@ -79,7 +79,7 @@ class Formula:
 
     def time(self, store, jobs, settings):
         catalog, before, tables = self.revision.catalog, len(self.timed), []
-        clock = max(getattr(self, "clock", 0), time.time() * 1000)
+        clock = math.ceil(time.time() * 1000) + 1
         for task in (job.task for job in jobs):
             if len(self.timed) >= self.stop_after:
                 break
@@ -97,7 +97,8 @@ class Formula:
             rows = to_table([row for row, _ in tables], run=settings.run, host="node", card="0")
             stamps = rows.schema.get_field_index("measured_at")
             store.append(self.revision.id, rows.set_column(stamps, "measured_at", [[at for _, at in tables]]))
-        self.clock = clock
+        if self.overhead_ms:  # rounds are stamped by the real clock, which must not fall behind this one
+            time.sleep(max(0, (clock + 2) / 1000 - time.time()))
         if len(self.timed) >= self.stop_after:
             raise KeyboardInterrupt
         return Outcome(len(self.timed) - before, {})

@@ -100,8 +100,8 @@ class Rounds:
         self._random = np.random.default_rng(seed)
         self._adviser: Adviser | None = None
         self._steps: list[Step] = []
-        self._expected_us = 0.0
-        self._markup = 1.0  # what the last round cost, over what it was expected to
+        self._basket = np.zeros(0), np.zeros(0)  # the last round's forecast launches, by pair and by problem
+        self._markup = 1.0  # what that round cost, over what today's tariff makes of its forecast
 
     def run(self) -> Report:
         self._collector.check(dict.fromkeys(self._problems))
@@ -190,7 +190,9 @@ class Rounds:
         self._reckon()
         step = Step(purpose, int(self._has.tried.sum()) - tried, (self._spent_us - spent_us) / 1e6)
         if purpose == "chosen pairs" and step.spent_s:
-            self._markup = float(np.clip(1e6 * step.spent_s / self._expected_us, 0.5, 3))
+            tariff = self._has.tariff
+            expected_us = tariff.pairs(self._basket[0]).sum() + tariff.visits(self._basket[1]).sum()
+            self._markup = float(np.clip(1e6 * step.spent_s / expected_us, 0.5, 3))
         self._steps += [step] * bool(step.pairs)
         done = self._spent_us / self._budget_us if self._budget_us else 1
         log.info(
@@ -291,7 +293,7 @@ class Rounds:
         pair_us, visit_us = has.tariff.pairs(launches_us), has.tariff.visits(mean_us)
         rows = has.tried.sum(axis=0)
         bought = choose(offers, pair_us, visit_us, allowance_us / self._markup, rows, self._random)
-        self._expected_us = pair_us[bought].sum() + visit_us[np.unique(offers.problem[bought])].sum()
+        self._basket = launches_us[bought], mean_us[np.unique(offers.problem[bought])]
         return offers.problem[bought], offers.instance[bought]
 
     def _blind_offers(self, open_: Mask, pool: Indices) -> Offers:
