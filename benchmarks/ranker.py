@@ -42,7 +42,8 @@ SHARES = {"ck_conv_fwd_bf16_gfx950": 0.5}
 # With fewer instances a problem, a table compares solvers and not the tunings of one kernel.
 DENSE = 10
 
-OUR_MODULES = "calibration fit neighbours network plan preparation roofline search student teacher validation"
+OUR_MODULES = """boosting calibration fit neighbours network optimizers plan preparation roofline search student
+teacher validation"""
 SOURCES = {
     "baseline": ["training/baseline.py"],
     "ours": ["features/*.py", *(f"training/{name}.py" for name in OUR_MODULES.split())],

@@ -65,7 +65,7 @@ def to_ensemble(booster: lightgbm.Booster, trees: int | None = None) -> Ensemble
 def constant(value: float) -> Ensemble:
     """One tree of one leaf."""
     none = np.array([-1], dtype=np.int32)
-    return Ensemble(np.zeros(1, dtype=np.int32), none, np.array([value]), none, none)
+    return Ensemble(np.zeros(1, dtype=np.int32), none, np.array([float(value)]), none, none)
 
 
 def scaled(trees: Ensemble, factor: float) -> Ensemble:

@@ -4,7 +4,7 @@ A teacher learns the timings and labels untimed neighbours. The trees learn from
 watch, and then close on every problem. Last, the score is calibrated.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,16 +16,19 @@ from kernelrank.core.progress import Progress
 from kernelrank.core.trees import Ensemble, concatenate
 from kernelrank.features.roles import recognise
 from kernelrank.models.model import Model
-from kernelrank.training import boosting, calibration, preparation, splits, warm
+from kernelrank.training import boosting, calibration, preparation, splits, teacher, warm
 from kernelrank.training.dataset import Dataset
+from kernelrank.training.neighbours import Neighbourhood
 from kernelrank.training.plan import Plan, plan_for
 from kernelrank.training.roofline import fit_roofline
 from kernelrank.training.search import choose_features
 from kernelrank.training.student import ODDS_PER_LOG_SPEED, Student
-from kernelrank.training.teacher import Networks, lessons
+from kernelrank.training.teacher import Networks
 from kernelrank.training.validation import Validation, clearly_worse
 
 _FEWEST_VALIDATING = 4
+_USUAL_SHARE = 0.8
+_SHARES = (0.0, 0.4, _USUAL_SHARE, 1.0)
 
 
 def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
@@ -41,23 +44,31 @@ def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
 
 
 class _Fit:
-    """The ranking trees. `record` collects what was measured and chosen on the way."""
+    """The ranking trees. `record` collects what was measured and chosen on the way.
+
+    `alone` is the plan for trees that have no teacher.
+    """
 
     def __init__(
-        self, data: Dataset, features: Mapping[str, Expr], plan: Plan, seed: int, older: Ensemble | None
+        self,
+        data: Dataset,
+        features: Mapping[str, Expr],
+        plan: Plan,
+        alone: Plan,
+        seed: int,
+        older: Ensemble | None,
     ) -> None:
         watched = _validating(data)
         self.data, self.early = data, data.cases(~watched)
         self.validation = Validation(data.cases(watched)) if watched.any() else None
-        self.plan, self.random = plan, np.random.default_rng([seed, 0])
-        self.student = Student(features, plan, seed)
+        self.random = np.random.default_rng([seed, 0])
+        self.student, self.plain = Student(features, plan, seed), Student(features, alone, seed)
         self.record: dict[str, Any] = {"validation_problems": int(watched.sum())}
         self.networks = (
             Networks(self.early, list(features.values()), plan.networks, seed) if plan.networks else None
         )
         # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
-        self.plain = Student(features, plan_for(len(data), len(data.case), quick=True), seed)
-        self.share = 0.5 if older is None else 0.0
+        self.share = _USUAL_SHARE if older is None and self.networks else 0.0
         if older is not None:
             # An older model counts for as much as it predicts here, which for a stranger is nothing.
             factor = calibration.slope(self.early, self.student.scores(self.early, older))
@@ -74,62 +85,75 @@ class _Fit:
             self.plain.open(data)
         scores = self.plain.scores(data)
         for _ in range(stages):
-            scores = self.plain.stage(data, scores, len(data))
+            self.plain.stage(data, scores)
+            scores = self.plain.rescored(data, scores)
 
     def _tune(self, validation: Validation) -> None:
         """The networks' share of the teacher stays as it is, unless another is clearly better."""
-        losses = {
-            share: validation.losses(self._teacher(validation.data, share)) for share in (0.0, 0.5, 1.0)
-        }
+        losses = {share: validation.losses(self._teacher(validation.data, share)) for share in _SHARES}
         best = min(losses, key=lambda share: losses[share].mean())
         self.share = best if clearly_worse(losses[self.share], losses[best], 0.5) else self.share
         self.record["networks_share"] = self.share
 
-    def _lessons(self, data: Dataset) -> Dataset:
-        if not (self.networks and self.share):  # plain trees have nothing to teach trees
-            return data
-        return lessons(data, self._teacher, self.plan.trust, self.plan.neighbours, self.random)
+    def _stages(self, data: Dataset, count: int, label: str) -> Iterator[None]:
+        """Boost `count` stages, with a pause before the first and after each. Each has new neighbours."""
+        student, plan = self.student, self.student.plan
+        if self.share:
+            data = teacher.smoothed(data, self._teacher, plan.trust)
+        around = Neighbourhood(data, self.random) if self.share and plan.neighbours else None
+        with Progress(label, count, "stages") as bar:
+            if not student.parts and around:
+                some = around.draw(plan.neighbours // 3 + 1).thinned(2, 30, self.random)
+                student.open(data.followed_by(teacher.labelled(some, self._teacher)))
+            elif not student.parts:
+                student.open(data)
+            scores = student.scores(data)
+            yield
+            for _ in range(count):
+                lessons, opinion = data, scores
+                if around:
+                    nearby = around.draw(plan.neighbours)
+                    guesses = student.scores(nearby)
+                    asked = teacher.worth_asking(nearby, guesses, self.random)
+                    lessons = data.followed_by(teacher.labelled(nearby.rows(asked), self._teacher))
+                    opinion = np.concatenate([scores, guesses[asked]])
+                student.stage(lessons, opinion)
+                scores = student.rescored(data, scores)
+                bar.advance()
+                yield
 
     def watched_stages(self) -> None:
         """Boost until a stage makes validation regret clearly worse, and take that stage back."""
-        student, plan, validation = self.student, self.plan, self.validation
+        student, validation = self.student, self.validation
         if self.networks:
-            self.networks.learn(self.early, plan.steps)
+            self.networks.learn(self.early, student.plan.steps)
             self._boost_plain(self.early, 3 if len(self.early) < 2000 else 2)
         if self.networks and validation:
             self._tune(validation)
-        material, curve, least = self._lessons(self.early), [], None
-        if not student.parts:
-            student.open(material)
-        scores = student.scores(material)
-        with Progress("boosting", plan.stages, "stages") as bar:
-            for stage in range(plan.stages + 1):
-                if stage:
-                    scores = student.stage(material, scores, len(self.early))
-                    bar.advance()
-                if validation:
-                    judged = student.scores(validation.data)
-                    losses = validation.losses(judged)
-                    curve.append([student.trees, float(validation.data.regret(judged).mean())])
-                    if least is not None and clearly_worse(losses, least, 2):
-                        student.keep(len(student.parts) - 1)
-                        self.plan = replace(plan, closing_stages=1)
-                        break
-                    least = losses if least is None or losses.mean() < least.mean() else least
+        if not self.share:  # plain trees have nothing to teach trees
+            student.plan = self.plain.plan
+        curve, least = [], None
+        for _ in self._stages(self.early, student.plan.stages, "boosting"):
+            if validation:
+                judged = student.scores(validation.data)
+                losses = validation.losses(judged)
+                curve.append([student.trees, float(validation.data.regret(judged).mean())])
+                if least is not None and clearly_worse(losses, least, 2):
+                    student.keep(len(student.parts) - 1)
+                    student.plan = replace(student.plan, closing_stages=1)
+                    break
+                least = losses if least is None or losses.mean() < least.mean() else least
         self.record["curve"] = curve
 
     def closing_stages(self) -> None:
         """The same again with the validation problems, so that the model has learned from every one."""
+        plan = self.student.plan
         if self.networks and self.share:
-            self.networks.learn(self.data, self.plan.steps // 3)
-        if self.networks and 0 < self.share < 1:
+            self.networks.learn(self.data, plan.steps // 3)
+        if 0 < self.share < 1:
             self._boost_plain(self.data, 2)
-        material = self._lessons(self.data)
-        scores = self.student.scores(material)
-        with Progress("boosting on every problem", self.plan.closing_stages, "stages") as bar:
-            for _ in range(self.plan.closing_stages):
-                scores = self.student.stage(material, scores, len(self.data))
-                bar.advance()
+        for _ in self._stages(self.data, plan.closing_stages, "boosting on every problem"):
+            pass
 
 
 def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict[str, Expr], Ensemble]:
@@ -137,6 +161,13 @@ def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict
     read[0] |= not read.any()  # hipDNN wants at least one
     kept = {name: expr for (name, expr), wanted in zip(features.items(), read, strict=True) if wanted}
     return kept, boosting.renumbered(trees, (np.cumsum(read) - 1).tolist())
+
+
+def _plan(data: Dataset, quick: bool, max_nodes: int | None, older: Ensemble | None) -> Plan:
+    plan = plan_for(len(data), len(data.case), quick)
+    if older is not None:  # short steps, so that a few problems do not undo what many taught
+        plan = replace(plan, learning_rate=plan.learning_rate / 3)
+    return plan if max_nodes is None else plan.within(max_nodes - (len(older.feature) if older else 0))
 
 
 def fit(
@@ -162,13 +193,8 @@ def fit(
         seen["trained_on"] = (
             None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
         )
-    plan = plan_for(len(data), len(data.case), quick)
-    if older is not None:  # short steps, so that a few problems do not undo what many taught
-        plan = replace(plan, learning_rate=plan.learning_rate / 3)
-    if max_nodes is not None:
-        plan = plan.within(max_nodes - (len(older.feature) if older else 0))
-
-    run = _Fit(data, features, plan, seed, older)
+    plan, alone = (_plan(data, plain, max_nodes, older) for plain in (quick, True))
+    run = _Fit(data, features, plan, alone, seed, older)
     run.watched_stages()
     gap, scale = None, 1 / ODDS_PER_LOG_SPEED
     calibrated = bool((data.variable("flops") > 0).all())
@@ -207,7 +233,7 @@ def fit(
             "warm_from": warm_from and warm_from.id,
             "roles": roles,
             "roofline": roofline and list(roofline),
-            "plan": asdict(run.plan),
+            "plan": asdict(run.student.plan),
             "ranking_trees": ranking_trees,
             "importance": importance,
             **run.record,

@@ -14,16 +14,19 @@ from scipy.sparse import csr_array
 
 from kernelrank.core.program import Floats, Indices
 from kernelrank.training.dataset import Dataset, Singles
+from kernelrank.training.optimizers import Adam, Soap
+from kernelrank.training.roofline import efficiency
 
-# Chosen by held-out regret on the H100 table.
-_WIDTHS = (128, 128, 64)
-_CASES_PER_STEP = 16
-_ROWS_PER_CASE = 24
-_LEARNING_RATE = 3e-3
+# Chosen by held-out regret on the tables in benchmarks/data.
+_WIDTHS = (64, 64, 64)
+_CASES_PER_STEP = 24
+_ROWS_PER_CASE = 16
+_LEARNING_RATE = 0.01
 _WARM_UP_STEPS = 100
-_WEIGHT_DECAY = 0.02
+_WEIGHT_DECAY = 0.05
 _TEMPERATURE = 0.04  # in log time: instances this close share the credit for winning
 _HUBER_WIDTH = 0.05
+_WINNER_WEIGHT, _GAP_WEIGHT, _LEVEL_WEIGHT = 0.5, 2, 0.3
 
 SLOWEST = 0.05  # a failure, or anything slower, counts as this share of the best speed
 
@@ -62,16 +65,20 @@ def _softmax(values: Singles, present: NDArray[np.bool_]) -> Singles:
     return shares
 
 
-def _loss_gradient(scores: Singles, target: Singles, present: NDArray[np.bool_]) -> Singles:
-    """Cross-entropy on who wins, plus a robust regression on the gaps that weighs the leaders most."""
+def _loss_gradient(scores: Singles, target: Singles, level: Singles, present: NDArray[np.bool_]) -> Singles:
+    """Cross-entropy on who wins, and robust regressions on the gaps and on the level, led by the leaders.
+
+    The level changes no order. Learning it shows the network what makes a whole problem slow. NaN leaves it out.
+    """
     leading = np.where(present, scores, -np.inf).max(axis=1, keepdims=True)
     weight = _softmax(2 * np.maximum(target, scores - leading), present)
     error = scores - target
-    error -= (error * weight).sum(axis=1, keepdims=True)
-    pull = weight * np.clip(error / _HUBER_WIDTH, -1, 1)
+    shift = (error * weight).sum(axis=1, keepdims=True)
+    pull = weight * np.clip((error - shift) / _HUBER_WIDTH, -1, 1)
     pull -= weight * pull.sum(axis=1, keepdims=True)
-    gradient = _softmax(scores / _TEMPERATURE, present) - _softmax(target / _TEMPERATURE, present)
-    gradient += 2 * pull
+    lift = weight * np.clip(np.nan_to_num(shift - level[:, None]) / (2 * _HUBER_WIDTH), -1, 1)
+    surprise = _softmax(scores / _TEMPERATURE, present) - _softmax(target / _TEMPERATURE, present)
+    gradient: Singles = _WINNER_WEIGHT * surprise + _GAP_WEIGHT * pull + _LEVEL_WEIGHT * lift
     return gradient
 
 
@@ -106,10 +113,10 @@ class Network:
         return np.concatenate([self._forward(inputs[p], instance[p])[0] for p in parts], dtype=np.float64)
 
     def _gradients(
-        self, inputs: Singles, instance: Indices, target: Singles, present: NDArray[np.bool_]
+        self, inputs: Singles, instance: Indices, target: Singles, level: Singles, present: NDArray[np.bool_]
     ) -> list[Singles]:
         scores, layers = self._forward(inputs, instance)
-        back: Singles = _loss_gradient(scores.reshape(target.shape), target, present).reshape(-1, 1)
+        back: Singles = _loss_gradient(scores.reshape(target.shape), target, level, present).reshape(-1, 1)
         back /= len(target)
         of_weights, of_biases = list[Singles](), list[Singles]()
         for weights, (values, gate) in zip(self._weights[:0:-1], reversed(layers), strict=True):
@@ -125,13 +132,13 @@ class Network:
         return [inputs.T @ back, *of_weights, back.sum(axis=0), *of_biases, owners.T @ back]
 
     def learn(self, data: Dataset, inputs: Singles, steps: int, tick: Callable[[], bool]) -> None:
-        """AdamW, with a rate that falls to zero. `inputs` has a row for each row of `data`.
+        """The rate falls to zero over the `steps`. `inputs` has a row for each row of `data`.
 
         `tick` is called after each step, and says whether to go on. A second call refines, at half the rate.
         """
-        target = log_speed(data).astype(np.float32)
+        target, level = log_speed(data).astype(np.float32), np.log(efficiency(data)).astype(np.float32)
         parameters = [*self._weights, *self._biases, self._offsets]
-        moments = [(np.zeros_like(p), np.zeros_like(p)) for p in parameters]
+        optimizers = [Soap(p) if i < len(_WIDTHS) else Adam(p) for i, p in enumerate(parameters)]
         places = np.arange(min(_ROWS_PER_CASE, int(data.sizes.max())))
         present, step = places < data.sizes[:, None], 0
         draws = max(2, int(data.sizes.mean()) // 60)  # passes for each draw of rows, which sorts them all
@@ -145,13 +152,13 @@ class Network:
             for batch in np.array_split(cases, max(1, len(cases) // _CASES_PER_STEP))[: steps - step]:
                 rows = drawn[batch]
                 flat = rows.ravel()
-                gradients = self._gradients(inputs[flat], data.instance[flat], target[rows], present[batch])
+                gradients = self._gradients(
+                    inputs[flat], data.instance[flat], target[rows], level[batch], present[batch]
+                )
                 step += 1
                 rate = peak * min(step / min(_WARM_UP_STEPS, steps / 5), 1.002 - step / steps)
-                for parameter, gradient, (mean, square) in zip(parameters, gradients, moments, strict=True):
-                    mean += 0.1 * (gradient + np.float32(1e-12) - mean)
-                    square += 0.01 * (gradient * gradient + np.float32(1e-20) - square)
+                for parameter, gradient, optimizer in zip(parameters, gradients, optimizers, strict=True):
                     parameter *= 1 - rate * _WEIGHT_DECAY
-                    parameter -= rate * mean / (np.sqrt(square) + np.float32(1e-7))
+                    parameter -= rate * optimizer.step(gradient)
                 if not tick():
                     return

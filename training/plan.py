@@ -14,7 +14,7 @@ def _clip(value: float, least: int, most: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """The teacher is `networks` trained for `steps`, and it labels `neighbours` untimed problems.
+    """The teacher is `networks` trained for `steps`, and it labels `neighbours` untimed problems a stage.
 
     The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
     validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
@@ -73,17 +73,20 @@ def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
     The largest plan fits in a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
     """
     size = math.sqrt(min(cases, 4000) / 4000)
+    neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, 20_000)
+    # Neighbours make room for larger trees than the timed problems alone would bear.
+    room = math.sqrt(min(cases + neighbours / 4, 4000) / 4000)
     plan = Plan(
-        networks=2,
-        steps=_clip(max(3 * cases, min(rows / 20, 8 * cases), rows / 200), 60, 9000),
-        neighbours=_clip(min(rows / 2, 40 * cases, 60_000 - cases), 0, 36_000),
+        networks=5,
+        steps=_clip(max(1.5 * cases, min(rows / 40, 4 * cases), rows / 400), 60, 4500),
+        neighbours=neighbours,
         trust=0.6,
-        leaves=_clip(63 * size**0.5, 12, 63),
+        leaves=_clip(63 * room**0.5, 12, 63),
         learning_rate=0.15,
         opening_rounds=_clip(80 * size, 30, 80),
         stages=3,
         closing_stages=2,
-        stage_rounds=_clip(180 * size, 25, 180),
+        stage_rounds=_clip(180 * room, 25, 180),
         width=_clip(math.sqrt(rows / cases) * 0.6, 4, 60),
         level_leaves=_clip(15 * size, 4, 15),
         level_rounds=_clip(200 * size, 60, 200),
@@ -92,7 +95,6 @@ def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
         return replace(
             plan,
             networks=0,
-            neighbours=0,
             trust=0,
             learning_rate=0.08,
             width=2 * plan.width,

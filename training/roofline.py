@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.optimize import nnls
 
+from kernelrank.core.program import Floats
 from kernelrank.features.generate import Roofline
 from kernelrank.training.dataset import Dataset
 
@@ -23,3 +24,11 @@ def fit_roofline(data: Dataset) -> Roofline | None:
         for value in (launch_us * 1000, *(1 / max(cost, 1 / _LARGEST) for cost in costs_us))
     )
     return Roofline(launch_ns, flops, traffic)
+
+
+def efficiency(data: Dataset) -> Floats:
+    """Each case's roofline time over its best time, or NaN where there is no roofline."""
+    if (line := fit_roofline(data)) is None:
+        return np.full(len(data), np.nan)
+    work_us = data.variable("flops") / line.flops_per_us + data.variable("bytes") / line.bytes_per_us
+    return (line.launch_ns / 1000 + work_us) / data.best_us

@@ -20,7 +20,7 @@ ODDS_PER_LOG_SPEED = 10
 
 _GRADES = 255  # a label is speed cubed in this many steps, so a loss of 0.2% is one step
 _OPENING_ROWS = 150_000
-_STAGE_CASES = 30_000
+_STAGE_CASES = 60_000
 _FEATURES_PER_TREE = 20
 
 
@@ -28,7 +28,7 @@ class Student:
     def __init__(self, features: Mapping[str, Expr], plan: Plan, seed: int) -> None:
         self.features, self.parts = features, list[Ensemble]()
         self.gains: list[Floats] = []
-        self._plan, self._seed = plan, seed
+        self.plan, self._seed = plan, seed
         self._random = np.random.default_rng([seed, 1])
 
     @property
@@ -41,6 +41,10 @@ class Student:
             Model(data.catalog, self.features, trees or concatenate(self.parts), (), data.devices)
         )
 
+    def rescored(self, data: Dataset, scores: Floats) -> Floats:
+        """`scores` from before the last stage, brought up to date."""
+        return scores + self.scores(data, self.parts[-1])
+
     def adopt(self, trees: Ensemble) -> None:
         self.parts.append(trees)
         self.gains.append(np.zeros(len(self.features)))
@@ -50,7 +54,7 @@ class Student:
 
     def _boost(self, data: Dataset, rounds: int, settings: dict[str, Any], **columns: Any) -> Ensemble:
         parameters = boosting.parameters(len(data.case), self._seed + len(self.parts)) | {
-            "num_leaves": self._plan.leaves,
+            "num_leaves": self.plan.leaves,
             "feature_fraction": min(1, _FEATURES_PER_TREE / len(self.features)),
             "min_data_in_leaf": min(20, max(1, len(data.case) // 200)),
             "min_data_in_bin": 1,
@@ -68,30 +72,25 @@ class Student:
         """A regression on log speed over all kinds of row, which puts the hopeless ones in their place."""
         appeal = 0.1 + 0.3 * lessons.speed**2
         keep = self._random.random(len(appeal)) < appeal * _OPENING_ROWS / appeal.sum()
-        rounds = self._plan.opening_rounds
+        rounds = self.plan.opening_rounds
         settings = {"objective": "l2", "learning_rate": min(0.7, max(0.2, 4 / rounds))}
         label, weight = log_speed(lessons)[keep], 0.1 + lessons.speed[keep] ** 2
         trees = self._boost(lessons.rows(keep), rounds, settings, label=label, weight=weight)
         self.parts.append(boosting.scaled(trees, ODDS_PER_LOG_SPEED))
 
-    def stage(self, lessons: Dataset, scores: Floats, timed: int) -> Floats:
-        """Lambdarank among the true leaders and those that `scores` put first. Returns the new scores.
-
-        The first `timed` cases were measured, and a stage uses all of them before any neighbour.
-        """
-        width, random = self._plan.width, self._random
+    def stage(self, lessons: Dataset, scores: Floats) -> None:
+        """Lambdarank among the true leaders and those that `scores`, by the trees so far, put first."""
+        width, random = self.plan.width, self._random
         keep = (lessons.true_places < width) | (lessons.places(scores) < width + 2)
         keep |= random.random(len(keep)) * lessons.sizes[lessons.case] < width / 4
-        turn = np.argsort(random.random(len(lessons)) + (np.arange(len(lessons)) >= timed))
-        keep &= np.isin(lessons.case, turn[: max(_STAGE_CASES, min(timed, 3 * _STAGE_CASES))], kind="table")
+        keep &= (random.random(len(lessons)) * len(lessons) < _STAGE_CASES)[lessons.case]
         data = lessons.rows(keep)
         settings = {
             "objective": "lambdarank",
             "label_gain": list(range(_GRADES + 1)),
             "lambdarank_truncation_level": width + 2,
-            "learning_rate": self._plan.learning_rate,
+            "learning_rate": self.plan.learning_rate,
             "metric": "none",
         }
         columns = {"label": np.rint(_GRADES * data.speed**3), "group": data.sizes, "init_score": scores[keep]}
-        self.parts.append(self._boost(data, self._plan.stage_rounds, settings, **columns))
-        return scores + self.scores(lessons, self.parts[-1])
+        self.parts.append(self._boost(data, self.plan.stage_rounds, settings, **columns))

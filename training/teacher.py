@@ -12,8 +12,7 @@ from kernelrank.core.expressions import Expr
 from kernelrank.core.program import Floats
 from kernelrank.core.progress import Progress
 from kernelrank.training.boosting import cores
-from kernelrank.training.dataset import Dataset
-from kernelrank.training.neighbours import neighbour
+from kernelrank.training.dataset import Dataset, Mask
 from kernelrank.training.network import Network, Scaling, log_speed
 
 Item = TypeVar("Item")
@@ -24,8 +23,7 @@ Opinion = Callable[[Dataset], Floats]
 
 _CHUNK_ROWS = 100_000
 _SCALING_ROWS = 50_000
-# A neighbour's candidates are its parent's leaders, and a quarter as many others for the trees to shun.
-_LEADERS = 32
+_LEADERS = 14
 
 
 def _in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -72,20 +70,20 @@ class Networks:
         return np.concatenate(_in_parallel(predict, data.chunks(_CHUNK_ROWS)))
 
 
-def lessons(
-    data: Dataset, teacher: Opinion, trust: float, neighbours: int, random: np.random.Generator
-) -> Dataset:
-    """`data` moved towards the teacher's opinion by the share `trust`, and then `neighbours` more cases."""
-    scores = teacher(data)
-    blend = np.where(np.isinf(data.time_us), -np.inf, trust * scores + (1 - trust) * log_speed(data))
-    smoothed = replace(data, time_us=np.exp(-blend))
-    if not neighbours:
-        return smoothed
-    leaders = max(_LEADERS, int(2 * np.sqrt(data.sizes.mean())))
-    wanted = np.minimum(data.places(scores), data.true_places) < leaders
-    wanted |= random.random(len(scores)) * data.sizes[data.case] < leaders / 4
-    nearby = smoothed.rows(wanted).take(np.sort(np.resize(random.permutation(len(data)), neighbours)))
-    nearby = replace(nearby, problems=tuple(neighbour(problem, random) for problem in nearby.problems))
-    # What fails on a problem is assumed to fail near it.
-    times = np.where(np.isinf(nearby.time_us), np.inf, np.exp(-teacher(nearby)))
-    return smoothed.followed_by(replace(nearby, time_us=times))
+def smoothed(data: Dataset, teacher: Opinion, trust: float) -> Dataset:
+    """`data`, moved towards the teacher's opinion by the share `trust`."""
+    blend = trust * teacher(data) + (1 - trust) * log_speed(data)
+    return replace(data, time_us=np.where(np.isinf(data.time_us), np.inf, np.exp(-blend)))
+
+
+def labelled(nearby: Dataset, teacher: Opinion) -> Dataset:
+    """Neighbours with the teacher's times. A failure stays one."""
+    return replace(nearby, time_us=np.where(np.isinf(nearby.time_us), np.inf, np.exp(-teacher(nearby))))
+
+
+def worth_asking(nearby: Dataset, scores: Floats, random: np.random.Generator) -> Mask:
+    """The rows that `scores` put first, those that won on the neighbour's parent, and a few at random."""
+    leaders = max(_LEADERS, int(np.sqrt(nearby.sizes.mean())))
+    lucky = random.random(len(scores)) * nearby.sizes[nearby.case] < leaders / 4
+    is_best = np.isin(np.arange(len(scores)), nearby.picks(nearby.speed), kind="table")
+    return lucky | (nearby.places(scores) < leaders) | is_best

@@ -25,12 +25,6 @@ def _share(text: str) -> float:
     return share
 
 
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 10**9:
-        raise argparse.ArgumentTypeError(f"expected a whole number of up to 9 digits, not {text!r}")
-    return int(text)
-
-
 def _role(text: str) -> tuple[str, str]:
     role, _, knob = text.partition("=")
     if not (role and knob):
@@ -57,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--warm-from", metavar="MODEL|R", help="start from an older GPU's model or revision")
     add("--role", type=_role, action="append", default=[], metavar="ROLE=KNOB", help="say what a knob is")
     add("--pool", action="store_true", help="allow revisions of different devices or protocols")
-    add("--seed", type=_seed, default=0, help="default: 0; the same seed gives the same file")
+    add("--seed", type=options.seed, default=0, help="default: 0; the same seed gives the same file")
     add("--no-mlflow", action="store_true", help="do not record the run")
     options.add_store(parser)
     options.add_json(parser)
@@ -86,16 +80,16 @@ def run(args: argparse.Namespace) -> None:
         pool=args.pool,
     )
     model, path = train_on(store, data, args.holdout, settings)
-    run_id = None
-    if not args.no_mlflow:
-        from kernelrank.training.report import training_page
-
-        run_id = tracking.record_run(store, model, path, training_page(model, data))
     try:
         if args.out:
             write_bytes(args.out, path.read_bytes())
     except KernelrankError as error:
         raise KernelrankError(f"the model is kept as {path}, but {error}") from error
+    run_id = None
+    if not args.no_mlflow:
+        from kernelrank.training.report import training_page
+
+        run_id = tracking.record_run(store, model, path, training_page(model, data))
     size = {"trees": len(model.trees.roots), "nodes": len(model.trees.feature), "bytes": path.stat().st_size}
     result = {"model": str(args.out or path), "id": model.id, "regret": None, **model.evaluation, **size}
     result |= {"features": list(model.features), "training": model.training, "mlflow_run": run_id}

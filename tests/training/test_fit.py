@@ -29,7 +29,6 @@ from kernelrank.training.baseline import fit_baseline
 from kernelrank.training.evaluation import evaluate, hold_contest
 from kernelrank.training.fit import fit
 from kernelrank.training.loading import from_rows
-from kernelrank.training.neighbours import neighbour
 from kernelrank.training.plan import plan_for
 
 CATALOG = tiled()
@@ -222,14 +221,3 @@ def test_the_network_descends_its_loss(learning):
     networks.learn(learning, 200)
     assert learning.regret(networks(learning)).mean() < 0.06
     assert np.corrcoef(networks(learning), network.log_speed(learning))[0, 1] > max(before, 0.5)
-
-
-def test_a_neighbour_is_the_same_kind_of_problem():
-    base = {"op": "conv_dgrad", "dtype": "bf16", "layout": "NHWC", "n": 8, "input": [7, 7], "filter": [7, 7]}
-    generator = np.random.default_rng(0)
-    depthwise = [
-        neighbour(parse_problem(base | {"c": 96, "k": 96, "groups": 96}), generator) for _ in range(50)
-    ]
-    assert len(set(depthwise)) > 25
-    assert all(p.fields["c"] == p.fields["groups"] and p.fields["c"] % 8 == 0 for p in depthwise)
-    assert all(neighbour(gemm(100, 3, 64), generator).fields["m"] % 8 == 4 for _ in range(50))

@@ -1,0 +1,90 @@
+"""The default recipe from 20 problems to 200,000, beside uhd_gen's: regret, CPU time and peak memory.
+
+    python benchmarks/scaling.py [--problems N...] [--jobs N]
+
+Sizes that the H100 table can supply are samples of it, judged on the fifth that `train` holds out. No real dense table
+is larger, so above that the times come from a formula with noise. They show cost, and describe no GPU.
+"""
+
+import argparse
+import os
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from kernelrank.core.catalog import Catalog, Instance
+from kernelrank.core.device import DeviceInfo
+from kernelrank.core.problem import parse_problem
+from kernelrank.core.rows import conform
+from kernelrank.formats.timings.read import read_timings
+from kernelrank.training import splits
+from kernelrank.training.dataset import Dataset
+from kernelrank.training.loading import from_rows
+from kernelrank.training.text import table
+
+TABLE = Path(__file__).parent / "data/triton_conv_dgrad_bf16_h100.parquet"
+MOST_REAL, JUDGES = 3800, 2000
+TILES = np.array(list(product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256), (32, 64))))
+
+
+def real(count: int) -> tuple[Dataset, Dataset]:
+    (imported,) = read_timings(TABLE)
+    data = from_rows([(imported.revision, conform(imported.rows))])
+    held = splits.holdout(data, splits.HOLDOUT)
+    return data.cases(splits.sample(data, count, "scaling", ~held)), data.cases(held & data.judgeable)
+
+
+def made_up(count: int) -> tuple[Dataset, Dataset]:
+    random, total = np.random.default_rng(0), count + JUDGES
+    sides = np.unique(8 * np.rint(2 ** random.uniform(1, 10, (2 * total, 3))).astype(int), axis=0)
+    sides = random.permutation(sides)[:total]
+    problems = [
+        parse_problem({"op": "gemm", "dtype": "fp16", "m": m, "n": n, "k": k}) for m, n, k in sides.tolist()
+    ]
+    knobs = [dict(zip(("tile_m", "tile_n", "tile_k"), tile, strict=True)) for tile in TILES.tolist()]
+    catalog = Catalog("made-up", "gemm", tuple(Instance(f"t{i:02}", k) for i, k in enumerate(knobs)))
+    case, instance = np.divmod(np.arange(total * len(TILES)), len(TILES))
+    (along_m, along_n, steps), (tm, tn, tk) = np.ceil(sides[case] / TILES[instance]).T, TILES[instance].T
+    time_us = 3 + np.ceil(along_m * along_n / 128) * steps * (0.02 + tk * (tm * tn / 2e6 + (tm + tn) / 4e4))
+    time_us *= np.exp(random.normal(0, 0.01, len(case)))
+    cases = tuple(problems), np.zeros(total, np.intp), np.ones(total, bool)
+    rows = case, instance, time_us, time_us, np.full((len(case), 2), np.nan)
+    data = Dataset(catalog, (DeviceInfo("Formula", "gfx950", 128),), *cases, *rows)
+    return data.take(np.arange(count)), data.take(np.arange(count, total))
+
+
+def point(count: int, ours: bool) -> list[str]:
+    from kernelrank.training.baseline import fit_baseline, shortcut
+    from kernelrank.training.fit import fit
+
+    train, test = (real if count <= MOST_REAL else made_up)(count)
+    started = time.process_time()
+    model = fit(train) if ours else fit_baseline(train, rounds=shortcut(train))
+    cpu_s, peak_gb = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return [f"{test.regret(test.scores(model)).mean():.4f}", f"{cpu_s:.0f}", f"{peak_gb:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--problems", type=int, nargs="+", default=[200_000, 1000, 100, 20], metavar="N")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="fits at once")
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    rows = [["problems", "times", "ours", "CPU s", "GB", "uhd_gen's", "CPU s", "GB"]]
+    with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:  # so that each peak is its own
+        jobs = {count: [pool.submit(point, count, ours) for ours in (True, False)] for count in args.problems}
+        for count, (ours, theirs) in sorted(jobs.items()):
+            rows.append(
+                [f"{count:,}", "H100" if count <= MOST_REAL else "formula", *ours.result(), *theirs.result()]
+            )
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
