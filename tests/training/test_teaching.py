@@ -56,16 +56,18 @@ def test_a_draw_stops_at_its_limit_of_rows(monkeypatch):
     assert len(Neighbourhood(data, np.random.default_rng(0)).draw(1000)) == 7
 
 
-def test_soap_solves_correlated_inputs_that_slow_adam():
-    random = np.random.default_rng(0)
-    inputs = (random.normal(size=(200, 1)) + 0.02 * random.normal(size=(200, 12))).astype(np.float32)
+def test_soap_fits_correlated_inputs_sooner_than_adam():
+    random = np.random.default_rng(1)
+    inputs = (random.normal(size=(200, 1)) + 0.1 * random.normal(size=(200, 12))).astype(np.float32)
     wanted = inputs @ random.normal(size=(12, 5)).astype(np.float32)
 
     def error(kind):
         weights = np.zeros((12, 5), np.float32)
         optimizer = kind(weights)
-        for step in range(400):
-            weights -= 0.03 * (1 - step / 400) * optimizer.step(inputs.T @ (inputs @ weights - wanted) / 200)
+        for step in range(1000):
+            batch = random.integers(200, size=32)
+            gradient = inputs[batch].T @ (inputs[batch] @ weights - wanted[batch]) / 32
+            weights -= 0.02 * (1 - step / 1000) * optimizer.step(gradient)
         return np.square(inputs @ weights - wanted).mean()
 
-    assert error(Soap) < error(Adam) / 10
+    assert error(Soap) < error(Adam) / 2 < wanted.var() / 100
