@@ -4,6 +4,7 @@
 
 Sizes that the H100 table can supply are samples of it, judged on the fifth that `train` holds out. No real dense table
 is larger, so above that the times come from a formula with noise. They show cost, and describe no GPU.
+The baseline is left out there, since it takes many times as long.
 """
 
 import argparse
@@ -78,11 +79,11 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     rows = [["problems", "times", "ours", "CPU s", "GB", "uhd_gen's", "CPU s", "GB"]]
     with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:  # so that each peak is its own
-        jobs = {count: [pool.submit(point, count, ours) for ours in (True, False)] for count in args.problems}
-        for count, (ours, theirs) in sorted(jobs.items()):
-            rows.append(
-                [f"{count:,}", "H100" if count <= MOST_REAL else "formula", *ours.result(), *theirs.result()]
-            )
+        ours = {count: pool.submit(point, count, True) for count in args.problems}
+        theirs = {count: pool.submit(point, count, False) for count in args.problems if count <= MOST_REAL}
+        for count in sorted(ours):
+            source, rival = ("H100", theirs[count].result()) if count in theirs else ("formula", [""] * 3)
+            rows.append([f"{count:,}", source, *ours[count].result(), *rival])
     print(table(rows))
 
 

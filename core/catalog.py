@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import KERNEL, Expr, evaluate, validate
+from kernelrank.core.expressions import KERNEL, Expr, evaluate, references, validate
 from kernelrank.core.files import canonical_json
 from kernelrank.core.problem import Problem, Scalar
 from kernelrank.core.program import Indices, Program
@@ -52,7 +52,13 @@ class Instance:
     def refusal(self, problem: Problem) -> str | None:
         """Why this instance does not serve `problem`, or None if it does."""
         values = {**problem.variables, **self.variables}
-        return next((rule.reason for rule in self.rules if not evaluate(rule.require, values)), None)
+        for rule in self.rules:
+            if not (holds := evaluate(rule.require, values)):
+                lacking = (
+                    sorted(n for n in references(rule.require) if n not in values) if holds is None else []
+                )
+                return f"a rule reads {', '.join(lacking)}, which is not stated" if lacking else rule.reason
+        return None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ def within(place: object) -> Iterator[None]:
 def suggestion(name: str, known: Collection[str]) -> str:
     if close := difflib.get_close_matches(name, known, 1):
         return f"did you mean {close[0]}?"
-    return f"use one of {', '.join(sorted(known)[:40])}" if known else "none is defined"
+    more = f", or {len(known) - 40} more" if len(known) > 40 else ""
+    return f"use one of {', '.join(sorted(known)[:40])}{more}" if known else "none is defined"
 
 
 def only(table: object, *keys: str) -> dict[str, Any]:

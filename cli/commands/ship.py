@@ -6,15 +6,13 @@ Writes heuristic.uhd.json and model.bin and lists them in the UED, after loading
 import argparse
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
 from kernelrank.core.errors import InputError, KernelrankError
 
 if TYPE_CHECKING:
     from kernelrank.core.problem import Problem
-    from kernelrank.models.shipping import Shipment
-    from kernelrank.training.dataset import Dataset
 
 EXAMPLE = """kernelrank ship model.krm --descriptors DIR --dry-run
 kernelrank ship model.krm --descriptors DIR
@@ -72,10 +70,12 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.core.store import Store
     from kernelrank.models import load, ship_report, shipping
     from kernelrank.training import shelf
+    from kernelrank.training.ship_evidence import gather
 
-    model = load(shelf.find(Store(args.store), args.model))
+    store = Store(args.store)
+    model = load(shelf.find(store, args.model))
     shipment = shipping.prepare(model, args.descriptors, args.engine, args.arch, problems)
-    evidence = _evidence(args, shipment)
+    evidence = gather(store, args.revision, args.descriptors, shipment)
     changed, diff = shipment.changes, ship_report.diff(shipment) if args.dry_run else ""
     commands, text = ship_report.dvc_commands(shipment), ship_report.pull_request(shipment, evidence)
     if not args.dry_run:
@@ -110,85 +110,3 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         "pull_request": text,
     }
     options.emit(args, result | ({"diff": diff} if args.dry_run else {}), "\n\n".join(filter(None, sections)))
-
-
-def _evidence(args: argparse.Namespace, shipment: "Shipment") -> dict[str, Any]:
-    """What the store says of the model's timings, and its regret beside that of the one it replaces."""
-    from kernelrank.core.store import Store
-    from kernelrank.training.loading import load_dataset
-
-    store, names = Store(args.store), args.revision or shipment.model.revisions
-    try:
-        data = load_dataset(store, names, pool=True)
-    except InputError as error:
-        if args.revision:
-            raise
-        what = "the pruned catalog was not re-evaluated" if shipment.pruned else "regret was not compared"
-        log.warning("%s: %s", what, error)
-        stored = shipment.model.evaluation
-        known = {key: stored[key] for key in ("problems", "regret")} if stored.get("regret") else {}
-        return known | {"held_out": True, "notes": [f"The timings were not at hand, so {what}."]}
-    revisions = [store.revision(name) for name in data.revisions]
-    columns = ["host", "card", "instance", "status"]
-    rows = [
-        row
-        for r in revisions
-        for row in store.read(r.id, columns).group_by(columns).aggregate([]).to_pylist()
-    ]
-    cards = {(row["host"], row["card"]) for row in rows if row["host"]}
-    regret = _regret(args.descriptors, shipment, data)
-    if wrong := sorted({row["instance"] for row in rows if row["status"] == "wrong"} - set(shipment.pruned)):
-        regret["notes"].append(
-            f"Kernels that gave wrong results are still in the catalog ({len(wrong)}, such as {wrong[0]}). "
-            "A ranker can only put them last."
-        )
-        log.warning("%s", regret["notes"][-1])
-    return {
-        "gpus": len(cards),
-        "hosts": len({host for host, _ in cards}),
-        "toolchains": sorted(
-            {t for r in revisions for t in (r.conditions.compiler, r.conditions.runtime) if t}
-        ),
-        **regret,
-    }
-
-
-def _regret(root: Path, shipment: "Shipment", data: "Dataset") -> dict[str, Any]:
-    import numpy as np
-
-    from kernelrank.models.shipped import load_shipped
-    from kernelrank.training.metrics import summary
-
-    model, notes = shipment.model, []
-    unseen = data.judgeable & ~data.among(model.trained_on or ())
-    whole = data.cases(unseen if unseen.any() else data.judgeable)
-    offered = np.isin(whole.catalog.labels, [*shipment.labels, *shipment.labels.values()])[whole.instance]
-    best_left = np.zeros(len(whole))
-    np.maximum.at(best_left, whole.case[offered], whole.speed[offered])
-    if uncovered := int((best_left == 0).sum()):
-        notes.append(f"{uncovered:,} of these graphs have no kernel left that ran.")
-        log.warning("%s", notes[-1])
-    if uncovered == len(whole):
-        return {"notes": [*notes, "No fully timed graph has a choice of kernels, so regret is unknown."]}
-    test = whole.rows(offered & (best_left > 0)[whole.case])
-    result: dict[str, Any] = {"problems": len(test), "held_out": bool(unseen.any()), "notes": notes}
-    result["regret"] = summary(test.regret(test.scores(model)))
-    if not unseen.any():
-        notes.append("The model trained on every graph here, so its regret on new ones will be higher.")
-    if shipment.pruned:
-        result["pruning_loss"] = summary(1 - best_left)
-    try:
-        shipped = load_shipped(root, test.catalog, shipment.engine.ued.id)
-    except InputError as error:
-        log.warning("no comparison with the model shipped before: %s", error)
-        notes.append("The model shipped before could not be loaded, so it is not compared.")
-        return result
-    result["shipped"] = "Shipped before" if shipped.hipdnn else "Declared order (no model before)"
-    result["shipped_regret"] = summary(test.regret(test.scores(shipped)))
-    if shipped.trained_on is None:
-        notes.append("It is unknown which of these graphs the model shipped before trained on.")
-    elif seen := int(test.among(shipped.trained_on).sum()):
-        notes.append(f"The model shipped before trained on {seen:,} of these graphs, which flatters it.")
-    if result["regret"]["mean"] > result["shipped_regret"]["mean"]:
-        log.warning("this model's mean regret is higher than that of the ranking it replaces")
-    return result

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from helpers.shapes import awkward_convs, conv
 from kernelrank.catalogs.lookup import read_catalog
-from kernelrank.core.catalog import Catalog, Instance
+from kernelrank.core.catalog import Catalog, Instance, Rule
 from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
+from kernelrank.core.infix import parse
+from kernelrank.core.problem import parse_problem
 from kernelrank.core.revision import Conditions, Revision
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "catalogs"
@@ -116,3 +118,12 @@ def test_a_value_of_any_kind_is_read_or_refused(read, line, value):
         assert "softmax.toml" in str(error)
     else:
         assert set(file.catalog.labels) <= set(file.plans)
+
+
+def test_a_rule_that_reads_a_missing_variable_names_it():
+    instance = Instance("long", rules=(Rule(parse("length >= 64"), "too short"),))
+    assert instance.refusal(parse_problem({"op": "scan", "length": 8})) == "too short"
+    assert (
+        instance.refusal(parse_problem({"op": "scan", "size": 8}))
+        == "a rule reads length, which is not stated"
+    )
