@@ -27,8 +27,7 @@ from kernelrank.training.teacher import Networks
 from kernelrank.training.validation import Validation, clearly_worse
 
 _FEWEST_VALIDATING = 4
-_USUAL_SHARE = 0.8
-_SHARES = (0.0, 0.4, _USUAL_SHARE, 1.0)
+_SHARES = (0.0, 0.4, 0.8, 1.0)
 
 
 def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
@@ -65,10 +64,12 @@ class _Fit:
         self.student, self.plain = Student(features, plan, seed), Student(features, alone, seed)
         self.record: dict[str, Any] = {"validation_problems": int(watched.sum())}
         self.networks = (
-            Networks(self.early, list(features.values()), plan.networks, seed) if plan.networks else None
+            Networks(self.early, list(features.values()), plan.networks, seed, plan.neurons)
+            if plan.networks
+            else None
         )
         # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
-        self.share = _USUAL_SHARE if older is None and self.networks else 0.0
+        self.share = plan.networks_share if older is None and self.networks else 0.0
         if older is not None:
             # An older model counts for as much as it predicts here, which for a stranger is nothing.
             factor = calibration.slope(self.early, self.student.scores(self.early, older))

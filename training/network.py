@@ -18,7 +18,7 @@ from kernelrank.training.optimizers import Adam, Soap
 from kernelrank.training.roofline import efficiency
 
 # Chosen by held-out regret on the tables in benchmarks/data.
-_WIDTHS = (64, 64, 64)
+NARROW = 64
 _CASES_PER_STEP = 24
 _ROWS_PER_CASE = 16
 _LEARNING_RATE = 0.01
@@ -85,16 +85,17 @@ def _loss_gradient(scores: Singles, target: Singles, level: Singles, present: ND
 class Network:
     """SiLU layers. Each instance also has a learned offset to the first, for what its knobs do not say."""
 
-    def __init__(self, inputs: int, instances: int, seed: list[int]) -> None:
+    def __init__(self, inputs: int, instances: int, seed: list[int], width: int = NARROW) -> None:
         self._random, self._trained = np.random.default_rng(seed), False
-        sizes = list(pairwise([inputs, *_WIDTHS, 1]))
+        self._rate = _LEARNING_RATE * math.sqrt(NARROW / width)
+        sizes = list(pairwise([inputs, width, width, NARROW, 1]))
         self._weights = [
             (self._random.normal(size=(a, b)) * math.sqrt((1.5 if b > 1 else 0.05) / a)).astype(np.float32)
             for a, b in sizes
         ]
         self._biases = [np.zeros(b, np.float32) for _, b in sizes]
         # In a huge catalog each instance is seen too rarely to learn one.
-        self._offsets = np.zeros((instances if instances <= 1024 else 1, _WIDTHS[0]), np.float32)
+        self._offsets = np.zeros((instances if instances <= 1024 else 1, width), np.float32)
 
     def _forward(self, inputs: Singles, instance: Indices) -> tuple[Singles, list[tuple[Singles, Singles]]]:
         layers = []
@@ -138,11 +139,11 @@ class Network:
         """
         target, level = log_speed(data).astype(np.float32), np.log(efficiency(data)).astype(np.float32)
         parameters = [*self._weights, *self._biases, self._offsets]
-        optimizers = [Soap(p) if i < len(_WIDTHS) else Adam(p) for i, p in enumerate(parameters)]
+        optimizers = [Soap(p) if i < len(self._weights) - 1 else Adam(p) for i, p in enumerate(parameters)]
         places = np.arange(min(_ROWS_PER_CASE, int(data.sizes.max())))
         present, step = places < data.sizes[:, None], 0
         draws = max(2, int(data.sizes.mean()) // 60)  # passes for each draw of rows, which sorts them all
-        peak, self._trained = _LEARNING_RATE / (2 if self._trained else 1), True
+        peak, self._trained = self._rate / (2 if self._trained else 1), True
         while step < steps:
             # Rows near the best are drawn most, since only their order decides regret.
             priority = 3 * target + 0.5 * self._random.gumbel(size=len(target))

@@ -14,7 +14,8 @@ def _clip(value: float, least: int, most: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """The teacher is `networks` trained for `steps`, and it labels `neighbours` untimed problems a stage.
+    """The teacher is `networks` of `neurons` a layer, trained for `steps`, and plain trees. The networks have
+    the share `networks_share` until validation says otherwise. It labels `neighbours` untimed problems a stage.
 
     The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
     validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
@@ -22,6 +23,8 @@ class Plan:
     """
 
     networks: int
+    neurons: int
+    networks_share: float
     steps: int
     neighbours: int
     trust: float
@@ -76,8 +79,11 @@ def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
     neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, 20_000)
     # Neighbours make room for larger trees than the timed problems alone would bear.
     room = math.sqrt(min(cases + neighbours / 4, 4000) / 4000)
+    rich = cases >= 2500 and rows >= 200_000  # wider networks pay, and plain trees add nothing to them
     plan = Plan(
-        networks=5,
+        networks=4 if rich else 5,
+        neurons=96 if rich else 64,
+        networks_share=1.0 if rich else 0.8,
         steps=_clip(max(1.5 * cases, min(rows / 40, 4 * cases), rows / 400), 60, 4500),
         neighbours=neighbours,
         trust=0.6,

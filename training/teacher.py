@@ -13,7 +13,7 @@ from kernelrank.core.program import Floats
 from kernelrank.core.progress import Progress
 from kernelrank.training.boosting import cores
 from kernelrank.training.dataset import Dataset, Mask
-from kernelrank.training.network import Network, Scaling, log_speed
+from kernelrank.training.network import NARROW, Network, Scaling, log_speed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,14 +39,16 @@ def _in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
 class Networks:
     """Several networks, averaged."""
 
-    def __init__(self, data: Dataset, features: Sequence[Expr], count: int, seed: int) -> None:
+    def __init__(
+        self, data: Dataset, features: Sequence[Expr], count: int, seed: int, width: int = NARROW
+    ) -> None:
         self._features = features
         sample = data.rows(
             np.random.default_rng(seed).random(len(data.case)) * len(data.case) < _SCALING_ROWS
         )
         self._scaling = Scaling(sample.matrix(features))
         self._networks = [
-            Network(len(features), len(data.catalog.instances), [seed, i]) for i in range(count)
+            Network(len(features), len(data.catalog.instances), [seed, i], width) for i in range(count)
         ]
 
     def learn(self, data: Dataset, steps: int) -> None:
