@@ -98,8 +98,10 @@ def test_a_week(kernelrank, tmp_path):
 
     # Thursday: the model that has seen the new kernels beats the one that only knows their knobs.
     train("second.krm")
-    verdict = run("promote", "second.krm", "--revision", "latest", "--no-mlflow")
-    assert verdict["promoted"] and verdict["comparisons"]
+    # The tail of 18 problems is one or two picks, so the gate may object to it, and the engineer overrules that.
+    verdict = run("promote", "second.krm", "--revision", "latest", "--no-mlflow", "--force")
+    (comparison,) = verdict["comparisons"].values()
+    assert verdict["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"]
 
     # Friday: prune, ship the same model into the smaller tree, and find nothing left to time.
     labels = {id_of(label): f"ck::{label}" for label in {row["instance"] for row in stored_rows(store)}}
