@@ -72,15 +72,14 @@ class Networks:
         return np.concatenate(_in_parallel(predict, data.chunks(_CHUNK_ROWS)))
 
 
+def labelled(data: Dataset, teacher: Opinion) -> Dataset:
+    """`data` with the teacher's times. A failure stays one."""
+    return replace(data, time_us=np.where(np.isinf(data.time_us), np.inf, np.exp(-teacher(data))))
+
+
 def smoothed(data: Dataset, teacher: Opinion, trust: float) -> Dataset:
     """`data`, moved towards the teacher's opinion by the share `trust`."""
-    blend = trust * teacher(data) + (1 - trust) * log_speed(data)
-    return replace(data, time_us=np.where(np.isinf(data.time_us), np.inf, np.exp(-blend)))
-
-
-def labelled(nearby: Dataset, teacher: Opinion) -> Dataset:
-    """Neighbours with the teacher's times. A failure stays one."""
-    return replace(nearby, time_us=np.where(np.isinf(nearby.time_us), np.inf, np.exp(-teacher(nearby))))
+    return labelled(data, lambda rows: trust * teacher(rows) + (1 - trust) * log_speed(rows))
 
 
 def worth_asking(nearby: Dataset, scores: Floats, random: np.random.Generator) -> Mask:
