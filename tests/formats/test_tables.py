@@ -77,8 +77,8 @@ def test_groups_are_numbered_in_order_of_appearance(rows):
         (b"PK\x03\x04....", "save the sheet as CSV"),
         (b"\x7fELF\x02\x00\x00\xff", "neither text nor parquet"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (gzip.compress(b"m,n,k\n" * 99)[:-9], "damaged archive"),
-        (gzip.compress(b"0" * 5000), "over the limit"),
+        (gzip.compress(b"m,n,k\n" * 99, mtime=0)[:-9], "damaged archive"),
+        (gzip.compress(b"0" * 5000, mtime=0), "over the limit"),
         (b"0" * 5000, "over the limit"),
     ],
 )
