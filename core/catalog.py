@@ -34,6 +34,7 @@ class Instance:
 
     `digest` hashes what decides its speed, the binaries and the launch plan; it is empty where the source
     did not say. `workspace` is in bytes. `kernel_id` is hipDNN's id for it, if it has one.
+    `blocks` is the size of its main kernel's grid, over the problem and the knobs, where that is known.
     """
 
     label: str
@@ -44,6 +45,7 @@ class Instance:
     priority: int = 0
     digest: str = ""
     kernel_id: str = ""
+    blocks: Expr | None = None
 
     @cached_property
     def variables(self) -> dict[str, Scalar]:
@@ -156,6 +158,9 @@ class Catalog:
 
     def to_json(self) -> dict[str, Any]:
         """The form inside revisions, built catalogs and models, whose versions cover it."""
+        keys = [canonical_json(instance.blocks) for instance in self.instances]
+        grids = dict(zip(keys, (instance.blocks for instance in self.instances), strict=True))
+        place = {key: i for i, key in enumerate(grids)}
         return {
             "name": self.name,
             "op": self.op,
@@ -163,6 +168,7 @@ class Catalog:
             "roles": dict(self.roles),
             "engine": dict(self.engine),
             "rules": [{"require": rule.require, "reason": rule.reason} for rule in self.rules],
+            "blocks": list(grids.values()),
             "instances": [
                 {
                     "label": instance.label,
@@ -173,18 +179,26 @@ class Catalog:
                     "priority": instance.priority,
                     "digest": instance.digest,
                     "kernel_id": instance.kernel_id,
+                    "blocks": place[key],
                 }
-                for instance, rules in zip(self.instances, self.rule_indices, strict=True)
+                for instance, rules, key in zip(self.instances, self.rule_indices, keys, strict=True)
             ],
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Catalog":
         rules = [Rule(**rule) for rule in stored["rules"]]
-        for rule in rules:
-            validate(rule.require)
+        grids = stored.get("blocks", [None])
+        for expr in [*(rule.require for rule in rules), *(grid for grid in grids if grid is not None)]:
+            validate(expr)
         instances = tuple(
-            Instance(**{**entry, "rules": tuple(rules[i] for i in entry["rules"])})
+            Instance(
+                **{
+                    **entry,
+                    "rules": tuple(rules[i] for i in entry["rules"]),
+                    "blocks": grids[entry.get("blocks", 0)],
+                }
+            )
             for entry in stored["instances"]
         )
         return cls(

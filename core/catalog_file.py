@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +144,7 @@ class _Reader:
         steps = get(table, "steps", list)
         if not any(isinstance(entry, str) for entry in steps):
             raise InputError("steps must name at least one kernel")
+        blocks = cache(lambda: self._kernels.blocks(steps, scope))  # only once the steps have been checked
         for choice in itertools.product(*axes):
             knobs = {name: value for part in choice for name, value in part.items()}
             binder = Binder(scope, knobs)
@@ -160,9 +162,8 @@ class _Reader:
             workspace = binder.expr(table.get("workspace", 0))
             if not workspace and any(arg.buffer == WORKSPACE for s in self._plans[label] for arg in s.args):
                 raise InputError("its steps use the workspace: give its size, as workspace = bytes")
-            yield Instance(
-                label, knobs, rules, workspace, get(table, "deterministic", bool, True), int(priority)
-            )
+            deterministic = get(table, "deterministic", bool, True)
+            yield Instance(label, knobs, rules, workspace, deterministic, int(priority), blocks=blocks())
 
 
 def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:

@@ -1,7 +1,7 @@
 """The `[kernels]` of a catalog file, and the steps that launch them, worked out for one instance's knobs."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -106,6 +106,14 @@ class Kernels:
                 raise InputError("grid must list 1 to 3 expressions")
             self.sources[source.key] = source
             return Step(source.key, tuple(arg for _, arg in declared), tuple(map(binder.formula, grid)))
+
+    def blocks(self, steps: Iterable[object], scope: Scope) -> Expr | None:
+        """The size of the grid that reads the most knobs: helper kernels read few. None if no step has a grid."""
+        grids = [self._tables[entry].get("grid") for entry in steps if isinstance(entry, str)]
+        sizes: list[Expr] = [
+            {"*": [*map(scope.parse, grid)]} if grid[1:] else scope.parse(grid[0]) for grid in grids if grid
+        ]
+        return max(sizes, key=lambda size: sum(n.startswith(KERNEL) for n in references(size)), default=None)
 
     def _spread(self, args: list[Any]) -> Iterator[Any]:
         """`...name` stands for the list of that name in `[arguments]`."""

@@ -60,10 +60,13 @@ TILE: Formulas = {
     "resident_warps": "occupancy * warp_count",
 }
 
-PAIR: Formulas = {
+GRID: Formulas = {
     "tiles_m": "ceil_div(gemm_m, tile_m)",
     "tiles_n": "ceil_div(gemm_n, tile_n)",
     "blocks": "tiles_m * tiles_n * gemm_count * splits",
+}
+
+PAIR: Formulas = {
     "fill_m": "gemm_m / (tiles_m * tile_m)",
     "fill_n": "gemm_n / (tiles_n * tile_n)",
     "fill_k": "run_k / (ceil_div(run_k, step) * step)",

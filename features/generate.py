@@ -13,6 +13,7 @@ from kernelrank.core.problem import CONV_OPS, Problem, Scalar
 from kernelrank.core.program import Program
 from kernelrank.features import cross
 from kernelrank.features.definitions import Definitions, guarded
+from kernelrank.features.grids import launched_blocks
 from kernelrank.features.views import view
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
@@ -92,7 +93,10 @@ def generate(
     if roofline:
         launch, flops, traffic = roofline
         time = f"{launch} + flops * 1000 / {flops} + bytes * 1000 / {traffic}"
-    derived |= names.define({"roofline_ns": (time, "1")} | cross.PROBLEM | cross.TILE | cross.PAIR)
+    derived |= names.define({"roofline_ns": (time, "1")} | cross.PROBLEM | cross.TILE | cross.GRID)
+    if (blocks := launched_blocks(catalog, problems, derived.get("blocks"))) is not None:
+        derived["blocks"] = names.known["blocks"] = blocks
+    derived |= names.define(cross.PAIR)
     features |= {name: guarded(expr) for name, expr in derived.items()}
     # Many say the same on these problems, such as both paddings, and would crowd out the others.
     return _distinct(features, [{**row, **card} for row in rows for card in cards])

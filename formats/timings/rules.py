@@ -61,12 +61,15 @@ def _with_rules(path: Path, catalog: Catalog, variables: set[str]) -> Catalog:
     document = {"format": FORMAT, "version": 1} | read_toml(path)
     check_format(document, FORMAT, VERSION, path)
     with within(path):
-        only(document, "format", "version", "define", "roles", "rules")
+        only(document, "format", "version", "define", "roles", "rules", "blocks")
         get(document, "rules", list)
-        rules = Scope(variables, catalog.knob_names, get(document, "define", dict, {})).rules(document)
+        scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}))
+        rules = scope.rules(document)
+        with within("blocks"):
+            blocks = scope.parse(document["blocks"]) if "blocks" in document else None
         roles = get(document, "roles", dict, {})
         for role, knob in roles.items():
             if knob not in catalog.knob_names:
                 raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
-    instances = tuple(replace(instance, rules=instance.rules + rules) for instance in catalog.instances)
+    instances = tuple(replace(i, rules=i.rules + rules, blocks=blocks or i.blocks) for i in catalog.instances)
     return replace(catalog, instances=instances, checked=True, roles={**catalog.roles, **roles})

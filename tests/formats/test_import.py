@@ -466,6 +466,16 @@ def test_attached_rules_make_the_catalog_checked_and_are_held_against_the_rows(k
     assert "did you mean tile_m" in kernelrank.error("import", "t.csv", "--rules", "r.toml")
 
 
+def test_a_rules_file_may_state_the_grid(kernelrank, tmp_path):
+    (tmp_path / "t.csv").write_text(TABLE)
+    (tmp_path / "r.toml").write_text('rules = []\nblocks = "ceil_div(m, tile_m)"\n')
+    kernelrank("import", "t.csv", "--rules", "r.toml")
+    catalog = Store(tmp_path / "kernelrank-store").revision("latest").catalog
+    assert [i.blocks for i in catalog.instances] == [{"ceil_div": ["$m", "$kernel.tile_m"]}] * 2
+    (tmp_path / "r.toml").write_text('rules = []\nblocks = "rows"\n')
+    assert "blocks: in the expression 'rows'" in kernelrank.error("import", "t.csv", "--rules", "r.toml")
+
+
 def totals(imports):
     statuses = [status for imported in imports for status in column(imported, "status")]
     problems = sum(len(imported.rows["problem"].unique()) for imported in imports)

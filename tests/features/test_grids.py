@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from helpers.ranker import DEVICE, gemm, gemms
+from kernelrank.catalogs.builtin import builtin_path
+from kernelrank.catalogs.targets import find_target
+from kernelrank.core.catalog import Catalog, Instance
+from kernelrank.core.catalog_file import read_catalog_file
+from kernelrank.core.expressions import evaluate
+from kernelrank.core.plan import Values
+from kernelrank.core.problem import CONV_OPS, parse_problem
+from kernelrank.core.scope import Scope
+from kernelrank.features.generate import generate
+from kernelrank.features.roles import recognise
+
+USUAL = "ceil_div(m, tile_m) * ceil_div(n, tile_n)"
+
+
+def family(name, blocks, **more):
+    knobs = [{"tile_m": tile, "tile_n": 32, **more} for tile in (16, 64)]
+    expr = blocks and Scope("mnk", knobs[0], {}).parse(blocks)
+    return [Instance(f"{name}{k['tile_m']}", k, blocks=expr) for k in knobs]
+
+
+def features_of(*families):
+    catalog = Catalog("mixed", "gemm", tuple(i for some in families for i in some))
+    return catalog, generate(catalog, gemms(30), [DEVICE], recognise(catalog))
+
+
+def value(features, name, problem, instance):
+    return evaluate(features[name], {**problem.variables, **instance.variables, **DEVICE.variables})
+
+
+def awkward_convs(op, count):
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        groups, each, multiplier = (int(random.choice(x)) for x in ([1, 8, 40], [1, 1, 4, 24, 64], [1, 1, 2]))
+        yield parse_problem(
+            {"op": op, "dtype": "bf16", "layout": "NHWC", "n": int(random.integers(1, 70)), "groups": groups}
+            | {
+                "c": groups * each,
+                "k": groups * each * multiplier,
+                "input": random.integers(8, 60, 2).tolist(),
+            }
+            | {"filter": [int(random.choice([1, 3, 7]))] * 2, "stride": [int(random.choice([1, 1, 2]))] * 2}
+        )
+
+
+@pytest.mark.parametrize("op", CONV_OPS)
+def test_blocks_are_those_that_the_built_in_kernels_launch(op):
+    file = read_catalog_file(builtin_path(op, find_target("gfx950")))
+    catalog, problems = file.catalog, list(awkward_convs(op, 150))
+    features = generate(catalog, problems, [DEVICE], recognise(catalog))
+    pairs, kinds = np.argwhere(catalog.serves(problems)), set()
+    for row, column in pairs[:: len(pairs) // 400]:
+        problem, instance = problems[row], catalog.instances[column]
+        values = Values(problem.variables)
+        grids = [
+            np.prod([values[x] for x in step.grid]) for step in file.plans[instance.label] if step.kernel
+        ]
+        main = grids[instance.knobs["algorithm"] == "turned"]  # which first transposes its filters
+        assert value(features, "blocks", problem, instance) == main, (problem, instance.label)
+        kinds.add(instance.knobs["algorithm"])
+    assert kinds == {instance.knobs["algorithm"] for instance in catalog.instances}
+
+
+def test_waves_follow_a_stated_grid_and_other_families_keep_the_usual_count():
+    catalog, features = features_of(
+        family("tiled", None, kind="tiled"),
+        family("row", "3 * m", kind="row"),
+        family("one", "7", kind="one"),
+    )
+    found = {x: value(features, "blocks", gemm(100, 70), catalog[x]) for x in ("tiled16", "row16", "one64")}
+    assert found == {"tiled16": 7 * 3, "row16": 300, "one64": 7}
+    assert value(features, "turns", gemm(100, 70), catalog["row16"]) == 5
+    later = Instance("later", {"tile_m": 50, "tile_n": 35})
+    assert value(features, "blocks", gemm(100, 70), later) == 4
+
+
+def test_a_grid_that_is_the_usual_one_changes_no_feature():
+    assert features_of(family("t", USUAL))[1] == features_of(family("t", None))[1]
+
+
+def test_a_grid_gives_waves_to_an_operation_without_tiles():
+    blocks = Scope(["rows"], ["each"], {}).parse("ceil_div(rows, each)")
+    catalog = Catalog("own", "softmax", tuple(Instance(str(n), {"each": n}, blocks=blocks) for n in (1, 8)))
+    problems = [parse_problem({"op": "softmax", "rows": rows}) for rows in (10, 1000)]
+    features = generate(catalog, problems, [DEVICE], {})
+    assert [value(features, "turns", problems[1], i) for i in catalog.instances] == [16, 2]
+
+
+def test_families_that_no_knob_tells_apart_are_named(caplog):
+    catalog, features = features_of(family("plain", USUAL), family("twin", "3 * m"))
+    assert value(features, "blocks", gemm(100, 70), catalog["twin16"]) == 7 * 3
+    assert "no knob tells 'twin16' and its family" in caplog.text
+
+
+def test_grids_are_stored_with_the_catalog_and_may_be_absent():
+    catalog, _ = features_of(family("tiled", None), family("row", "3 * m"))
+    stored = catalog.to_json()
+    assert Catalog.from_json(stored) == catalog
+    for entry in (stored, *stored["instances"]):
+        del entry["blocks"]
+    assert Catalog.from_json(stored).instances == tuple(replace(i, blocks=None) for i in catalog.instances)
