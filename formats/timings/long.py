@@ -204,6 +204,17 @@ def _knob_values(column: Column) -> Column:
     return column
 
 
+def _spoiled_knobs(part: Part) -> Iterator[str]:
+    for name in part.roles.of("knob"):
+        values = part.columns[name].values
+        texts = [value for value in values if isinstance(value, str)]
+        if texts and any(type(value) in (int, float) for value in values):
+            yield (
+                f"the knob {brief(name)} is taken as text, because {brief(texts[0])} is not a number: "
+                "if it is a size, write numbers alone, so that features can use it"
+            )
+
+
 def _labels(part: Part) -> Column:
     """Each row's label, or None. Knobs make it up where the table has none, or where it hides a setting."""
     named = [
@@ -307,4 +318,5 @@ def _imported(part: Part, problems: Column, labels: Column, defaults: Defaults, 
     }
     name = str(part.first("revision") or "")
     revision = Revision(catalog, conditions)
-    return Imported(revision, pa.table(rows), source, name, part.roles.describe(), [*notes, *defaults.notes])
+    notes = [*notes, *defaults.notes, *_spoiled_knobs(part)]
+    return Imported(revision, pa.table(rows), source, name, part.roles.describe(), notes)

@@ -466,6 +466,14 @@ def test_attached_rules_make_the_catalog_checked_and_are_held_against_the_rows(k
     assert "did you mean tile_m" in kernelrank.error("import", "t.csv", "--rules", "r.toml")
 
 
+def test_a_knob_that_one_cell_turns_into_text_is_named(kernelrank, tmp_path):
+    rows = "op,dtype,m,n,k,instance,tile_m,time_us\ngemm,fp16,8,8,8,a,32,1.5\ngemm,fp16,8,8,8,b,{},2.5\n"
+    (tmp_path / "t.csv").write_text(rows.format("64 px"))
+    assert "'tile_m' is taken as text, because '64 px' is not" in kernelrank("import", "t.csv").stderr
+    (tmp_path / "t.csv").write_text(rows.format("64"))
+    assert "taken as text" not in kernelrank("import", "t.csv").stderr
+
+
 def test_a_rules_file_may_state_the_grid(kernelrank, tmp_path):
     (tmp_path / "t.csv").write_text(TABLE)
     (tmp_path / "r.toml").write_text('rules = []\nblocks = "ceil_div(m, tile_m)"\n')
