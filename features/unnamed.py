@@ -31,6 +31,13 @@ _PLAUSIBLE: dict[str, Callable[[list[float]], bool]] = {
 }
 SEARCHED_ROLES = tuple(_PLAUSIBLE)
 
+# What most kernels have. Small trial fits can hardly tell the lesser roles apart, so such knobs go before others.
+_TYPICAL: dict[str, Callable[[list[float]], bool]] = {
+    "tile_k": lambda values: median(values) >= 16,
+    "warps": lambda values: median(values) <= 4,
+    "stages": lambda values: max(values) - min(values) <= len(set(values)),  # a run, with at most one gap
+}
+
 
 def _whole_knobs(catalog: Catalog) -> dict[str, list[float]]:
     """The knobs that vary over whole numbers, with each instance's value."""
@@ -46,6 +53,12 @@ def plausible_knobs(catalog: Catalog) -> dict[str, list[str]]:
     knobs = _whole_knobs(catalog)
     ordered = sorted(knobs, key=lambda name: (-max(knobs[name]), sorted(knobs[name])))
     return {role: [name for name in ordered if fits(knobs[name])] for role, fits in _PLAUSIBLE.items()}
+
+
+def typical(catalog: Catalog, role: str, plausible: Sequence[str]) -> list[str]:
+    """Those of `plausible` whose values are usual for `role`, or all if none is."""
+    knobs = _whole_knobs(catalog)
+    return [name for name in plausible if role in _TYPICAL and _TYPICAL[role](knobs[name])] or [*plausible]
 
 
 def extents(op: str, problems: Sequence[Problem]) -> dict[str, Expr]:

@@ -22,7 +22,10 @@ _MOST_TILE_KNOBS = 5
 _TRIAL = {"objective": "l2", "num_leaves": 15, "learning_rate": 0.25, "max_bin": 63, "min_data_in_leaf": 10}
 _TRIAL_ROUNDS = 40
 _GAIN = 0.995  # a trial must lower the loss to this share of the best so far
-_NO_HARM = 1.03  # about the noise between trials
+# Most roles only correct stand-in values, so one that does no harm is as likely right as not. Tiles and a split
+# decide the grid, and a wrong one costs more. Trials differ by 3 to 5% by chance.
+_NO_HARM = 1.1
+_BARS = {"tile_m": _GAIN, "split_k": 1.03}
 
 
 class _Trials:
@@ -58,11 +61,11 @@ def _search_roles(
     best, least = dict(roles), loss(roles)
     for wanted in [("tile_m", "tile_n"), *((role,) for role in unnamed.SEARCHED_ROLES[2:])]:
         open_ = [role for role in wanted if role not in best]
-        free = [knob for knob in plausible[wanted[0]] if knob not in best.values()][:_MOST_TILE_KNOBS]
+        free = [knob for knob in plausible[wanted[0]] if knob not in best.values()]
+        free = unnamed.typical(data.catalog, wanted[0], free)[:_MOST_TILE_KNOBS]
         options = [best | dict(zip(open_, knobs, strict=True)) for knobs in permutations(free, len(open_))]
         losses = [loss(option) for option in options] if open_ else []
-        # The other roles only correct stand-in values, so one that does no harm is as likely right as not.
-        if losses and min(losses) < least * (_GAIN if len(wanted) > 1 else _NO_HARM):
+        if losses and min(losses) < least * _BARS.get(wanted[0], _NO_HARM):
             best, least = options[int(np.argmin(losses))], min(losses)
         bar.advance()
         if not {"tile_m", "tile_n"} <= best.keys():
