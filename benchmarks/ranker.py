@@ -38,6 +38,7 @@ RENAMED = "_renamed"
 # The most mean regret that each may have: a number, or a share of the baseline's.
 LIMITS = {H100: 0.008, H100 + RENAMED: 0.012}
 SHARES = {"ck_conv_fwd_bf16_gfx950": 0.5}
+BUILTIN_SHARE, BUILTIN_FLOOR = 1 / 3, 0.01  # a built-in catalog's table must meet either
 
 # With fewer instances a problem, a table compares solvers and not the tunings of one kernel.
 DENSE = 10
@@ -93,6 +94,10 @@ def misses(name: str, ours: np.ndarray, baseline: np.ndarray) -> list[str]:
         found.append(f"{name}: {ours.mean():.4f} is above {LIMITS[name]}")
     if name in SHARES and ours.mean() > SHARES[name] * baseline.mean():
         found.append(f"{name}: {ours.mean() / baseline.mean():.2f} of the baseline is above {SHARES[name]}")
+    if name.startswith("builtin_") and ours.mean() > (
+        most := max(BUILTIN_SHARE * baseline.mean(), BUILTIN_FLOOR)
+    ):
+        found.append(f"{name}: {ours.mean():.4f} is above {most:.4f}")
     if metrics.interval(ours - baseline)[0] > 0:
         found.append(f"{name}: worse than the baseline beyond the interval")
     return found

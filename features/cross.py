@@ -71,7 +71,11 @@ PAIR: Formulas = {
     "fill_n": "gemm_n / (tiles_n * tile_n)",
     "fill_k": "run_k / (ceil_div(run_k, step) * step)",
     "fill": "fill_m * fill_n * fill_k",
-    "k_steps": "ceil_div(ceil_div(run_k, step) * gemm_k / run_k, splits)",
+    # Where stride phases get unequal shares of the taps, the longest sets the time.
+    "k_steps": (
+        "ceil_div(ceil_div(run_k, step) * most_taps, splits)",
+        "ceil_div(ceil_div(run_k, step) * gemm_k / run_k, splits)",
+    ),
     "steps_per_stage": "k_steps / depth",
     "blocks_per_cu": "blocks / cus",
     "turns": "ceil_div(blocks, cus)",

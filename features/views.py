@@ -4,6 +4,12 @@ from kernelrank.core.problem import CONV_OPS
 
 Formulas = dict[str, str | tuple[str, ...]]
 
+
+def alignment(extent: str) -> str:
+    """The largest power of two, up to 128, that divides `extent`."""
+    return " ".join(f"{2**i} if divisible({extent}, {2**i}) else" for i in range(7, 0, -1)) + " 1"
+
+
 _CONV: Formulas = {
     "group_c": "c / groups",
     "group_k": "k / groups",
@@ -30,6 +36,7 @@ _VIEWS: dict[str, Formulas] = {
         "gemm_k": "taps * group_k / phases",
         "gemm_count": "phases if depthwise else groups * phases",
         "run_k": "group_k",
+        "most_taps": "ceil_div(z, stride_d) * ceil_div(y, stride_h) * ceil_div(x, stride_w)",
     },
     "conv_wgrad": {
         "gemm_m": "k if depthwise else group_k",
@@ -37,6 +44,7 @@ _VIEWS: dict[str, Formulas] = {
         "gemm_k": "n * pixels_out",
         "gemm_count": "1 if depthwise else groups",
         "run_k": "gemm_k",
+        "align_m": alignment("gemm_m"),
     },
 }
 
@@ -46,14 +54,13 @@ _NAMED: Formulas = {
     "gemm_k": ("k", "K"),
     "gemm_count": ("batch", "batch_count", "1"),
     "run_k": "gemm_k",
+    "align_m": alignment("gemm_m"),
 }
 
 
-def alignment(extent: str) -> str:
-    """The largest power of two, up to 128, that divides `extent`."""
-    return " ".join(f"{2**i} if divisible({extent}, {2**i}) else" for i in range(7, 0, -1)) + " 1"
-
-
 def view(op: str) -> Formulas:
-    """`run_k` is the stretch of K that is contiguous in memory, which a K tile cannot cross."""
+    """`run_k` is the stretch of K that is contiguous in memory, which a K tile cannot cross.
+
+    `align_m` is there where M can run along memory, as pixels never do.
+    """
     return _CONV | _VIEWS[op] if op in CONV_OPS else _NAMED

@@ -85,9 +85,12 @@ def test_cross_features_of_a_gemm():
 
 def test_a_strided_dgrad_is_a_product_for_each_phase():
     catalog = replace(tiled(), op="conv_dgrad")
-    features = generate(catalog, [conv(), conv(n=5, c=8)], [DEVICE], recognise(catalog), ROOFLINE)
+    features = generate(
+        catalog, [conv(), conv(n=5, c=8, stride=[2, 2])], [DEVICE], recognise(catalog), ROOFLINE
+    )
     found = values(features, conv(stride=[2, 2], groups=3), catalog["t32x16"])
     assert (found["tiles_m"], found["tiles_n"], found["blocks"]) == (2 * 8 * 8 / 32, 1, 4 * 3 * 4)
+    assert found["k_steps"] == 2 * 2 * 96 / 3  # the phase that gets four of the nine taps
 
 
 @pytest.mark.parametrize("op", CONV_OPS)
@@ -129,3 +132,13 @@ def test_an_unknown_operation_offers_its_large_numbers_as_extents():
     assert [references(group["pieces(tokens, p)"]) for group in groups[:1]] == [{"tokens", "kernel.p"}]
     assert list(values(groups[0], problems[2], catalog["t128x16"]).values()) == [4, 500 / 512]
     assert len(groups) == 2
+
+
+def test_knobs_with_usual_values_go_first_for_the_lesser_roles():
+    values = {"a": [32, 64, 32, 16], "b": [4, 4, 8, 2], "c": [2, 3, 3, 4], "d": [8, 8, 8, 1]}
+    rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    catalog = Catalog("nameless", "gemm", tuple(Instance(str(i), row) for i, row in enumerate(rows)))
+    plausible = unnamed.plausible_knobs(catalog)
+    found = {role: unnamed.typical(catalog, role, plausible[role]) for role in ("tile_k", "warps", "stages")}
+    assert found == {"tile_k": ["a"], "warps": ["b"], "stages": ["c"]}
+    assert unnamed.typical(catalog, "tile_k", ["b", "d"]) == ["b", "d"]
