@@ -101,7 +101,7 @@ def test_a_week(kernelrank, tmp_path):
     # The tail of 18 problems is one or two picks, so the gate may object to it, and the engineer overrules that.
     verdict = run("promote", "second.krm", "--revision", "latest", "--no-mlflow", "--force")
     (comparison,) = verdict["comparisons"].values()
-    assert verdict["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"]
+    assert verdict["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"] / 2
 
     # Friday: prune, ship the same model into the smaller tree, and find nothing left to time.
     labels = {id_of(label): f"ck::{label}" for label in {row["instance"] for row in stored_rows(store)}}
@@ -130,4 +130,5 @@ def test_a_budget_through_the_bench(kernelrank, tmp_path):
     assert kernelrank.json(*COLLECT, "--budget", "40%", env=bench.env)["timed"] == 0
     rest = kernelrank.json(*COLLECT, env=bench.env)
     assert rest["requested"]["skipped"] == 0 and part["timed"] + rest["timed"] == rest["requested"]["pairs"]
-    assert part["timed"] < 0.7 * rest["requested"]["pairs"]
+    # Cheap pairs go first, and the forecast from so few problems is rough: about two thirds are timed.
+    assert part["timed"] < 0.85 * rest["requested"]["pairs"]

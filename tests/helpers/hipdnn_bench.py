@@ -134,7 +134,9 @@ def time_ms(kernel, shape, card):
         work = math.ceil(blocks / 256) * taps * (4 + (knobs["block_w"] or 8)) / 100
     own = zlib.crc32(json.dumps(kernel["kernel_source"].get("sha256", kernel["name"])).encode()) / 2**32
     noise = zlib.crc32(f"{kernel['name']}{shape}{card}".encode()) / 2**32
-    return (2 + work * (1 + 0.03 * own) + (knobs["pipeline"] == "compv3")) * (1 + 0.004 * noise) / 1000
+    time_us = (2 + work * (1 + 0.03 * own) + (knobs["pipeline"] == "compv3")) * (1 + 0.004 * noise)
+    # A gain that a model can learn only by timing kernels that have this knob.
+    return time_us * (0.6 if knobs.get("prefetch") else 1) / 1000
 
 
 def parse(arguments):
