@@ -126,6 +126,14 @@ class Catalog:
         return [[place[rule.key] for rule in instance.rules] for instance in self.instances]
 
     @cached_property
+    def grids(self) -> tuple[list[Expr | None], list[int]]:
+        """The distinct `blocks` of all instances, and for each instance the index of its own."""
+        keys = [canonical_json(instance.blocks) for instance in self.instances]
+        distinct = {key: instance.blocks for key, instance in zip(keys, self.instances, strict=True)}
+        place = {key: i for i, key in enumerate(distinct)}
+        return list(distinct.values()), [place[key] for key in keys]
+
+    @cached_property
     def _rule_program(self) -> tuple[Program, NDArray[np.bool_]]:
         binds = np.zeros((len(self.instances), len(self.rules)), dtype=bool)
         for row, indices in zip(binds, self.rule_indices, strict=True):
@@ -158,9 +166,7 @@ class Catalog:
 
     def to_json(self) -> dict[str, Any]:
         """The form inside revisions, built catalogs and models, whose versions cover it."""
-        keys = [canonical_json(instance.blocks) for instance in self.instances]
-        grids = dict(zip(keys, (instance.blocks for instance in self.instances), strict=True))
-        place = {key: i for i, key in enumerate(grids)}
+        grids, grid_indices = self.grids
         return {
             "name": self.name,
             "op": self.op,
@@ -168,7 +174,7 @@ class Catalog:
             "roles": dict(self.roles),
             "engine": dict(self.engine),
             "rules": [{"require": rule.require, "reason": rule.reason} for rule in self.rules],
-            "blocks": list(grids.values()),
+            "blocks": list(grids),
             "instances": [
                 {
                     "label": instance.label,
@@ -179,9 +185,9 @@ class Catalog:
                     "priority": instance.priority,
                     "digest": instance.digest,
                     "kernel_id": instance.kernel_id,
-                    "blocks": place[key],
+                    "blocks": grid,
                 }
-                for instance, rules, key in zip(self.instances, self.rule_indices, keys, strict=True)
+                for instance, rules, grid in zip(self.instances, self.rule_indices, grid_indices, strict=True)
             ],
         }
 

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import brief
 from kernelrank.core.expressions import KERNEL, Expr, literal
-from kernelrank.core.files import canonical_json
 from kernelrank.core.problem import Problem, Scalar
 from kernelrank.core.program import Program
 
@@ -31,19 +30,18 @@ log = logging.getLogger(__name__)
 
 def _fitting(catalog: Catalog, problems: Sequence[Problem], usual: Expr) -> tuple[list[Expr], Fits]:
     """The counts, `usual` first. One fits an instance if it equals its grid wherever that grid is launched."""
-    members = defaultdict(list)
-    for index, instance in enumerate(catalog.instances):
-        if instance.blocks is not None:
-            members[canonical_json(instance.blocks)].append(index)
-    counts = [usual, *(catalog.instances[some[0]].blocks or 0 for some in members.values())]
+    grids, indices = catalog.grids
+    stated = {number: grid for number, grid in enumerate(grids) if grid is not None}
+    counts = [usual, *stated.values()]
     fits = np.zeros((len(catalog.instances), len(counts)), dtype=bool)
     fits[:, 0] = True  # for those that state no grid
     program, served = Program(counts), catalog.serves(problems)
     values, knobs = [p.variables for p in problems], [i.variables for i in catalog.instances]
-    for own, some in enumerate(members.values(), 1):
+    for own, number in enumerate(stated, 1):
+        some = np.flatnonzero(np.equal(indices, number))
         pairs = np.argwhere(served[:, some])
         rows, columns = pairs[:: len(pairs) // _COMPARED_PAIRS + 1].T
-        found = program.run(values, knobs, rows, np.array(some)[columns]).T
+        found = program.run(values, knobs, rows, some[columns]).T
         fits[some] = [np.array_equal(found[own], count, equal_nan=True) for count in found]
     return counts, fits
 
