@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from helpers.ranker import DEVICE, gemm, gemms
+from helpers.shapes import covering
 from kernelrank.catalogs.builtin import builtin_path
 from kernelrank.catalogs.targets import find_target
 from kernelrank.core.catalog import Catalog, Instance
@@ -33,25 +34,10 @@ def value(features, name, problem, instance):
     return evaluate(features[name], {**problem.variables, **instance.variables, **DEVICE.variables})
 
 
-def awkward_convs(op, count):
-    random = np.random.default_rng(0)
-    for _ in range(count):
-        groups, each, multiplier = (int(random.choice(x)) for x in ([1, 8, 40], [1, 1, 4, 24, 64], [1, 1, 2]))
-        yield parse_problem(
-            {"op": op, "dtype": "bf16", "layout": "NHWC", "n": int(random.integers(1, 70)), "groups": groups}
-            | {
-                "c": groups * each,
-                "k": groups * each * multiplier,
-                "input": random.integers(8, 60, 2).tolist(),
-            }
-            | {"filter": [int(random.choice([1, 3, 7]))] * 2, "stride": [int(random.choice([1, 1, 2]))] * 2}
-        )
-
-
 @pytest.mark.parametrize("op", CONV_OPS)
 def test_blocks_are_those_that_the_built_in_kernels_launch(op):
     file = read_catalog_file(builtin_path(op, find_target("gfx950")))
-    catalog, problems = file.catalog, list(awkward_convs(op, 150))
+    catalog, problems = file.catalog, covering(file.catalog, "bf16")
     features = generate(catalog, problems, [DEVICE], recognise(catalog))
     pairs, kinds = np.argwhere(catalog.serves(problems)), set()
     for row, column in pairs[:: len(pairs) // 400]:
