@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kernelrank.catalogs.builtin import builtin_path
 from kernelrank.catalogs.compile_pool import Compiled, check_languages, compile_all, compiler_version
+from kernelrank.catalogs.doubts import doubts
 from kernelrank.catalogs.object_cache import object_path
 from kernelrank.catalogs.targets import Target
 from kernelrank.core.built import CHECK, OBJECTS, BuiltCatalog
@@ -40,6 +41,8 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     check_languages(file.sources.values(), target)
     file = _with_references(file, target)
     assert file.references is not None
+    for doubt in doubts(file):
+        log.warning("%s", doubt)
     checks = read_catalog_file(builtin_path("checks", target))
     ranked = (step.kernel for label in file.catalog.labels for step in file.plans[label] if step.kernel)
     compiler = ", ".join(map(compiler_version, sorted({file.sources[key].language for key in ranked})))

@@ -47,6 +47,14 @@ __attribute__((visibility("default"))) int64_t {entry}(void **args) {{
 }}
 """
 
+# Only the call is held to this, not the user's code. A change of sign is harmless for an extent.
+_PROBE = """
+#include <stdint.h>
+#pragma GCC diagnostic error "-Wconversion"
+#pragma GCC diagnostic ignored "-Wsign-conversion"
+void {entry}(void **args) {{ {function}({arguments}); }}
+"""
+
 
 def _cc(*args: str, text: str = "") -> str:
     return run_tool(*find_tool("CC", ["cc", "gcc", "clang"], "gcc or clang"), *args, text=text)
@@ -57,13 +65,26 @@ def version() -> str:
     return _cc("--version").partition("\n")[0]
 
 
+def _arguments(source: Source) -> str:
+    return ", ".join(f"*({_C_TYPES.get(kind, 'void *')} *)args[{i}]" for i, kind in enumerate(source.types))
+
+
+def narrowing(source: Source) -> str | None:
+    """The compiler's words, if the call converts a number to a type that may not hold it."""
+    probe = _PROBE.format(entry=_ENTRY, function=source.function, arguments=_arguments(source))
+    try:
+        _cc("-fsyntax-only", *_FLAGS, *defines(source), "-include", source.path, "-x", "c", "-", text=probe)
+    except CompileError as error:  # the build reports any other complaint
+        found = re.match(r"<stdin>:[\d:]+ error: (.*conversion.*?) \[-W", str(error))
+        return found[1] if found else None
+    return None
+
+
 def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
     if source.options:
         raise InputError(f"{source.function} is C, which takes no options: remove them")
-    kinds = [_C_TYPES.get(kind, "void *") for kind in source.types]
-    arguments = ", ".join(f"*({kind} *)args[{i}]" for i, kind in enumerate(kinds))
     flags = [*_FLAGS, *([f"-march={target.arch}"] if target.arch.startswith("x86-64") else [])]
-    wrapper = _WRAPPER.format(entry=_ENTRY, function=source.function, arguments=arguments)
+    wrapper = _WRAPPER.format(entry=_ENTRY, function=source.function, arguments=_arguments(source))
     original = [*flags, *defines(source), "-include", source.path, "-x", "c", "-"]
     # The preprocessed text is the key, so that a changed header counts and a changed comment does not.
     text = _cc("-E", "-P", *original, text=wrapper)

@@ -15,7 +15,7 @@ from kernelrank.core.catalog_kernels import Source
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import digest, read_bytes
 from kernelrank.core.plan import POINTER, Kernel, layout
-from kernelrank.core.toml_table import within
+from kernelrank.core.toml_table import suggestion, within
 
 _OPTIONS = ("block", "block_y", "block_z", "shared_bytes", "null_pointers")
 _MOST_THREADS = 1024
@@ -67,10 +67,11 @@ def _compiled(source: Source, target: Target) -> tuple[Kernel, bool]:
 def _inspected(image: bytes, source: Source, target: Target) -> Kernel:
     """The kernel, once the code object agrees with what the catalog file says of it."""
     for name, value in source.options.items():
-        if name not in _OPTIONS or type(value) is not int or value < name.startswith("block"):
-            raise InputError(
-                f"option {name} = {brief(value)}: the options are the counts {', '.join(_OPTIONS)}"
-            )
+        if name not in _OPTIONS:
+            raise InputError(f"unknown option {name}: {suggestion(name, _OPTIONS)}")
+        least = int(name.startswith("block"))
+        if type(value) is not int or value < least:
+            raise InputError(f"option {name} comes to {brief(value)}: make it a whole number from {least}")
     if "block" not in source.options:
         raise InputError("options.block is missing: give the threads of a block")
     image = for_arch(image, target.arch)

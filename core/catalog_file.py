@@ -154,7 +154,10 @@ class _Reader:
             if not label or not label.isprintable():
                 raise InputError(f"a label must be text on one line, not {brief(label)}")
             if label in self._plans:
-                raise InputError(f"two instances are labelled {brief(label)}: put more knobs in the label")
+                raise InputError(
+                    f"two instances are labelled {brief(label)}: "
+                    "put more knobs in the label, or remove a value that is listed twice"
+                )
             self._plans[label] = tuple(self._kernels.step(entry, binder, buffers) for entry in steps)
             priority = binder.constant(table.get("priority", 0))
             if not isinstance(priority, int):
@@ -171,10 +174,14 @@ def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:
     names = [name.strip() for name in key.split(",")]
     if not all(name.isidentifier() for name in names):
         raise InputError(f"a knob's name must be a plain word, not {brief(key)}")
-    choices = values if isinstance(values, list) and values else [values]
+    if values == []:
+        raise InputError(f"knob {key} has no values: list at least one")
+    choices = values if isinstance(values, list) else [values]
     rows = [[choice] for choice in choices] if len(names) == 1 else choices
     for row in rows:
         if not (isinstance(row, list) and len(row) == len(names) and all(map(_is_knob_value, row))):
+            if len(names) == 1:
+                raise InputError(f"knob {key}: each value must be a number or a text, not {brief(row[0])}")
             raise InputError(
                 f"knob {key}: each choice must be {len(names)} numbers or texts, not {brief(row)}"
             )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kernelrank.core.catalog import Rule
+from kernelrank.core.dtypes import ELEMENT_BYTES
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expressions import KERNEL, Expr, references, validate
 from kernelrank.core.infix import parse
@@ -68,6 +69,8 @@ class Scope:
         meanings = sum(name in names for names in (self._definitions, self._knobs, self._variables))
         if meanings > 1:
             raise InputError(f"{name} has two meanings: write kernel.{name} or problem.{name}, or rename one")
+        if not meanings and name in ELEMENT_BYTES:
+            raise InputError(f"unknown name {name}: a type is text, so write '{name}' in quotes")
         if not meanings:
             known = {*self._variables, *self._knobs, *self._definitions}
             raise InputError(f"unknown name {name}: {suggestion(name, known)}")

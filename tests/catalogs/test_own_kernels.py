@@ -119,6 +119,8 @@ def test_gpu_examples_pass_the_check(kernelrank, examples, gpu, name):
         ("objects/{arch}", "objects/gfx942", "it was compiled for gfx942, not gfx950"),
         ("objects/{arch}/pointwise_r{rows}.{suffix}", "pointwise.c", "it is not an .hsaco"),
         ("threads = 256", "threads = 2048", "2048 threads is over the code object's limit"),
+        ("threads = 256", "threads = 100", "block_y comes to 6.25: make it a whole number from 1"),
+        ("block_y", "blocky", "unknown option blocky: did you mean block_y"),
         ('block = "tile_n", ', "", "options.block is missing"),
     ],
 )
@@ -163,6 +165,29 @@ def test_a_c_error_names_the_users_line_once_for_all_its_instances(kernelrank, e
     edit(examples / "c.toml", ', "i32 k"]', "]")
     edit(examples / "pointwise.c", "oops;", "")
     assert "the call that the catalog file describes" in kernelrank.error(*build, code=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("c", "*fp32 dx", "*fp32 dy", "no kernel is given dx"),
+        ("softmax", "*fp32 expected", "*fp32 x", "reference: no kernel is given expected"),
+        (
+            "c",
+            "dtype == 'fp32'",
+            "dtype in ('float32', 'fp16')",
+            "'float32', which no problem has: write 'fp32'",
+        ),
+        ("c", "i32 k", "i64 k", "pointwise takes other numbers than its args list"),
+        ("c", "i32 k", "f32 k", "pointwise takes other numbers than its args list"),
+        ("c", "i32 k", "u32 k", None),
+        ("softmax", "dtype == 'fp32'", "dtype == 'float32'", None),
+    ],
+)
+def test_the_build_warns_of_what_a_file_can_hardly_mean(kernelrank, examples, name, old, new, message):
+    catalog = edit(examples / f"{name}.toml", old, new)
+    lines = kernelrank("build", catalog, "--arch", "cpu", "--out", "built").stderr.splitlines()
+    assert [message in line for line in lines if line.startswith("warning")] == [True] * bool(message)
 
 
 def test_build_tells_files_from_folders(kernelrank, examples):
