@@ -127,7 +127,7 @@ class _Fit:
         """Boost until a stage makes validation regret clearly worse, and take that stage back."""
         student, validation = self.student, self.validation
         if self.networks:
-            self.networks.learn(self.early, student.plan.steps)
+            self.networks.learn(self.early, student.plan.steps, student.plan.batch)
             self._boost_plain(self.early, 3 if len(self.early) < 2000 else 2)
         if self.networks and validation:
             self._tune(validation)
@@ -150,7 +150,7 @@ class _Fit:
         """The same again with the validation problems, so that the model has learned from every one."""
         plan = self.student.plan
         if self.networks and self.share:
-            self.networks.learn(self.data, plan.steps // 3)
+            self.networks.learn(self.data, plan.steps // 3, plan.batch)
         if 0 < self.share < 1:
             self._boost_plain(self.data, 2)
         for _ in self._stages(self.data, plan.closing_stages, "boosting on every problem"):

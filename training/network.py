@@ -7,6 +7,7 @@ hipDNN loads only trees, so the network never leaves training: it is the trees' 
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +20,6 @@ from kernelrank.training.roofline import efficiency
 
 # Chosen by held-out regret on the tables in benchmarks/data.
 NARROW = 64
-_CASES_PER_STEP = 24
-_ROWS_PER_CASE = 16
 _LEARNING_RATE = 0.01
 _WARM_UP_STEPS = 100
 _WEIGHT_DECAY = 0.05
@@ -29,6 +28,18 @@ _HUBER_WIDTH = 0.05
 _WINNER_WEIGHT, _GAP_WEIGHT, _LEVEL_WEIGHT = 0.5, 2, 0.3
 
 SLOWEST = 0.05  # a failure, or anything slower, counts as this share of the best speed
+
+
+class Batch(NamedTuple):
+    """A step learns from `rows` rows of each of `cases`. The more `lean`, the more of them are near the best."""
+
+    cases: int
+    rows: int
+    lean: float
+
+
+# Only the leaders' order decides regret. But where problems are few, the slower rows have much to teach too.
+LEADERS, BROAD = Batch(24, 16, 3), Batch(16, 32, 1.5)
 
 
 def log_speed(data: Dataset) -> Floats:
@@ -132,7 +143,9 @@ class Network:
         )
         return [inputs.T @ back, *of_weights, back.sum(axis=0), *of_biases, owners.T @ back]
 
-    def learn(self, data: Dataset, inputs: Singles, steps: int, tick: Callable[[], bool]) -> None:
+    def learn(
+        self, data: Dataset, inputs: Singles, steps: int, tick: Callable[[], bool], size: Batch = LEADERS
+    ) -> None:
         """The rate falls to zero over the `steps`. `inputs` has a row for each row of `data`.
 
         `tick` is called after each step, and says whether to go on. A second call refines, at half the rate.
@@ -140,17 +153,16 @@ class Network:
         target, level = log_speed(data).astype(np.float32), np.log(efficiency(data)).astype(np.float32)
         parameters = [*self._weights, *self._biases, self._offsets]
         optimizers = [Soap(p) if i < len(self._weights) - 1 else Adam(p) for i, p in enumerate(parameters)]
-        places = np.arange(min(_ROWS_PER_CASE, int(data.sizes.max())))
+        places = np.arange(min(size.rows, int(data.sizes.max())))
         present, step = places < data.sizes[:, None], 0
         draws = max(2, int(data.sizes.mean()) // 60)  # passes for each draw of rows, which sorts them all
         peak, self._trained = self._rate / (2 if self._trained else 1), True
         while step < steps:
-            # Rows near the best are drawn most, since only their order decides regret.
-            priority = 3 * target + 0.5 * self._random.gumbel(size=len(target))
+            priority = size.lean * target + 0.5 * self._random.gumbel(size=len(target))
             order = np.argsort(data.case * 100.0 - priority)
             drawn = order[data.starts[:, None] + places * present]
             cases = np.concatenate([self._random.permutation(len(data)) for _ in range(draws)])
-            for batch in np.array_split(cases, max(1, len(cases) // _CASES_PER_STEP))[: steps - step]:
+            for batch in np.array_split(cases, max(1, len(cases) // size.cases))[: steps - step]:
                 rows = drawn[batch]
                 flat = rows.ravel()
                 gradients = self._gradients(

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kernelrank.core.errors import InputError
+from kernelrank.training.network import BROAD, LEADERS, Batch
 
 FEWEST_NODES = 100
 
@@ -20,6 +21,7 @@ class Plan:
     The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
     validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
     A stage learns from each problem's best `width` rows and from the `width` that the trees now put first.
+    Each tree chooses among `tree_features` drawn at random, and `leaf_penalty` is LightGBM's `lambda_l2`.
     """
 
     networks: int
@@ -37,6 +39,9 @@ class Plan:
     width: int
     level_leaves: int
     level_rounds: int
+    batch: Batch = LEADERS
+    tree_features: int = 20
+    leaf_penalty: float = 1
 
     @property
     def nodes(self) -> int:
@@ -106,4 +111,7 @@ def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
             width=2 * plan.width,
             stage_rounds=_clip(80 * size, 25, 80),
         )
-    return plan
+    if rich:
+        return plan
+    # A teacher's labels are smooth, so the trees may follow them closely. Small fits have the time for it.
+    return replace(plan, batch=BROAD, width=min(plan.width * 3 // 2, 60), tree_features=35, leaf_penalty=0.2)

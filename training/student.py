@@ -21,7 +21,6 @@ ODDS_PER_LOG_SPEED = 10
 _GRADES = 255  # a label is speed cubed in this many steps, so a loss of 0.2% is one step
 _OPENING_ROWS = 150_000
 _STAGE_CASES = 60_000
-_FEATURES_PER_TREE = 20
 
 
 class Student:
@@ -55,12 +54,12 @@ class Student:
     def _boost(self, data: Dataset, rounds: int, settings: dict[str, Any], **columns: Any) -> Ensemble:
         parameters = boosting.parameters(len(data.case), self._seed + len(self.parts)) | {
             "num_leaves": self.plan.leaves,
-            "feature_fraction": min(1, _FEATURES_PER_TREE / len(self.features)),
+            "feature_fraction": min(1, self.plan.tree_features / len(self.features)),
             "min_data_in_leaf": min(20, max(1, len(data.case) // 200)),
             "min_data_in_bin": 1,
             "bin_construct_sample_cnt": 30_000,
             "feature_pre_filter": False,
-            "lambda_l2": 1,
+            "lambda_l2": self.plan.leaf_penalty,
         }
         parameters |= settings
         rows = lightgbm.Dataset(data.matrix(list(self.features.values())), params=parameters, **columns)

@@ -13,7 +13,7 @@ from kernelrank.core.program import Floats
 from kernelrank.core.progress import Progress
 from kernelrank.training.boosting import cores
 from kernelrank.training.dataset import Dataset, Mask
-from kernelrank.training.network import NARROW, Network, Scaling, log_speed
+from kernelrank.training.network import LEADERS, NARROW, Batch, Network, Scaling, log_speed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,7 +51,7 @@ class Networks:
             Network(len(features), len(data.catalog.instances), [seed, i], width) for i in range(count)
         ]
 
-    def learn(self, data: Dataset, steps: int) -> None:
+    def learn(self, data: Dataset, steps: int, batch: Batch = LEADERS) -> None:
         inputs, wanted = self._scaling(data.matrix(self._features)), True
 
         def tick() -> bool:
@@ -60,7 +60,7 @@ class Networks:
 
         try:
             with Progress("training the teacher", len(self._networks) * steps, "steps") as bar:
-                _in_parallel(lambda network: network.learn(data, inputs, steps, tick), self._networks)
+                _in_parallel(lambda network: network.learn(data, inputs, steps, tick, batch), self._networks)
         finally:
             wanted = False  # after Ctrl-C the threads would otherwise run to their end
 
