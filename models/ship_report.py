@@ -84,8 +84,10 @@ def check_text(check: Check) -> str:
         if verdict.model is None:
             continue
         lines.append(
-            f"  scored {len(verdict.picks)} problems from the files alone, on every kernel whose type and geometry fit"
-            + " (give some with --shapes)" * (not verdict.picks)
+            f"  scored {len(verdict.picks)} problems from the files alone, on every kernel whose metadata "
+            "does not rule it out; the engine's matcher may refuse some"
+            + " (give some with --shapes)"
+            * (not verdict.picks)
         )
         for problem, label, score in verdict.picks[:_SHOWN_PICKS]:
             unit = " TFLOPS" * verdict.model.calibrated
