@@ -4,6 +4,7 @@ import random
 from dataclasses import astuple
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from helpers.budget import Formula, collect, cost_us, formula_us, gemms, tile, tiles, write_table
 from helpers.faults import Bench, stored_rows
 from kernelrank.cli.budget_options import parse_budget
+from kernelrank.collector.cost import forecast
 from kernelrank.collector.replay import Replay
+from kernelrank.core.rows import conform
 from kernelrank.core.store import Store
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training import splits
@@ -104,6 +107,15 @@ def test_times_that_were_not_paid_for_change_no_choice(table, store, tmp_path):
     changed = replay(other, Store(tmp_path / "other"), "150ms")[1]
     # Only the pairs at the very end may differ: those that the first budget could no longer pay for.
     assert len(paid) > 300 and paid <= set(pairs(changed))
+
+
+def test_prices_do_not_depend_on_the_order_of_the_stores_rows(replayed):
+    store, result, _ = replayed
+    rows = store.read(result["revision"])
+    shuffled = conform(pa.Table.from_pylist(random.Random(0).sample(rows.to_pylist(), len(rows))))
+    device = store.revision(result["revision"]).conditions.device
+    first, second = (forecast(some, PROBLEMS, device) for some in (rows, shuffled))
+    assert np.array_equal(first.pair_us, second.pair_us)
 
 
 def test_an_instance_that_its_knobs_underrate_is_found(store):
