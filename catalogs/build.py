@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelrank.catalogs.builtin import builtin_path
 from kernelrank.catalogs.compile_pool import Compiled, check_languages, compile_all, compiler_version
-from kernelrank.catalogs.doubts import doubts
+from kernelrank.catalogs.doubts import doubts, unwritten
 from kernelrank.catalogs.object_cache import object_path
 from kernelrank.catalogs.targets import Target
 from kernelrank.core.built import CHECK, OBJECTS, BuiltCatalog
@@ -41,6 +41,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     check_languages(file.sources.values(), target)
     file = _with_references(file, target)
     assert file.references is not None
+    _warn_of(unwritten(file))
     for doubt in doubts(file):
         log.warning("%s", doubt)
     checks = read_catalog_file(builtin_path("checks", target))

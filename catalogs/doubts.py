@@ -11,17 +11,16 @@ from kernelrank.core.plan import EXPECTED
 from kernelrank.core.problem import CONV_OPS
 
 
-def _unwritten(file: CatalogFile) -> Iterator[str]:
+def unwritten(file: CatalogFile) -> dict[str, str]:
+    """The complaint for each plan that never gets its output. `file` has its tensors and references."""
+    assert file.references is not None
     (output,) = (name for name, tensor in file.tensors.items() if tensor.output)
-    for catalog, buffer in ((file.catalog, output), (file.references, EXPECTED)):
-        idle = [
-            label
-            for label in (catalog.labels if catalog else ())
-            if not any(arg.buffer == buffer for s in file.plans[label] if s.kernel for arg in s.args)
-        ]
-        if idle:
-            others = f" and {len(idle) - 1:,} more" if idle[1:] else ""
-            yield f"{idle[0]}{others}: no kernel is given {buffer}, so nothing writes it: add it to args"
+    outputs = dict.fromkeys(file.catalog.labels, output) | dict.fromkeys(file.references.labels, EXPECTED)
+    return {
+        label: f"no kernel is given {buffer}, so nothing writes it: add it to args"
+        for label, buffer in outputs.items()
+        if not any(arg.buffer == buffer for step in file.plans[label] if step.kernel for arg in step.args)
+    }
 
 
 def _compared_with_dtype(expr: Expr) -> Iterator[str]:
@@ -53,5 +52,5 @@ def _narrowed(file: CatalogFile) -> Iterator[str]:
 
 
 def doubts(file: CatalogFile) -> list[str]:
-    """`file` has its tensors and references."""
-    return [*_unwritten(file), *_misspelt_types(file), *_narrowed(file)]
+    """Those that concern no one plan."""
+    return [*_misspelt_types(file), *_narrowed(file)]

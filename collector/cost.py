@@ -167,13 +167,13 @@ def forecast(rows: pa.Table, problems: Sequence[Problem], device: DeviceInfo) ->
         return Forecast(np.empty(0), np.empty(0), 0)
     rows = rows.filter(pc.is_valid(rows["time_us"]))
     keys, owner = numbered(rows["problem"])
+    present, owner = np.unique(owner, return_inverse=True)
     # The store's rows come in no set order, and the last bit of a sum can change the trees' splits. So the
     # problems go by key, and each sum runs from its least term.
-    by_key = np.array(sorted(range(len(keys)), key=keys.__getitem__), dtype=np.intp)
-    present, owner = np.unique(np.argsort(by_key)[owner], return_inverse=True)
-    present = by_key[present]
+    timed_keys, rank = np.unique(np.array(keys, dtype=object)[present], return_inverse=True)
+    owner = rank[owner]
     given = {problem.key: problem for problem in problems}
-    timed = [given.get(keys[i]) or problem_from_key(keys[i]) for i in present]
+    timed = [given.get(key) or problem_from_key(key) for key in timed_keys]
     best, candidates = np.full(len(timed), np.inf), np.zeros(len(timed))
     np.minimum.at(best, owner, rows["time_us"].to_numpy())
     np.maximum.at(candidates, owner, rows["candidates"].to_numpy())

@@ -83,11 +83,10 @@ def check_text(check: Check) -> str:
         lines.append(f"On {where}, {verdict.ranker or 'declared order'} decides: {verdict.why}")
         if verdict.model is None:
             continue
+        hint = "" if verdict.picks else " (give some with --shapes)"
         lines.append(
             f"  scored {len(verdict.picks)} problems from the files alone, on every kernel whose metadata "
-            "does not rule it out; the engine's matcher may refuse some"
-            + " (give some with --shapes)"
-            * (not verdict.picks)
+            f"does not rule it out; the engine's matcher may refuse some{hint}"
         )
         for problem, label, score in verdict.picks[:_SHOWN_PICKS]:
             unit = " TFLOPS" * verdict.model.calibrated
