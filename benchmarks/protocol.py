@@ -19,8 +19,10 @@ from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.core.plan import Values
 from kernelrank.devices.discovery import find_cards
+from kernelrank.devices.timer import Shot
 
 WARM_UPS, TIMED, JUDGING, LEADERS = 3, 10, 31, 6
+PLACES, SHORT_US = 31, 20
 
 
 def repeat(runner: DeviceRunner, task: Task, order: list[str]) -> dict[str, list[float]]:
@@ -42,6 +44,13 @@ def fixed(runner: DeviceRunner, task: Task) -> dict[str, float]:
     return {label: statistics.median(times[WARM_UPS:]) for label, times in samples.items()}
 
 
+def place_effect_us(runner: DeviceRunner, task: Task, label: str, overlap: bool) -> list[float]:
+    """For one kernel launched again and again: each place's reading, less the median of them all."""
+    launch = runner.launcher.prepare(runner.launcher.built.plans[label], Values(task.problem.variables))
+    readings = runner.timer.time([Shot(launch, runner.rig.buffers)] * (1 + PLACES), overlap=overlap)[1:]
+    return [reading - statistics.median(readings) for reading in readings]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--catalog", default="conv_dgrad")
@@ -53,7 +62,7 @@ def main() -> None:
     problems, rng = table_shapes(args.shapes), random.Random(0)
     protocols: dict[str, Callable[[DeviceRunner, Task], dict[str, float]]] = {"ours": ours, "3 + 10": fixed}
     totals = {name: defaultdict[str, float](float) for name in protocols}
-    pairs = 0
+    pairs, effects = 0, defaultdict[bool, list[list[float]]](list)
     for problem, served in zip(problems, built.catalog.serves(problems), strict=True):
         task = Task(
             problem, tuple(x for x, serves in zip(built.catalog.labels, served, strict=True) if serves)
@@ -72,6 +81,9 @@ def main() -> None:
         truth = {label: statistics.median(times) for label, times in repeat(runner, task, order).items()}
         for name, labels in leaders.items():
             totals[name]["regret"] += (1 - min(truth.values()) / truth[labels[0]]) / len(problems)
+        if truth[winner := leaders["ours"][0]] < SHORT_US:
+            for overlap in (False, True):
+                effects[overlap].append(place_effect_us(runner, task, winner, overlap))
 
     print(f"{card.info}: {len(problems)} shapes, {pairs:,} pairs")
     print(f"{'protocol':10}{'launches a pair':>17}{'device s':>10}{'wall s':>9}{'regret':>9}")
@@ -81,6 +93,12 @@ def main() -> None:
     print(f"{b['launches'] / a['launches']:.2f} times fewer launches (target 3)")
     print(f"{b['device'] / a['device']:.2f} times less device time (target 5)")
     print(f"regret {a['regret'] - b['regret']:+.4f} against the fixed protocol's (target: at most +0.001)")
+    for overlap, rows in effects.items():
+        by_place, step = [statistics.median(place) for place in zip(*rows, strict=True)], 2 if overlap else 3
+        moved = max(by_place) - min(by_place)
+        print(
+            f"in step {step}, a launch's place moves its reading by {moved:.2f} us ({len(rows)} short shapes)"
+        )
 
 
 if __name__ == "__main__":

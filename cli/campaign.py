@@ -42,6 +42,8 @@ class Campaign:
         donors = list(carry_over.donors(store, revision)) if inherit == "auto" else []
         if self._vouched:
             donors = [carry_over.vouched_donor(store.revision(inherit), revision)]
+        elif inherit == "auto" and not donors and revision.id not in store.ids():
+            carry_over.warn_of_protocol(store, revision)
         self._offer = carry_over.estate(store, revision, donors, within, self._vouched)
         self._doubt = self._offer.mixes or self._vouched
         self._inheritance: Inheritance | None = None

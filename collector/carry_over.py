@@ -89,10 +89,32 @@ def donors(store: Store, revision: Revision) -> Iterator[Donor]:
             yield Donor(other, labels)
 
 
+def _protocol_changed(old: Revision, new: Revision) -> bool:
+    """Between two versions of our own protocol."""
+    protocols = {old.conditions.protocol, new.conditions.protocol}
+    return len(protocols) == 2 and all(name.startswith("kernelrank-") for name in protocols)
+
+
+def warn_of_protocol(store: Store, revision: Revision) -> None:
+    """An upgrade can change the protocol. The user changed nothing, and would not expect to time it all again."""
+    for old in (store.revision(i) for i in reversed(store.ids())):
+        if _protocol_changed(old, revision) and list(differences(old, revision).conditions) == ["protocol"]:
+            log.warning(
+                "revision %s was timed by protocol %s and this is %s, so its rows are not inherited. "
+                "To keep them, stop and run again with --inherit %s",
+                old.id,
+                old.conditions.protocol,
+                revision.conditions.protocol,
+                old.id,
+            )
+            return
+
+
 def vouched_donor(old: Revision, new: Revision) -> Donor:
     """For a user who knows that the toolchain, or code that has no digest, changed in nothing that matters."""
     changes = differences(old, new).conditions
-    if name := next((name for name in changes if name not in ("compiler", "runtime")), None):
+    waived = ["compiler", "runtime", *(["protocol"] if _protocol_changed(old, new) else [])]
+    if name := next((name for name in changes if name not in waived), None):
         was, now = (value or "unstated" for value in changes[name])
         raise InputError(
             f"the timings of revision {old.id} do not compare with these: its {name} is {was}, not {now}. "

@@ -22,7 +22,7 @@ from kernelrank.devices.discovery import open_device
 from kernelrank.devices.launcher import Launch, Launcher
 from kernelrank.devices.timer import Timer
 
-PROTOCOL = "kernelrank-1"  # raise it with any change to the timer, the rig or the race that moves times
+PROTOCOL = "kernelrank-2"  # raise it with any change to the timer, the rig or the race that moves times
 MAX_MODULES = 900  # some drivers fail after a thousand loads in one process
 
 _HELPER_MODULES = 16

@@ -184,7 +184,7 @@ class Rig:
                 )
                 for i, (launch, workspace) in enumerate(pending)
             ]
-            readings = self._timer.time(shots)
+            readings = self._timer.time(shots, overlap=True)
             slots = _SLOT.iter_unpack(self._device.read(first, _SLOT.size * len(pending)))
             for (_, workspace), reading, slot in zip(pending, readings, slots, strict=True):
                 damage = "" if isinstance(reading, DeviceError) else self._damage(slot, workspace)

@@ -1,7 +1,7 @@
 """The one timing loop: device time between two events, with the host's delays kept out.
 
 A GPU that runs ahead of the host would count the wait for the next call. So launches are queued behind a gate,
-a kernel that spins until the host has queued the whole batch. The next batch is queued while that one runs.
+a kernel that spins until the host has queued the whole batch.
 """
 
 import ctypes
@@ -13,8 +13,10 @@ from kernelrank.core.plan import Values
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.launcher import Launcher
 
+# What waits behind a launch changes its reading: on an H100, nine or more queued kernels add 0.8 µs.
+_SHOTS_PER_GATE = 2
 # A shot is up to a dozen calls, and drivers block once about a thousand are queued.
-_SHOTS_PER_GATE = 16
+_OVERLAPPED_SHOTS = 16
 
 
 class Runnable(Protocol):
@@ -42,26 +44,29 @@ class Timer:
         self._gate[0] = self._gate[1] = 0
         self.launches, self.device_us = 0, 0.0
 
-    def time(self, shots: Sequence[Shot]) -> list[float | DeviceError]:
+    def time(self, shots: Sequence[Shot], *, overlap: bool = False) -> list[float | DeviceError]:
         """Microseconds for each shot, or the error with which the driver refused it.
 
         A reading is NaN if the gate gave up before the host was ready: take it again. An error that a running
-        kernel causes is raised, since it cannot be laid on one shot.
+        kernel causes is raised, since it cannot be laid on one shot. `overlap` queues longer batches, each while
+        the one before it runs. That is quicker, and its readings are rougher.
         """
         while len(self._events) < len(shots):
             self._events.append((self._device.create_event(), self._device.create_event()))
         refusals: dict[int, DeviceError] = {}
-        first_ticket = self._ticket + 1
-        for start in range(0, len(shots), _SHOTS_PER_GATE):
+        first_ticket, batch = self._ticket + 1, _OVERLAPPED_SHOTS if overlap else _SHOTS_PER_GATE
+        for start in range(0, len(shots), batch):
+            if start and not overlap:
+                self._device.synchronize(self._stream)
             self._close_gate()
             try:
-                for i in range(start, min(start + _SHOTS_PER_GATE, len(shots))):
+                for i in range(start, min(start + batch, len(shots))):
                     if error := self._queue(shots[i], *self._events[i]):
                         refusals[i] = error
             finally:
                 self._gate[0] = self._ticket
         self._device.synchronize(self._stream)
-        doubtful = (self._gate[1] - first_ticket + 1) * _SHOTS_PER_GATE
+        doubtful = (self._gate[1] - first_ticket + 1) * batch
         readings: list[float | DeviceError] = []
         for i in range(len(shots)):
             if i in refusals:

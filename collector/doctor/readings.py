@@ -12,7 +12,7 @@ from kernelrank.devices.timer import Shot
 HOST_DELAY_US = 500
 WORK_RATIO = 4
 
-_SHOTS = 16  # one gate's worth, so that the host's delays fall before the first launch
+_SHOTS = 16  # one overlapped batch, so that the host's delays fall before the first launch
 _LEAST_PROBES = 12
 # The smaller fill is far above a launch's own cost, and the larger one a small share of the memory.
 _FILL_BYTES_PER_CU = 2**20
@@ -49,7 +49,7 @@ def take_readings(runner: DeviceRunner, seconds: float) -> Readings:
         shot = Shot(
             runner.rig.helper("fill_fp32", count=count, seed=0), buffers, partial(time.sleep, delay_us / 1e6)
         )
-        readings = runner.timer.time([shot] * _SHOTS)
+        readings = runner.timer.time([shot] * _SHOTS, overlap=True)
         if refusal := next((reading for reading in readings if isinstance(reading, Exception)), None):
             raise refusal
         return [reading for reading in readings if isinstance(reading, float)]

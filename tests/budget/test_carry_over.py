@@ -118,6 +118,20 @@ def test_instances_without_digests_are_inherited_only_when_vouched_for(store):
         collect(Formula(bare, replace(CONDITIONS, cache="cold")), store, PROBLEMS, inherit=old)
 
 
+def test_rows_of_an_older_protocol_are_named_and_inherited_only_when_vouched_for(store, caplog):
+    def under(protocol, problems, **options):
+        return collect(Formula(tiles(), replace(CONDITIONS, protocol=protocol)), store, problems, **options)
+
+    old = under("kernelrank-1", PROBLEMS)["revision"]
+    assert under("kernelrank-2", PROBLEMS[:1])["inherited"] == 0
+    assert f"run again with --inherit {old}" in caplog.text
+    caplog.clear()
+    assert under("kernelrank-2", PROBLEMS[:2])["inherited"] == 0 and not caplog.text
+    assert under("kernelrank-2", PROBLEMS, inherit=old)["inherited"] == 38 * 25
+    with pytest.raises(InputError, match="its protocol is kernelrank-1, not hipdnn_bench/1"):
+        under("hipdnn_bench/1", PROBLEMS, inherit=old)
+
+
 def test_inherit_none_times_everything_and_a_rerun_adds_nothing(store, first):
     assert collect(Formula(tiles() + NEW), store, PROBLEMS, inherit="none")["timed"] == 40 * 35
     assert collect(Formula(tiles() + NEW), store, PROBLEMS)["rows"] == 40 * 35
