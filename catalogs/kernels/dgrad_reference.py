@@ -34,8 +34,9 @@ def dgrad_reference(
         linked = live & has_d & has_h & has_w
         a_at = dy + (((image.to(tl.int64) * do + d) * ho + h) * wo + v) * k + group * kg
         b_at = w + (group * kg * z * y * x + tap) * cg + channel
+        terms = kg * tl.max(linked.to(tl.int32))  # under a long stride, most taps reach none of these pixels
         if WIDE:
-            for start in range(0, kg, 16):
+            for start in range(0, terms, 16):
                 outs = start + tl.arange(0, 16)
                 a = tl.load(a_at + outs[None, :], linked & (outs < kg)[None, :], 0.0)
                 b = tl.load(
@@ -43,7 +44,7 @@ def dgrad_reference(
                 )
                 total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
         else:
-            for out in range(kg):
+            for out in range(terms):
                 a = tl.load(a_at + out, linked & (within < span), 0.0)
                 b = tl.load(b_at + out * (z * y * x * cg), within < span, 0.0)
                 total += a.to(tl.float32) * b.to(tl.float32)

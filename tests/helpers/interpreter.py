@@ -19,7 +19,7 @@ from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.plan import EXPECTED, WORKSPACE, Values
 
 # Knobs that choose a path through a kernel, where the others only size it.
-PATHS = ("algorithm", "volume", "baked_filter", "baked_stride", "turn_a", "turn_b")
+PATHS = ("algorithm", "volume", "baked_filter", "baked_stride", "turn_a", "turn_b", "vector_dy")
 
 
 def problems(op):
@@ -42,10 +42,12 @@ def problems(op):
         {"c": 72, "k": 40, "input": [13, 13], "filter": [1, 1]},
         {"c": 3, "k": 24, "input": [19, 17], "pad": [1, 0]},
         {"c": 32, "k": 32, "input": [4, 5, 6], "filter": [2, 3, 2], "pad": [1, 1, 1], "stride": [2, 1, 1]},
+        {"c": 24, "k": 21, "input": [9, 7], "stride": [1, 2]},
         {"c": 40, "k": 40, "groups": 10, "input": [7, 9]},
         {"c": 5, "k": 10, "groups": 5, "input": [11], "filter": [4]},
         depthwise,
         depthwise | {"filter": [5, 5], "stride": [2, 2]},
+        depthwise | {"filter": [9, 2], "dilation": [1, 2]},
         depthwise | {"filter": [9, 2]},
     ]
     return [conv(op, "fp16", n=2, **case) for case in cases]
