@@ -44,6 +44,8 @@ def problems(op):
         {"c": 32, "k": 32, "input": [4, 5, 6], "filter": [2, 3, 2], "pad": [1, 1, 1], "stride": [2, 1, 1]},
         {"c": 24, "k": 21, "input": [9, 7], "stride": [1, 2]},
         {"c": 40, "k": 40, "groups": 10, "input": [7, 9]},
+        {"c": 16, "k": 32, "groups": 16, "input": [7, 9], "stride": [2, 1], "pad": [1, 0]},
+        {"c": 3, "k": 24, "input": [9, 16], "filter": [3, 8], "stride": [2, 8], "pad": [1, 0]},
         {"c": 5, "k": 10, "groups": 5, "input": [11], "filter": [4]},
         depthwise,
         depthwise | {"filter": [5, 5], "stride": [2, 2]},

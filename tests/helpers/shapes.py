@@ -157,6 +157,11 @@ def _stretched(problem, rng):
         f["pad_end"] = [size // 2, size // 2 + 1]
     elif f["groups"] == 1:
         f["c"], f["k"] = rng.choice([f["k"], f["c"], 3, 8 * f["c"]]), rng.choice([f["k"], f["c"], 3])
+        if problem.op == "conv_dgrad" and f["c"] == 3 and rng.random() < 0.5:  # a patch embedding
+            size = rng.choice([4, 8, 14])
+            f["input"][-1] *= size
+            f["filter"][-1] = f["stride"][-1] = size
+            f["dilation"][-1], f["pad"][-1], f["pad_end"][-1] = 1, 0, 0
     if problem.op == "conv_wgrad":
         v = problem.variables
         f["n"] += int(2 ** rng.uniform(6, 18.5)) // (v["do"] * v["ho"] * v["wo"])
