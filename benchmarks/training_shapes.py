@@ -24,9 +24,7 @@ def main() -> None:
         judged.add(layer_of(depthwise_7x7(args.op)))
     problems = []
     if args.op == "conv_dgrad":
-        problems = [p for p in table_shapes(2 * args.count) if layer_of(p) not in judged][
-            : args.count * 2 // 3
-        ]
+        problems = [p for p in table_shapes(args.count) if layer_of(p) not in judged][: args.count // 3]
     recipe = Recipe(
         args.op,
         args.count - len(problems),
