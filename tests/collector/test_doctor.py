@@ -29,6 +29,10 @@ def test_a_healthy_node_passes_and_no_store_is_made(bench):
     assert result["ok"] and not bench.store.exists()
 
 
+def test_the_probe_builds_without_a_warning(kernelrank):
+    assert "warning:" not in kernelrank("doctor", "--device", "cpu", "--seconds", "0.1").stderr
+
+
 def test_a_broken_card_a_dead_timer_and_a_bad_store_each_fail(kernelrank, hip_env, tmp_path):
     bench = Bench(kernelrank, "hip", hip_env)
     catalog = bench.built(bench.arguments({"good": ("good", 1)}))[2]
