@@ -13,7 +13,7 @@ from kernelrank.core.plan import Values
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.launcher import Launcher
 
-# What waits behind a launch changes its reading: on an H100, nine or more queued kernels add 0.8 µs.
+# What waits behind a launch changes its reading: on an H100, nine or more queued kernels add almost 1 µs.
 _SHOTS_PER_GATE = 2
 # A shot is up to a dozen calls, and drivers block once about a thousand are queued.
 _OVERLAPPED_SHOTS = 16
