@@ -24,6 +24,7 @@ MFMA_OPCODES = {0x35, 0x37, 0x4C, 0x4D, 0x54, 0x55, 0x60, 0x61}
 def small_problems(dtype, n):
     """Between them, every instance of the dgrad catalog serves one."""
     depthwise = {"c": 16, "k": 16, "groups": 16}
+    odd = [{"input": [3, 4]}, {"input": [2, 2, 2], "filter": [2, 1, 2]}]
     cases = [
         {"c": 8, "k": 8, "input": [5, 4], "pad": [1, 1]},
         {"c": 16, "k": 16, "groups": 2, "input": [3, 3], "filter": [1, 1]},
@@ -38,7 +39,10 @@ def small_problems(dtype, n):
         },
         {"c": 8, "k": 8, "input": [2, 2], "filter": [8, 8], "pad": [3, 3]},
         {"c": 8, "k": 8, "input": [3, 3, 2], "filter": [2, 2, 1]},
-        {**depthwise, "input": [3, 3, 2], "filter": [2, 2, 1]},
+        {"c": 32, "k": 32, "groups": 32, "input": [3, 3, 2], "filter": [2, 2, 1]},
+        {"c": 32, "k": 32, "groups": 16, "input": [3, 4]},
+        {"c": 3, "k": 8, "input": [2, 16], "filter": [2, 8], "stride": [2, 8]},
+        *({"c": c, "k": k, **sizes} for c, k in ((17, 8), (64, 3)) for sizes in odd),
         *({**depthwise, "input": [5, 4], "filter": [f, f], "pad": [f // 2] * 2} for f in (3, 5, 7)),
     ]
     return [conv(dtype=dtype, n=n, **case) for case in cases]
@@ -66,7 +70,7 @@ def test_collect_train_and_dispatch(kernelrank, hip_env, tmp_path):
     summary = kernelrank.json(
         "collect", "--catalog", "built", "--shapes", seen, "--device", "hip", env=hip_env
     )
-    assert (summary["problems"], summary["failed"]) == (27, 0)
+    assert (summary["problems"], summary["failed"]) == (45, 0)
     assert {row["instance"] for row in stored_rows(tmp_path / "kernelrank-store")} == set(kinds.values())
 
     kernelrank("train", "--revision", "latest", "--holdout", 0, "--out", "model.krm")
@@ -80,7 +84,7 @@ def test_collect_train_and_dispatch(kernelrank, hip_env, tmp_path):
         unseen,
     ]
     lines = subprocess.check_output(command, cwd=TESTS, env=os.environ | hip_env).splitlines()
-    assert [(r["source"], r["error"] < 2**-10) for r in map(json.loads, lines)] == [("model", True)] * 9
+    assert [(r["source"], r["error"] < 2**-10) for r in map(json.loads, lines)] == [("model", True)] * 15
 
 
 def has_mfma(image):
@@ -98,7 +102,7 @@ def test_every_gfx950_instance_compiles(kernelrank, hip_env, name):
     assert len(built.dropped) < len(built.plans) / 10
     for instance in built.catalog.instances:
         images = [built.code_object(built.kernels[s.kernel]) for s in built.plans[instance.label] if s.kernel]
-        if instance.knobs["algorithm"] in ("igemm", "pointwise", "gemm"):
+        if instance.knobs["algorithm"] in ("igemm", "pointwise", "folded", "gemm"):
             assert any(has_mfma(image.read_bytes()) for image in images), instance.label
         assert instance.knobs["shared_bytes"] <= 160 * 1024
 

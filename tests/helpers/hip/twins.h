@@ -155,7 +155,7 @@ static int dgrad_tiles(const Call *call, Conv p, Element out, int tile_m, int ti
 static int grouped(const Call *call, const Argument *geometry, int pixels) {
     const Argument *a = call->args;
     int vector = constant(call, "VECTOR");
-    Conv p = conv_of(pixels, a[4].i32, a[5].i32 * vector, a[6].i32 * vector, geometry);
+    Conv p = conv_of(pixels, a[4].i32, a[5].i32 * vector, a[6].i32 * (constant(call, "VECTOR_DY") ?: vector), geometry);
     Element out = constant(call, "SPLIT") ? FP32 : element_of(call);
     return dgrad_tiles(call, p, out, constant(call, "TILE_M"), constant(call, "TILE_N"), p.cg, 1);
 }
@@ -189,6 +189,45 @@ static int strip(const Call *call) {
     return 0;
 }
 
+static int block_diagonal(const Call *call) {
+    const Argument *a = call->args;
+    Element type = element_of(call);
+    int cg = a[4].i32, pack = a[5].i32;
+    for (int64_t i = 0, count = covered(call, a[2].i32); i < count; i++) {
+        int row = i / (pack * cg), column = i % (pack * cg) - row / a[3].i32 % pack * cg;
+        put(type, a[1].pointer, i, column >= 0 && column < cg ? get(type, a[0].pointer, row * cg + column) : 0);
+    }
+    return 0;
+}
+
+static void transpose(const uint16_t *from, uint16_t *to, int rows, int columns, int count) {
+    for (int i = 0; i < count; i++) to[i] = from[i % rows * columns + i / rows];
+}
+
+static int taps_first(const Call *call) {
+    const Argument *a = call->args;
+    return transpose(a[0].pointer, a[1].pointer, a[2].i32, a[3].i32, covered(call, a[2].i32 * a[3].i32)), 0;
+}
+
+/* Only as dgrad calls it: with the filters turned and flipped. */
+static int sliding(const Call *call) {
+    const Argument *a = call->args;
+    int y = a[9].i32, x = a[10].i32, rows = constant(call, "ROWS"), wide = constant(call, "COLUMNS"), deep = constant(call, "TILE_N");
+    Conv p = {a[3].i32, a[4].i32 * constant(call, "VECTOR"), 1, 1, {1, a[7].i32, a[8].i32}, {1, a[5].i32, a[6].i32},
+              {1, y, x}, {1, 1, 1}, {0, y - 1 - a[12].i32, (x - 1) * a[14].i32 - a[13].i32}, {1, 1, a[14].i32}};
+    uint16_t filters[p.groups * y * x];
+    Call plain = *call;
+    transpose(a[1].pointer, plain.args[1].pointer = filters, y * x, p.groups, p.groups * y * x);
+    int tiles_n = ceil_div(p.groups, deep), strips = ceil_div(p.in[1], rows);
+    for (unsigned block = 0; block < call->grid[0]; block++)
+        for (int i = 0; i < rows * wide * deep; i++) {
+            int column = block / tiles_n * wide + i / deep % wide, channel = block % tiles_n * deep + i % deep;
+            int at[3] = {0, column / p.in[2] % strips * rows + i / deep / wide, column % p.in[2]};
+            if (channel < p.groups) dgrad_element(&plain, &p, element_of(call), column / p.in[2] / strips, at, channel, 0, 1);
+        }
+    return 0;
+}
+
 /* The runtime acts on the modes that concern the card. */
 static int faulty(const Call *call) {
     const Argument *a = call->args;
@@ -206,6 +245,7 @@ static Twin find_twin(const char *name) {
     static const struct { const char *prefix; Twin twin; } twins[] = {
         {"fill__", fill}, {"energy__", energy}, {"compare__", compare}, {"checksum__", checksum}, {"gate__", gate},
         {"convert__", convert}, {"igemm__", igemm}, {"pointwise__", pointwise}, {"direct__", direct}, {"strip__", strip},
+        {"uneven__", igemm}, {"block_diagonal__", block_diagonal}, {"taps_first__", taps_first}, {"sliding__", sliding},
         {"dgrad_reference__", dgrad_reference}, {"matvec__", faulty}, {"matvec_reference__", faulty_reference},
     };
     for (size_t i = 0; i < sizeof twins / sizeof *twins; i++)
