@@ -17,6 +17,7 @@ from kernelrank.features.generate import generate
 from kernelrank.features.roles import recognise
 
 USUAL = "ceil_div(m, tile_m) * ceil_div(n, tile_n)"
+PREPARE_FILTERS = ("taps_first", "block_diagonal")
 
 
 def family(name, blocks, **more):
@@ -43,10 +44,9 @@ def test_blocks_are_those_that_the_built_in_kernels_launch(op):
     for row, column in pairs[:: len(pairs) // 400]:
         problem, instance = problems[row], catalog.instances[column]
         values = Values(problem.variables)
-        grids = [
-            np.prod([values[x] for x in step.grid]) for step in file.plans[instance.label] if step.kernel
-        ]
-        main = grids[instance.knobs["algorithm"] == "turned"]  # which first transposes its filters
+        steps = (step for step in file.plans[instance.label] if step.kernel)
+        step = next(step for step in steps if file.sources[step.kernel].function not in PREPARE_FILTERS)
+        main = np.prod([values[x] for x in step.grid])
         assert value(features, "blocks", problem, instance) == main, (problem, instance.label)
         kinds.add(instance.knobs["algorithm"])
     assert kinds == {instance.knobs["algorithm"] for instance in catalog.instances}
