@@ -48,7 +48,8 @@ def place_effect_us(runner: DeviceRunner, task: Task, label: str, overlap: bool)
     """For one kernel launched again and again: each place's reading, less the median of them all."""
     launch = runner.launcher.prepare(runner.launcher.built.plans[label], Values(task.problem.variables))
     readings = runner.timer.time([Shot(launch, runner.rig.buffers)] * (1 + PLACES), overlap=overlap)[1:]
-    return [reading - statistics.median(readings) for reading in readings]
+    middle = statistics.median(readings)
+    return [reading - middle for reading in readings]
 
 
 def main() -> None:

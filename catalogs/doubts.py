@@ -15,6 +15,7 @@ def unwritten(file: CatalogFile) -> dict[str, str]:
     """The complaint for each plan that never gets its output. `file` has its tensors and references."""
     assert file.references is not None
     (output,) = (name for name, tensor in file.tensors.items() if tensor.output)
+    # A label that is both counts as an instance, as in doctor's probe catalog.
     outputs = dict.fromkeys(file.references.labels, EXPECTED) | dict.fromkeys(file.catalog.labels, output)
     return {
         label: f"no kernel is given {buffer}, so nothing writes it: add it to args"
