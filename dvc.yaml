@@ -16,7 +16,7 @@ stages:
       --store ${out}/store --json > ${out}/collect.json
     deps:
       - ${out}/shapes.jsonl
-      - catalogs
+      - src/kernelrank/backends/compiled/kernels
     outs:
       # Kept between runs, so that collect times only what is new.
       - ${out}/store/datasets:

@@ -2,6 +2,7 @@
 
 from setuptools import Extension, setup
 
+NATIVE = "src/kernelrank/models/native"
 FLAGS = [
     "-O3",
     "-ffp-contract=off",  # a fused multiply-add rounds differently, which moves features across thresholds
@@ -14,9 +15,9 @@ FLAGS = [
 setup(
     ext_modules=[
         Extension(
-            "kernelrank.models.native",
-            sources=["models/native.c", "models/machine.c"],
-            depends=["models/machine.h", "models/lanes.h", "models/prune.h", "models/walk.h"],
+            "kernelrank.models.native.extension",
+            sources=[f"{NATIVE}/{name}.c" for name in ("extension", "machine")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("machine", "lanes", "prune", "walk")],
             extra_compile_args=FLAGS,
             libraries=["m"],
             optional=True,  # without a compiler, models are scored with NumPy and say so

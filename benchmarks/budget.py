@@ -27,13 +27,14 @@ from kernelrank.collector.collect import Collector
 from kernelrank.collector.cost import launch_us
 from kernelrank.collector.replay import Replay
 from kernelrank.core.files import cache_dir, digest, write_json
-from kernelrank.core.rows import conform
-from kernelrank.core.store import Store
+from kernelrank.core.store.rows import conform
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training import metrics, splits
 from kernelrank.training.budget.rounds import Budget, Rounds
-from kernelrank.training.loading import from_rows
-from kernelrank.training.text import table
+from kernelrank.training.data import splits
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation.text import table
 from kernelrank.training.train import Settings, train
 
 ROOT = Path(__file__).resolve().parents[1]

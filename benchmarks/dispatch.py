@@ -17,10 +17,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kernelrank.core.dtypes import ELEMENT_BYTES
-from kernelrank.core.plan import WORKSPACE, Values
-from kernelrank.core.problem import parse_problem
-from kernelrank.devices.launcher import Launcher
+from kernelrank.backends.compiled.launcher import Launcher
+from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.plan import WORKSPACE, Values
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.serving import Dispatcher
 
 CALLS = 100  # few enough that a GPU's queue never fills

@@ -14,12 +14,12 @@ from collections.abc import Callable
 
 from table_shapes import table_shapes
 
-from kernelrank.catalogs.lookup import open_built
+from kernelrank.backends.compiled.lookup import open_built
+from kernelrank.backends.compiled.timer import Shot
 from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.collector.runner import Task
-from kernelrank.core.plan import Values
+from kernelrank.core.records.plan import Values
 from kernelrank.devices.discovery import find_cards
-from kernelrank.devices.timer import Shot
 
 WARM_UPS, TIMED, JUDGING, LEADERS = 3, 10, 31, 6
 PLACES, SHORT_US = 31, 20

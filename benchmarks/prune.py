@@ -18,15 +18,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.rows import conform
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store.rows import conform
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training import splits
-from kernelrank.training.loading import from_rows
+from kernelrank.training.data import splits
+from kernelrank.training.data.loading import from_rows
 from kernelrank.training.pruning.files import write_plot
 from kernelrank.training.pruning.selection import FOLDS, Wishes, figures, losses, prune
 from kernelrank.training.pruning.speeds import from_dataset

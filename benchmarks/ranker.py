@@ -23,12 +23,13 @@ from pathlib import Path
 import numpy as np
 
 from kernelrank.core.files import cache_dir, digest, write_json
-from kernelrank.core.rows import conform
+from kernelrank.core.store.rows import conform
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training import metrics, splits
-from kernelrank.training.dataset import Dataset
-from kernelrank.training.loading import from_rows
-from kernelrank.training.text import table
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation.text import table
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDS = 5
@@ -43,11 +44,9 @@ BUILTIN_SHARE, BUILTIN_FLOOR = 1 / 3, 0.01  # a built-in catalog's table must me
 # With fewer instances a problem, a table compares solvers and not the tunings of one kernel.
 DENSE = 10
 
-OUR_MODULES = """boosting calibration fit neighbours network optimizers plan preparation roofline search student
-teacher validation"""
 SOURCES = {
-    "baseline": ["training/baseline.py"],
-    "ours": ["features/*.py", *(f"training/{name}.py" for name in OUR_MODULES.split())],
+    "baseline": ["training/ranker/baseline.py"],
+    "ours": ["features/*.py", "training/ranker/*.py", "training/data/preparation.py"],
 }
 
 
@@ -67,8 +66,8 @@ def run_fold(data: Dataset, fold: int, recipe: str, key: str) -> dict:
     kept = cache_dir() / "ranker-benchmark" / f"{digest([key, fold, code, version('lightgbm')])}.json"
     if kept.exists():
         return json.loads(kept.read_text())
-    from kernelrank.training.baseline import fit_baseline, shortcut
-    from kernelrank.training.fit import fit
+    from kernelrank.training.ranker.baseline import fit_baseline, shortcut
+    from kernelrank.training.ranker.fit import fit
 
     held = list(splits.folds(data, FOLDS))[fold]
     train, test, started = data.cases(~held), data.cases(held & data.judgeable), time.process_time()

@@ -18,7 +18,7 @@ from pathlib import Path
 import pandas as pd
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.store import Store
+from kernelrank.core.store.store import Store
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.text import MAX_BYTES
 from kernelrank.formats.timings.keep import join, keep

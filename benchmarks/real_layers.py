@@ -3,7 +3,7 @@
 import random
 
 from kernelrank.collector.corpus.networks import conv_layers, linear_layers
-from kernelrank.core.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem, parse_problem
 
 OPERATIONS = ("conv_fwd", "conv_dgrad", "conv_wgrad", "gemm")
 LAYERS = 100

@@ -17,15 +17,15 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.rows import conform
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.store.rows import conform
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training import splits
-from kernelrank.training.dataset import Dataset
-from kernelrank.training.loading import from_rows
-from kernelrank.training.text import table
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation.text import table
 
 TABLE = Path(__file__).parent / "data/triton_conv_dgrad_bf16_h100.parquet"
 MOST_REAL, JUDGES = 3800, 2000
@@ -59,8 +59,8 @@ def made_up(count: int) -> tuple[Dataset, Dataset]:
 
 
 def point(count: int, ours: bool) -> list[str]:
-    from kernelrank.training.baseline import fit_baseline, shortcut
-    from kernelrank.training.fit import fit
+    from kernelrank.training.ranker.baseline import fit_baseline, shortcut
+    from kernelrank.training.ranker.fit import fit
 
     train, test = (real if count <= MOST_REAL else made_up)(count)
     started = time.process_time()

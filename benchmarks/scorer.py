@@ -21,8 +21,8 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from kernelrank.core.files import atomic_path, cache_dir
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import load
 from kernelrank.models.file import save
 from kernelrank.models.model import Model

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelrank.core.store import Store
-from kernelrank.formats.hipdnn.graph import problem_to_graph
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.hipdnn.graphs.graph import problem_to_graph
 from kernelrank.models import load
-from kernelrank.training.loading import load_dataset
+from kernelrank.training.data.loading import load_dataset
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"

@@ -19,12 +19,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.store import Store
-from kernelrank.training.loading import COLUMNS, load_dataset
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store.store import Store
+from kernelrank.training.data.loading import COLUMNS, load_dataset
 
 INSTANCES = 400
 SHARES = (0.25, 0.5, 1.0)

@@ -4,7 +4,7 @@ import random
 import sys
 from pathlib import Path
 
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.formats.shapes import read_shapes
 
 TABLE = Path(__file__).parent / "data" / "triton_conv_dgrad_bf16_h100.parquet"

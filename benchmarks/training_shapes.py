@@ -9,7 +9,7 @@ import random
 from real_layers import LAYERS, OPERATIONS, depthwise_7x7, fits, layer_of, real_layers
 from table_shapes import table_shapes
 
-from kernelrank.catalogs.lookup import read_catalog
+from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.collector.corpus.generator import Recipe, generate
 
 

@@ -18,7 +18,7 @@ from typing import Any, TextIO
 import torch
 from real_layers import LAYERS, OPERATIONS, depthwise_7x7, real_layers, regime
 
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.serving import Dispatcher

@@ -12,17 +12,17 @@ import pyarrow.compute as pc
 
 from kernelrank.collector import confirming
 from kernelrank.collector.collect import Collector
-from kernelrank.collector.columns import numbered, with_columns
 from kernelrank.collector.confirming import Verdict
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.differences import differences
 from kernelrank.core.errors import InputError
+from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import digest, read_json, write_json
-from kernelrank.core.problem import Problem, problem_from_key
-from kernelrank.core.program import Indices
-from kernelrank.core.revision import Revision
-from kernelrank.core.rows import SCHEMA
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.differences import differences
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.columns import numbered, with_columns
+from kernelrank.core.store.rows import SCHEMA
+from kernelrank.core.store.store import Store
 
 INHERITED = "inherited"
 

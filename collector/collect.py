@@ -16,11 +16,11 @@ from kernelrank.collector.coverage import ABSENT, FAILED, MEASURED, SKIPPED, Cov
 from kernelrank.collector.runner import Setup, Task
 from kernelrank.collector.supervisor import TIMEOUT_S
 from kernelrank.collector.sweep import Job, Sweep
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import Problem
-from kernelrank.core.revision import Revision
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.store import Store
 from kernelrank.core.toml_table import suggestion
 
 # The labels wanted for each problem, or None for all that serve it.

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.collector.collect import Collector
-from kernelrank.collector.columns import numbered
-from kernelrank.core.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.store.columns import numbered
 from kernelrank.devices.cpu import CPU_ARCHES
 
 Pair = tuple[str, str]

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelrank.collector.columns import numbered
-from kernelrank.core.device import DeviceInfo
+from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.files import digest, read_json, write_json
-from kernelrank.core.problem import Problem, problem_from_key
-from kernelrank.core.program import Floats, Indices
-from kernelrank.core.store import Store
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.store.columns import numbered
+from kernelrank.core.store.store import Store
 from kernelrank.devices.cpu import CPU_ARCHES
 
 COLUMNS = (

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.measurement import Status
-from kernelrank.core.problem import Problem
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.store import Store
 
 # What is known of a pair. Of several rows, the highest counts.
 ABSENT, SKIPPED, FAILED, MEASURED = range(4)

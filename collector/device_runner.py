@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from kernelrank.backends.compiled.built import load_built
+from kernelrank.backends.compiled.launcher import Launch, Launcher
+from kernelrank.backends.compiled.timer import Timer
 from kernelrank.collector.race import Race
 from kernelrank.collector.rig import INPUTS, Rig
 from kernelrank.collector.runner import PREPARING, SEVERAL, Announce, Task
-from kernelrank.core.built import load_built
 from kernelrank.core.errors import InputError
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.plan import Values
-from kernelrank.core.problem import Problem
-from kernelrank.core.revision import Conditions, Revision
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.plan import Values
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import Card, DeviceError, OutOfMemory
 from kernelrank.devices.discovery import open_device
-from kernelrank.devices.launcher import Launch, Launcher
-from kernelrank.devices.timer import Timer
 
 PROTOCOL = "kernelrank-2"  # raise it with any change to the timer, the rig or the race that moves times
 MAX_MODULES = 900  # some drivers fail after a thousand loads in one process

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from kernelrank.collector import cost
 from kernelrank.collector.collect import Collector, Request
 from kernelrank.collector.replay import Replay
-from kernelrank.core.program import Floats
-from kernelrank.core.rows import SCHEMA
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.store.rows import SCHEMA
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.collector.coverage import FAILED, MEASURED, SKIPPED, Coverage
-from kernelrank.core import withdrawal
-from kernelrank.core.measurement import Status
-from kernelrank.core.problem import problem_from_key
-from kernelrank.core.revision import Revision
-from kernelrank.core.store import Store
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import problem_from_key
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store import withdrawal
+from kernelrank.core.store.store import Store
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kernelrank.collector.collect import Outcome, Request, Settings
-from kernelrank.collector.columns import numbered, with_columns
 from kernelrank.collector.cost import launch_us
 from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError
+from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import digest
-from kernelrank.core.problem import Problem, problem_from_key
-from kernelrank.core.program import Indices
-from kernelrank.core.revision import Revision
-from kernelrank.core.rows import conform
-from kernelrank.core.store import Store
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.columns import numbered, with_columns
+from kernelrank.core.store.rows import conform
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.record import Imported
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from kernelrank.collector.collect import Collector, Local, Settings
 from kernelrank.collector.runner import Setup
-from kernelrank.core.differences import differences
 from kernelrank.core.errors import KernelrankError
-from kernelrank.core.problem import problem_from_key
-from kernelrank.core.store import Store
+from kernelrank.core.records.differences import differences
+from kernelrank.core.records.problem import problem_from_key
+from kernelrank.core.store.store import Store
 
 _SHOWN = ("status", "time_us", "samples", "reason", "run", "host", "card")
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kernelrank.core.built import ALIGNMENT
-from kernelrank.core.dtypes import ELEMENT_BYTES
+from kernelrank.backends.compiled.built import ALIGNMENT
+from kernelrank.backends.compiled.launcher import Launch, Launcher
+from kernelrank.backends.compiled.timer import Runnable, Shot, Timer
 from kernelrank.core.errors import InputError
-from kernelrank.core.plan import EXPECTED, WORKSPACE, Values
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Values
+from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import Device, DeviceError
-from kernelrank.devices.launcher import Launch, Launcher
-from kernelrank.devices.timer import Runnable, Shot, Timer
 
 INPUTS = "near-normal-1"  # names the fill kernel's recipe, for the revision
 GUARD_BYTES = 32_768  # one block of the checksum kernel

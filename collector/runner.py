@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.problem import Problem
-from kernelrank.core.revision import Revision
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Revision
 from kernelrank.devices.base import Card
 
 # A runner calls this before each thing that could crash or hang, with the label of the one instance that is

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelrank.collector.runner import HANGS_BEFORE_QUARANTINE, PREPARING, SEVERAL, Setup, Task
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
-from kernelrank.core.measurement import Measurement, Status
+from kernelrank.core.records.measurement import Measurement, Status
 from kernelrank.devices.base import Card, DeviceError
 
 TIMEOUT_S = 30.0

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from kernelrank.collector.runner import Setup, Task
 from kernelrank.collector.supervisor import CardFailed, Supervisor
 from kernelrank.core.errors import KernelrankError
-from kernelrank.core.measurement import Measurement, Status
 from kernelrank.core.progress import Progress
-from kernelrank.core.rows import to_table
-from kernelrank.core.store import Store
-from kernelrank.core.withdrawal import Withdrawal
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.store.rows import to_table
+from kernelrank.core.store.store import Store
+from kernelrank.core.store.withdrawal import Withdrawal
 
 SLOW_DEVICE = "slow-device"
 

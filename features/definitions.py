@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from kernelrank.core.expressions import Expr
-from kernelrank.core.infix import parse
+from kernelrank.core.expr.expressions import Expr
+from kernelrank.core.expr.infix import parse
 
 
 class _Unavailable(Exception):

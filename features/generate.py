@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.expressions import KERNEL, Expr, literal, references
-from kernelrank.core.problem import CONV_OPS, Problem, Scalar
-from kernelrank.core.program import Program
+from kernelrank.core.expr.expressions import KERNEL, Expr, literal, references
+from kernelrank.core.expr.program import Program
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import CONV_OPS, Problem, Scalar
 from kernelrank.features import cross
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks

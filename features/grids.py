@@ -13,11 +13,11 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import brief
-from kernelrank.core.expressions import KERNEL, Expr, literal
-from kernelrank.core.problem import Problem, Scalar
-from kernelrank.core.program import Program
+from kernelrank.core.expr.expressions import KERNEL, Expr, literal
+from kernelrank.core.expr.program import Program
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.problem import Problem, Scalar
 
 Fits = NDArray[np.bool_]  # a row for each instance: which of the counts are right for it
 

@@ -2,8 +2,8 @@
 
 import re
 
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.catalog import Catalog
 
 # Spellings of Triton, Composable Kernel, rocKE, CUTLASS, Tensile and rocMLIR, in lower case and without
 # separators. Earlier ones win.

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.expressions import KERNEL, Expr
-from kernelrank.core.problem import Problem
+from kernelrank.core.expr.expressions import KERNEL, Expr
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import Problem
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.generate import numeric_names, problem_values
 from kernelrank.features.roles import numeric_knobs

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import validate
+from kernelrank.core.expr.expressions import validate
 from kernelrank.core.files import check_format, digest, read_bytes, write_bytes
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.model import Model
 
 FORMAT = "kernelrank-model"
@@ -58,13 +58,7 @@ def save(model: Model, path: Path) -> Model:
     return replace(model, id=digest(data))
 
 
-def load(path: str | PathLike[str]) -> Model:
-    """Open a model file, or the model that was shipped into a folder of hipDNN descriptors."""
-    if Path(path).is_dir():
-        # Imported here because it needs flatbuffers, which a model file does not.
-        from kernelrank.models.shipped import load_shipped
-
-        return load_shipped(Path(path))
+def read(path: str | PathLike[str]) -> Model:
     data = read_bytes(Path(path))
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:

@@ -6,23 +6,24 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import KERNEL, Expr, evaluate, references
-from kernelrank.core.problem import Problem, parse_problem
-from kernelrank.core.program import Floats, Indices, Program
-from kernelrank.core.trees import Ensemble
-from kernelrank.models import ranking, scorer, targets
+from kernelrank.core.expr.expressions import KERNEL, Expr, evaluate, references
+from kernelrank.core.expr.program import Floats, Indices, Program
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.trees import Ensemble
+from kernelrank.models import ranking, targets
+from kernelrank.models.native import scorer
+from kernelrank.models.native.scorer import Ranked
 from kernelrank.models.ranking import Notice, Ranking
-from kernelrank.models.scorer import Ranked
 
 if TYPE_CHECKING:
-    from kernelrank.models.native import Machine
+    from kernelrank.models.native.extension import Machine
     from kernelrank.models.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,9 @@ class Model:
     `shortlist_gap` is the distance in raw score from the top pick within which instances are worth timing.
     `id` is a hash of the file's content, set on saving and on loading.
     """
+
+    # Whether the features and trees alone give the scores, so that the native scorer can stand in for them.
+    lowers: ClassVar[bool] = True
 
     catalog: Catalog
     features: Mapping[str, Expr]
@@ -67,7 +71,7 @@ class Model:
 
     @cached_property
     def _native(self) -> tuple[str, "Machine | None"]:
-        if type(self).raw_scores is not Model.raw_scores or type(self).feature_rows is not Model.feature_rows:
+        if not self.lowers:
             return scorer.NUMPY, None
         return scorer.build(self.catalog, list(self.features.values()), self.trees, self.transform == "log")
 

@@ -12,14 +12,14 @@ from weakref import finalize
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expressions import KERNEL, Evaluator, evaluator, references
+from kernelrank.core.expr.expressions import KERNEL, Evaluator, evaluator, references
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.files import check_format, read_bytes
-from kernelrank.core.infix import parse
-from kernelrank.core.problem import CONV_OPS, Problem
-from kernelrank.core.program import Floats, Indices
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import CONV_OPS, Problem
 from kernelrank.formats.text import decode
 from kernelrank.models.targets import differences, names_product, parse_device
 

@@ -7,8 +7,8 @@ from numbers import Integral
 from typing import NamedTuple
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import Problem
-from kernelrank.models.scorer import Ranked
+from kernelrank.core.records.problem import Problem
+from kernelrank.models.native.scorer import Ranked
 
 # The least shortlist where the model's own estimate cannot be trusted.
 WIDE_SHORTLIST = 8

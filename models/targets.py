@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from functools import lru_cache
 
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import MAX_ELEMENTS, MAX_TEXT
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_TEXT
 
 _ARCH = re.compile(r"(gfx[0-9a-f]+|sm_\d+[a-z]?)(:.*)?", re.IGNORECASE)
 _FIELDS = {field.name: field.type for field in fields(DeviceInfo)}

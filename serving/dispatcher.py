@@ -10,16 +10,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelrank.catalogs.lookup import open_built
+from kernelrank.backends.compiled.launcher import Launch, Launcher
+from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir
-from kernelrank.core.plan import WORKSPACE, Values
-from kernelrank.core.problem import Problem, parse_problem
-from kernelrank.core.revision import Conditions, Revision
+from kernelrank.core.records.plan import WORKSPACE, Values
+from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.discovery import find_cards, open_device
-from kernelrank.devices.launcher import Launch, Launcher
-from kernelrank.models.file import load
+from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
 from kernelrank.models.ranking import Ranking, whole_number

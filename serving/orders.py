@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, KernelrankError, brief
-from kernelrank.core.problem import Problem
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.ranking import Ranking

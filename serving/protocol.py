@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import Problem, parse_problem
-from kernelrank.formats.hipdnn.graph import graph_to_problem
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.hipdnn.graphs.graph import graph_to_problem
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.ranking import Ranking

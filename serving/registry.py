@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.models.file import SUFFIX, load
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.models import load
+from kernelrank.models.file import SUFFIX
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy, load_policy
 
@@ -74,7 +75,7 @@ class Registry:
     def _catalog_for(self, model: Model) -> Catalog | None:
         if self._catalog is None:
             return None
-        from kernelrank.catalogs.lookup import read_catalog
+        from kernelrank.backends.compiled.lookup import read_catalog
 
         catalog = read_catalog(self._catalog, model.devices[0].arch)
         return catalog if catalog.op == model.catalog.op else None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats.documents import json_texts
-from kernelrank.formats.hipdnn.graph import is_graph
 from kernelrank.formats.text import parse_json, read_text
+from kernelrank.hipdnn.graphs.graph import is_graph
 
 
 def read_requests(path: Path) -> Iterator[tuple[str, object]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import read_bytes, write_bytes
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.problem import Problem
 
 MAX_SHAPES = 20_000  # in the file, and in memory between two writes
 _MAX_KEY_LENGTH = 4096

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelrank.core.built import ALIGNMENT, BuiltCatalog
-from kernelrank.core.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.backends.compiled.built import ALIGNMENT, BuiltCatalog
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.problem import CONV_OPS, Problem
+from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.records.problem import CONV_OPS, Problem
 from kernelrank.devices.base import Device
 from kernelrank.serving import dlpack
 

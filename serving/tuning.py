@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from kernelrank.backends.compiled.launcher import Launcher
+from kernelrank.backends.compiled.timer import Shot, Timer
 from kernelrank.core.errors import InputError
-from kernelrank.core.plan import WORKSPACE, Values
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.plan import WORKSPACE, Values
+from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import DeviceError
-from kernelrank.devices.launcher import Launcher
-from kernelrank.devices.timer import Shot, Timer
 from kernelrank.serving.tensors import Tensors
 
 _BUDGET_US = 50_000  # short kernels are timed until about this much is spent

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelrank.core.errors import KernelrankError
 from kernelrank.core.files import digest, read_json, write_json
-from kernelrank.core.problem import Problem
+from kernelrank.core.records.problem import Problem
 
 FORMAT = "kernelrank-winner"
 VERSION = 1

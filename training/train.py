@@ -9,16 +9,18 @@ import numpy as np
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import digest
-from kernelrank.core.store import Store
-from kernelrank.models.file import SUFFIX, encode, load
+from kernelrank.core.store.store import Store
+from kernelrank.models import load
+from kernelrank.models.file import SUFFIX, encode
 from kernelrank.models.model import Model
-from kernelrank.training import shelf, splits
-from kernelrank.training.baseline import fit_baseline
-from kernelrank.training.dataset import Dataset, Mask
-from kernelrank.training.evaluation import NothingUnseen, evaluate
-from kernelrank.training.fit import fit
-from kernelrank.training.inquiry import select
-from kernelrank.training.loading import load_dataset
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset, Mask
+from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.evaluation.evaluation import NothingUnseen, evaluate
+from kernelrank.training.evaluation.inquiry import select
+from kernelrank.training.ranker.baseline import fit_baseline
+from kernelrank.training.ranker.fit import fit
+from kernelrank.training.registry import shelf
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 from kernelrank.collector.corpus import sampling
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
-from kernelrank.core.problem import CONV_OPS, Problem, parse_problem
 from kernelrank.core.progress import Progress
+from kernelrank.core.records.problem import CONV_OPS, Problem, parse_problem
 
 Serves = Callable[[Sequence[Problem]], Iterable[bool]]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from kernelrank.core.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem, parse_problem
 
 Extents = tuple[int, ...]
 

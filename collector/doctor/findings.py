@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from kernelrank.catalogs.build import build
-from kernelrank.catalogs.builtin import builtin_path
-from kernelrank.catalogs.lookup import check_exists, open_built
-from kernelrank.catalogs.targets import find_target
+from kernelrank.backends.compiled.build import build
+from kernelrank.backends.compiled.builtin import builtin_path
+from kernelrank.backends.compiled.lookup import check_exists, open_built
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.backends.compiled.targets import find_target
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.doctor.readings import HOST_DELAY_US, WORK_RATIO, Readings
 from kernelrank.collector.doctor.users import other_users
 from kernelrank.collector.sweep import SLOW_RATIO
-from kernelrank.core.catalog_file import read_catalog_file
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import cache_dir, write_bytes
-from kernelrank.core.plan import Tensor
-from kernelrank.core.store import Store
+from kernelrank.core.records.plan import Tensor
+from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
 

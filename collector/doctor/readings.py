@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from kernelrank.backends.compiled.timer import Shot
 from kernelrank.collector.device_runner import DeviceRunner
 from kernelrank.core.child import parent_connection
 from kernelrank.core.errors import KernelrankError
-from kernelrank.devices.timer import Shot
 
 HOST_DELAY_US = 500
 WORK_RATIO = 4

@@ -19,10 +19,10 @@ from kernelrank.collector.slurm.submission import ABANDONED, DONE, Order, Plan, 
 from kernelrank.collector.slurm.task import MakeSetup, reclaim, run_task
 from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.core.measurement import Status
 from kernelrank.core.progress import Progress
-from kernelrank.core.revision import Revision
-from kernelrank.core.store import Store
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.store import Store
 
 _CHUNKS_PER_TASK = 8  # so that the last to finish is not far behind the rest
 _MOST_PROBLEMS_PER_CARD = 16

@@ -16,11 +16,11 @@ from kernelrank.collector.collect import Settings
 from kernelrank.collector.runner import Task
 from kernelrank.collector.slurm.resources import Resources
 from kernelrank.collector.sweep import Job
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import read_json, write_json
-from kernelrank.core.problem import Problem, problem_from_key
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.store.store import Store
 
 VERSION = 1
 WAITING, TAKEN, DONE, ABANDONED = "waiting", "taken", "done", "abandoned"

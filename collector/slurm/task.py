@@ -17,11 +17,11 @@ from kernelrank.collector.slurm import commands
 from kernelrank.collector.slurm.commands import SlurmError
 from kernelrank.collector.slurm.submission import DONE, TAKEN, Chunk, Report, Submission
 from kernelrank.collector.sweep import Job, NoCardLeft, Sweep
-from kernelrank.core.differences import differences
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.core.measurement import Status
-from kernelrank.core.problem import Problem
-from kernelrank.core.store import Store
+from kernelrank.core.records.differences import differences
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.store import Store
 
 # Makes the runner on a node, from `Order.options`. It is pickled by name.
 MakeSetup = Callable[[Mapping[str, Any], Sequence[Problem]], Setup]

@@ -11,7 +11,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from kernelrank.catalogs.lookup import read_catalog
+from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.models import load
 
 TYPES = {bool: "bool", int: "int", float: "float", str: "string"}

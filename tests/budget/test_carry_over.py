@@ -7,12 +7,12 @@ import pytest
 from helpers.budget import CONDITIONS, Formula, collect, formula_us, gemms, tile, tiles
 from helpers.faults import Bench
 from kernelrank.collector import carry_over, confirming
-from kernelrank.core.catalog import Rule
 from kernelrank.core.errors import InputError
-from kernelrank.core.store import Store
-from kernelrank.core.withdrawal import Withdrawal
+from kernelrank.core.records.catalog import Rule
+from kernelrank.core.store.store import Store
+from kernelrank.core.store.withdrawal import Withdrawal
 from kernelrank.devices.cpu import host_arch
-from kernelrank.training.loading import load_dataset
+from kernelrank.training.data.loading import load_dataset
 
 PROBLEMS = gemms(40)
 NEW = [tile(m, n, 64) for m in (16, 32, 64, 128, 256) for n in (32, 64)]

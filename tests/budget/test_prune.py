@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from helpers.budget import CONDITIONS, Formula, collect, formula_us, gemms, tiles, write_table
 from helpers.faults import Bench
-from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import InputError
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.revision import Revision
-from kernelrank.core.rows import to_table
-from kernelrank.core.store import Store
-from kernelrank.training.loading import load_dataset
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.rows import to_table
+from kernelrank.core.store.store import Store
+from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.pruning.files import read_names, read_patterns
 from kernelrank.training.pruning.roofline import far_from_roofline
 from kernelrank.training.pruning.selection import Wishes, figures, losses, prune, reasons

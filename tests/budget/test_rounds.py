@@ -14,11 +14,11 @@ from helpers.faults import Bench, stored_rows
 from kernelrank.cli.budget_options import parse_budget
 from kernelrank.collector.cost import forecast
 from kernelrank.collector.replay import Replay
-from kernelrank.core.rows import conform
-from kernelrank.core.store import Store
+from kernelrank.core.store.rows import conform
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training import splits
-from kernelrank.training.loading import load_dataset
+from kernelrank.training.data import splits
+from kernelrank.training.data.loading import load_dataset
 
 PROBLEMS, INSTANCES = gemms(200), tiles((16, 64))
 EXHAUSTIVE_US = sum(4 * formula_us(p, i) for p in PROBLEMS for i in INSTANCES)

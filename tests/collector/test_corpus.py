@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from helpers.hipdnn_tree import NAME, Bench, Descriptors
-from kernelrank.catalogs.lookup import read_catalog
+from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.collector.corpus.generator import Recipe, generate
 from kernelrank.collector.corpus.networks import conv_layers, network_layers
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.formats.shapes import read_shapes
 
 

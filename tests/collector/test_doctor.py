@@ -10,7 +10,7 @@ from helpers.faults import Bench
 from kernelrank.collector.doctor.findings import judge
 from kernelrank.collector.doctor.readings import Readings
 from kernelrank.collector.doctor.users import other_users
-from kernelrank.core.device import DeviceInfo
+from kernelrank.core.records.device import DeviceInfo
 from kernelrank.devices.base import Card
 
 HEALTHY = Readings(

@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 
 from helpers.faults import Bench, matvec, misbehave, processes_in, stored_rows
+from kernelrank.backends.compiled.built import load_built
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.collector.supervisor import Supervisor
-from kernelrank.core.built import load_built
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.store import Store
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.store.store import Store
 from kernelrank.devices.discovery import find_cards
-from kernelrank.training.loading import load_dataset
+from kernelrank.training.data.loading import load_dataset
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helpers.faults import Bench, pairs, processes_in, wait_until
-from kernelrank.core.store import Store
+from kernelrank.core.store.store import Store
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 
 from helpers.faults import Bench, write_catalog
 from kernelrank.cli.main import main
-from kernelrank.core.store import Store
-from kernelrank.training import shelf
+from kernelrank.core.store.store import Store
+from kernelrank.training.registry import shelf
 from kernelrank.training.train import train
 
 THREE = {"a": ("good", 20), "b": ("good", 30), "wrong": ("bad_row", 0)}

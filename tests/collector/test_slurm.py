@@ -15,7 +15,7 @@ from kernelrank.collector.collect import Settings
 from kernelrank.collector.slurm.resources import Resources, read_resources
 from kernelrank.collector.slurm.submission import ABANDONED, Order, Plan, Submission
 from kernelrank.core.errors import InputError
-from kernelrank.core.store import Store
+from kernelrank.core.store.store import Store
 
 TWO = {"a": ("good", 20), "b": ("good", 30)}
 

@@ -13,9 +13,9 @@ import pytest
 from helpers.faults import Bench, matvec, stored_rows, write_catalog
 from kernelrank.collector.rig import INPUTS
 from kernelrank.core.errors import InputError
-from kernelrank.core.store import Store
-from kernelrank.training import metrics
-from kernelrank.training.loading import load_dataset
+from kernelrank.core.store.store import Store
+from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.evaluation import metrics
 
 
 def test_short_kernels_keep_their_order_under_host_delay(bench, tmp_path):

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers.shapes import awkward_convs, conv
-from kernelrank.catalogs.lookup import read_catalog
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.catalog_file import read_catalog_file
-from kernelrank.core.device import DeviceInfo
+from kernelrank.backends.compiled.lookup import read_catalog
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.core.errors import InputError
-from kernelrank.core.infix import parse
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "catalogs"
 TEXT = (EXAMPLES / "softmax.toml").read_text()

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.expressions import evaluate, references, substitute, validate
-from kernelrank.core.infix import parse
-from kernelrank.core.operators import OPERATORS
-from kernelrank.core.program import Program
+from kernelrank.core.expr.expressions import evaluate, references, substitute, validate
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.expr.operators import OPERATORS
+from kernelrank.core.expr.program import Program
 
 
 @pytest.mark.parametrize(

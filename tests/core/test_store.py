@@ -14,13 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelrank.core import parts
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.store import Store
-from kernelrank.core.withdrawal import Withdrawal
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store import parts
+from kernelrank.core.store.store import Store
+from kernelrank.core.store.withdrawal import Withdrawal
 
 REVISION = Revision(Catalog("c", "op", (Instance("k"),)), Conditions(DeviceInfo("card")))
 ID = REVISION.id

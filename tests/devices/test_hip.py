@@ -11,9 +11,9 @@ import pytest
 
 from helpers.faults import stored_rows
 from helpers.shapes import conv
-from kernelrank.catalogs.builtin import builtin_names
-from kernelrank.catalogs.lookup import read_catalog
-from kernelrank.core.built import load_built
+from kernelrank.backends.compiled.built import load_built
+from kernelrank.backends.compiled.builtin import builtin_names
+from kernelrank.backends.compiled.lookup import read_catalog
 
 TESTS = Path(__file__).parents[1]
 

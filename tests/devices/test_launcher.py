@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kernelrank.backends.compiled.launcher import PackedStep
 from kernelrank.core.errors import InputError
-from kernelrank.core.plan import Argument, Step, Values, layout
-from kernelrank.devices.launcher import PackedStep
+from kernelrank.core.records.plan import Argument, Step, Values, layout
 
 C_TYPES = {"pointer": ctypes.c_void_p, "i32": ctypes.c_int32, "u32": ctypes.c_uint32, "i64": ctypes.c_int64}
 C_TYPES |= {"u64": ctypes.c_uint64, "f32": ctypes.c_float, "f64": ctypes.c_double}

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from kernelrank.devices.timer import Shot, Timer
+from kernelrank.backends.compiled.timer import Shot, Timer
 
 
 def timer_and_log(gives_up_at=0):

@@ -6,12 +6,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from helpers.ranker import DEVICE, gemm, gemms, tiled
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
-from kernelrank.core.expressions import evaluate, references, validate
-from kernelrank.core.problem import CONV_OPS, parse_problem
-from kernelrank.core.program import Program
+from kernelrank.core.expr.expressions import evaluate, references, validate
+from kernelrank.core.expr.program import Program
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import CONV_OPS, parse_problem
 from kernelrank.features import unnamed
 from kernelrank.features.definitions import node_count
 from kernelrank.features.generate import Roofline, generate

@@ -5,14 +5,14 @@ import pytest
 
 from helpers.ranker import DEVICE, gemm, gemms
 from helpers.shapes import covering
-from kernelrank.catalogs.builtin import builtin_path
-from kernelrank.catalogs.targets import find_target
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.catalog_file import read_catalog_file
-from kernelrank.core.expressions import evaluate
-from kernelrank.core.plan import Values
-from kernelrank.core.problem import CONV_OPS, parse_problem
-from kernelrank.core.scope import Scope
+from kernelrank.backends.compiled.builtin import builtin_path
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.backends.compiled.targets import find_target
+from kernelrank.core.expr.expressions import evaluate
+from kernelrank.core.expr.scope import Scope
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.plan import Values
+from kernelrank.core.records.problem import CONV_OPS, parse_problem
 from kernelrank.features.generate import generate
 from kernelrank.features.roles import recognise
 

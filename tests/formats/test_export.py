@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from helpers.formats import convolutions
 from helpers.interrupts import ctrl_c_after_each_rename
-from kernelrank.core import rows as row_format
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.store import Store
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store import rows as row_format
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.export import write_export
 from kernelrank.formats.timings.keep import join, keep
 from kernelrank.formats.timings.read import read_timings

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers.formats import SAVED_TABLES
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.store import Store
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.devices import parse_device
 from kernelrank.formats.timings.keep import join, keep
 from kernelrank.formats.timings.read import read_timings

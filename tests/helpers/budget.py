@@ -9,12 +9,12 @@ from itertools import product
 from kernelrank.cli.budget_options import parse_budget
 from kernelrank.cli.campaign import Campaign
 from kernelrank.collector.collect import Collector, Outcome
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.rows import to_table
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store.rows import to_table
 
 CONDITIONS = Conditions(DeviceInfo("Formula", "gfx950", 64), "cc 1", "rt 1", "formula", "warm")
 

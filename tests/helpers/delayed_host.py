@@ -6,10 +6,10 @@ import sys
 import time
 from pathlib import Path
 
-from kernelrank.catalogs.lookup import open_built
+from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.collector.device_runner import DeviceSetup
-from kernelrank.core.plan import Values
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.records.plan import Values
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.devices.discovery import find_cards
 
 catalog, device_name, problem = Path(sys.argv[1]), sys.argv[2], parse_problem(json.loads(sys.argv[3]))

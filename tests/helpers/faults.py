@@ -11,12 +11,12 @@ from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
-from kernelrank.catalogs.build import build
-from kernelrank.catalogs.compile_pool import compile_all
-from kernelrank.catalogs.targets import find_target
+from kernelrank.backends.compiled.build import build
+from kernelrank.backends.compiled.compilers.compile_pool import compile_all
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.backends.compiled.targets import find_target
 from kernelrank.cli.main import main
-from kernelrank.core.catalog_file import read_catalog_file
-from kernelrank.core.store import Store
+from kernelrank.core.store.store import Store
 
 SOURCES = Path(__file__).parent / "faulty"
 MODES = re.findall(r"\w+", re.search(r"enum \{(.*?)\}", (SOURCES / "matvec.c").read_text(), re.S)[1].lower())
@@ -148,7 +148,7 @@ class Bench:
         arch = {"cpu": "cpu", "hip": "gfx950"}.get(self.device)
         if not arch or "--catalog" not in arguments or Path(arguments[2]).suffix != ".toml":
             return list(arguments)
-        with mock.patch("kernelrank.catalogs.build.compile_all", _compile_once):
+        with mock.patch("kernelrank.backends.compiled.build.compile_all", _compile_once):
             result = build(read_catalog_file(arguments[2]), find_target(arch), self.command.folder / "built")
         return [*arguments[:2], result.built.folder, *arguments[3:]]
 

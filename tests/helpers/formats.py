@@ -6,7 +6,7 @@ import re
 
 from hypothesis import strategies as st
 
-from kernelrank.core.problem import CONV_OPS, parse_problem
+from kernelrank.core.records.problem import CONV_OPS, parse_problem
 
 
 @st.composite

@@ -7,13 +7,13 @@ import flatbuffers
 import numpy as np
 
 from helpers.hipdnn_tree import header, id_of
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.infix import parse
-from kernelrank.core.trees import Ensemble
-from kernelrank.formats.hipdnn.catalog import engine_catalog
-from kernelrank.formats.hipdnn.engine import load_engine
-from kernelrank.formats.hipdnn.tree import Tree
-from kernelrank.formats.hipdnn.uhd import features_hash
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.trees import Ensemble
+from kernelrank.hipdnn.descriptors.catalog import engine_catalog
+from kernelrank.hipdnn.descriptors.engine import load_engine
+from kernelrank.hipdnn.descriptors.tree import Tree
+from kernelrank.hipdnn.descriptors.uhd import features_hash
 from kernelrank.models.model import Model
 
 MI355X = DeviceInfo("MI355X", "gfx950", 256)

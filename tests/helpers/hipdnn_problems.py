@@ -3,9 +3,9 @@
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from kernelrank.core.dtypes import ELEMENT_BYTES
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import CONV_OPS, parse_problem
+from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.problem import CONV_OPS, parse_problem
 
 DTYPES = st.sampled_from(list(ELEMENT_BYTES))
 

@@ -14,9 +14,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from helpers.shapes import NUMPY, conv, gemm
-from kernelrank.catalogs.lookup import catalog_file
-from kernelrank.core.catalog_file import read_catalog_file
-from kernelrank.core.plan import EXPECTED, WORKSPACE, Values
+from kernelrank.backends.compiled.lookup import catalog_file
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Values
 
 # Knobs that choose a path through a kernel, where the others only size it.
 PATHS = ("algorithm", "volume", "baked_filter", "baked_stride", "turn_a", "turn_b", "vector_dy")
@@ -78,7 +78,7 @@ def run(file, label, values, buffers):
             buffers[step.args[0].buffer][:] = 0
             continue
         source = file.sources[step.kernel]
-        module = importlib.import_module(f"kernelrank.catalogs.kernels.{Path(source.path).stem}")
+        module = importlib.import_module(f"kernelrank.backends.compiled.kernels.{Path(source.path).stem}")
         args = [
             pointer(buffers[arg.buffer], kind) if arg.buffer else values[arg.value]
             for arg, kind in zip(step.args, source.types, strict=True)

@@ -6,16 +6,16 @@ import math
 import numpy as np
 
 from kernelrank.cli.main import main
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.infix import parse
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.revision import Conditions, Revision
-from kernelrank.core.rows import to_table
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.records.trees import Ensemble
+from kernelrank.core.store.rows import to_table
 from kernelrank.models.model import Model
-from kernelrank.training.loading import from_rows
+from kernelrank.training.data.loading import from_rows
 
 DEVICE = DeviceInfo("Test GPU", "gfx950", 64)
 

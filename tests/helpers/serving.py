@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.device import DeviceInfo
-from kernelrank.core.infix import parse
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.model import Model
 
 MI355X = DeviceInfo("AMD Instinct MI355X", "gfx950", 256, "SPX/NPS1")

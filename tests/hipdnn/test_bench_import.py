@@ -8,10 +8,10 @@ import pytest
 
 from helpers.hipdnn_tree import KNOBS, Bench, Descriptors, dgrad, id_of
 from kernelrank.core.errors import InputError
-from kernelrank.core.store import Store
-from kernelrank.formats.hipdnn.binding import Binder
-from kernelrank.formats.hipdnn.graph import problem_variables
+from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.hipdnn.graphs.graph import problem_variables
+from kernelrank.hipdnn.timings.binding import Binder
 
 DEPTHWISE = {size: dgrad(groups=64, filter=[size] * 2, pad=[size // 2] * 2) for size in (3, 5)}
 PROBLEMS = [dgrad(), dgrad(dtype="fp16"), *DEPTHWISE.values()]

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from helpers.hipdnn_tree import NAME, Bench, Descriptors, dgrad, id_of
-from kernelrank.collector.bench.discovery import find_bench, make_setup
 from kernelrank.collector.runner import Task
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.devices.base import DeviceError, Unavailable
+from kernelrank.hipdnn.bench.discovery import find_bench, make_setup
 
 BAD = "bf16_mem_128x32_v8"
 PROBE = dgrad(n=1, c=4, k=4)
@@ -26,7 +26,7 @@ def bench(tree, tmp_path, monkeypatch):
     def no_runtime(choice):
         raise Unavailable("no HIP runtime")
 
-    monkeypatch.setattr("kernelrank.collector.bench.discovery.find_cards", no_runtime)  # on a GPU machine too
+    monkeypatch.setattr("kernelrank.hipdnn.bench.discovery.find_cards", no_runtime)  # on a GPU machine too
     for name in ("HIP", "ROCR", "CUDA"):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
     bench = Bench(tmp_path, tree.root)

@@ -11,7 +11,7 @@ import pytest
 
 from helpers.hipdnn_models import install, stump
 from helpers.hipdnn_tree import NAME, Bench, Descriptors, problems
-from kernelrank.core.store import Store
+from kernelrank.core.store.store import Store
 from kernelrank.serving import Client
 
 COLLECT = (

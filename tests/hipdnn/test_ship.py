@@ -13,14 +13,16 @@ from helpers.hipdnn_models import ensemble, install, model_bin, model_for, stump
 from helpers.hipdnn_reader import Reader
 from helpers.hipdnn_tree import Descriptors, dgrad, id_of, problems
 from helpers.interrupts import ctrl_c_after_each_rename
-from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.formats.hipdnn.graph import problem_to_graph
-from kernelrank.formats.hipdnn.tree import Tree
-from kernelrank.models import load, ship_report, shipping
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.hipdnn.descriptors.tree import Tree
+from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.hipdnn.rankers.shipped import open_engine
+from kernelrank.hipdnn.shipping import report
+from kernelrank.hipdnn.shipping import ship as shipping
+from kernelrank.hipdnn.shipping.check import check
+from kernelrank.models import load
 from kernelrank.models.file import save
-from kernelrank.models.ship_check import check
-from kernelrank.models.shipped import open_engine
 
 KERNEL = "bf16_mem_32x32_v1"
 
@@ -321,7 +323,7 @@ def test_hipdnns_own_tool_gives_a_second_opinion(tree, tmp_path, monkeypatch, tw
     oracle.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     if message is None:
-        assert f"{oracle} agrees" in ship_report.check_text(ship(model_for(tree.root), tree.root).check)
+        assert f"{oracle} agrees" in report.check_text(ship(model_for(tree.root), tree.root).check)
     else:
         with pytest.raises(KernelrankError, match=message):
             ship(model_for(tree.root), tree.root)
@@ -346,11 +348,11 @@ def test_a_tree_that_dvc_has_not_pulled_is_refused(tree):
     ],
 )
 def test_dvc_commands_follow_the_trees_own_pointers(tree, kept, added, in_git):
-    assert not ship_report.dvc_commands(shipping.prepare(model_for(tree.root), tree.root))
+    assert not report.dvc_commands(shipping.prepare(model_for(tree.root), tree.root))
     (path := tree.root / kept).mkdir(parents=True)
     (path / "file").touch()
     Path(f"{path}.dvc").write_text(f"outs:\n- path: {path.name}\n")
-    commands = ship_report.dvc_commands(ship(model_for(tree.root), tree.root))
+    commands = report.dvc_commands(ship(model_for(tree.root), tree.root))
     assert [[Path(word).name for word in command.split()] for command in commands] == [
         ["dvc", "add", added],
         ["dvc", "push", f"{added}.dvc"],
@@ -370,7 +372,7 @@ def test_the_printed_commands_publish_the_model_with_real_dvc(tmp_path):
     shell("git init -q && dvc init -q && dvc remote add -d local ../remote && dvc config cache.type symlink")
     shell("dvc add -q descriptors/heuristics")
     shipment = ship(model_for(tree.root), tree.root)
-    shell(" && ".join(ship_report.dvc_commands(shipment)))
+    shell(" && ".join(report.dvc_commands(shipment)))
     shell("rm -rf descriptors/heuristics .dvc/cache")
     with pytest.raises(InputError, match="not pulled"):
         faults(tree.root)

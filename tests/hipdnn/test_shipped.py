@@ -9,12 +9,12 @@ import pytest
 from helpers.hipdnn_models import MI355X, install, stump, union
 from helpers.hipdnn_tree import Descriptors, dgrad, id_of
 from kernelrank.core.errors import InputError
-from kernelrank.formats.hipdnn.catalog import engine_catalog
-from kernelrank.formats.hipdnn.engine import load_engine
-from kernelrank.formats.hipdnn.graph import problem_to_graph
-from kernelrank.formats.hipdnn.tree import Tree
+from kernelrank.hipdnn.descriptors.catalog import engine_catalog
+from kernelrank.hipdnn.descriptors.engine import load_engine
+from kernelrank.hipdnn.descriptors.tree import Tree
+from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.hipdnn.rankers.shipped import load_shipped
 from kernelrank.models import load
-from kernelrank.models.shipped import load_shipped
 
 SMALL, WIDE, TALL, BOTH = (f"bf16_mem_{tile}_v8" for tile in ("32x32", "32x128", "128x32", "128x128"))
 FOUR = [SMALL, WIDE, TALL, BOTH]

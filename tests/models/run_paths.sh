@@ -6,13 +6,13 @@ cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-mkdir "$scratch/kernelrank"
-cp -r core models "$scratch/kernelrank"
-rm -f "$scratch"/kernelrank/models/*.so
+cp -rL src/kernelrank "$scratch"
+native=$scratch/kernelrank/models/native
+rm -f "$native"/*.so
 include=$("$python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')
 # shellcheck disable=SC2086
 "${CC:-cc}" -shared -fPIC -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi ${CFLAGS:-} \
-    -I"$include" models/native.c models/machine.c -lm -o "$scratch/kernelrank/models/native.so"
+    -I"$include" "$native"/*.c -lm -o "$native/extension.so"
 export PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH}
-"$python" -c 'from kernelrank.models import native; print("paths:", *native.PATHS)'
+"$python" -c 'from kernelrank.models.native.extension import PATHS; print("paths:", *PATHS)'
 "$python" -m pytest -q -p no:cacheprovider tests/models/test_paths.py "$@"

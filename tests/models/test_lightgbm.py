@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers.serving import MI355X, ensemble
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.infix import parse
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.model import Model
-from kernelrank.models.scorer import PATH_VARIABLE, available_paths
-from kernelrank.training.boosting import to_ensemble
+from kernelrank.models.native.scorer import PATH_VARIABLE, available_paths
+from kernelrank.training.ranker.boosting import to_ensemble
 
 BIG = 2**24
 FEATURES = {"x": "x", "tile": "kernel.tile", "sum": "x + kernel.tile", "share": "y / kernel.tile"}

@@ -13,13 +13,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from helpers.serving import MI355X, ensemble, gemm, labels, tile_model
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.expressions import evaluate
-from kernelrank.core.infix import parse
-from kernelrank.core.operators import OPERATORS
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.expr.expressions import evaluate
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.expr.operators import OPERATORS
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.model import Model
-from kernelrank.models.scorer import PATH_VARIABLE, available_paths
+from kernelrank.models.native.scorer import PATH_VARIABLE, available_paths
 
 with_fixture = settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 

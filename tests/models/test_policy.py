@@ -3,7 +3,7 @@ import pytest
 
 from helpers.serving import H100, MI355X, gemm, labels, tile_model
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.policy import load_policy
 
 LARGE = ["t128", "t64", "t32", "t16", "split"]

@@ -14,17 +14,17 @@ from hypothesis import strategies as st
 
 from helpers.serving import H100, MI355X, codes, ensemble, gemm, labels, tile_catalog, tile_model
 from helpers.shapes import awkward_convs
-from kernelrank.core.catalog import Instance
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
+from kernelrank.core.expr.infix import parse
 from kernelrank.core.files import canonical_json
-from kernelrank.core.infix import parse
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.trees import Ensemble
+from kernelrank.core.records.catalog import Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import load
 from kernelrank.models.file import encode, save
 from kernelrank.models.model import Model
-from kernelrank.models.scorer import PATH_VARIABLE
+from kernelrank.models.native.scorer import PATH_VARIABLE
 
 LARGE = ["t128", "t64", "t32", "t16", "split"]
 
@@ -193,6 +193,8 @@ def test_a_new_kernel_without_the_knobs_that_the_model_reads_warns(caplog):
 
 def test_a_subclass_decides_its_own_scores():
     class Backwards(Model):
+        lowers = False
+
         def raw_scores(self, *pairs):
             return -super().raw_scores(*pairs)
 
@@ -224,7 +226,7 @@ def test_what_the_native_scorer_lacks_falls_back_and_says_so(caplog):
 def test_without_the_extension_a_model_still_sorts_and_says_so(tmp_path):
     save(tile_model(), tmp_path / "m.krm")
     script = (
-        "import sys; sys.modules['kernelrank.models.native'] = None; from kernelrank.models import load;"
+        "import sys; sys.modules['kernelrank.models.native.extension'] = None; from kernelrank.models import load;"
         f"print(load(sys.argv[1]).sort({gemm()})[0].instance)"
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "m.krm"], capture_output=True, text=True)

@@ -1,12 +1,10 @@
-import tomllib
-from pathlib import Path
+from importlib.metadata import version
 
 from kernelrank.cli import main
 
 
 def test_the_version_is_the_package_s(kernelrank):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert kernelrank("--version").stdout == f"kernelrank {project['version']}\n"
+    assert kernelrank("--version").stdout == f"kernelrank {version('kernelrank')}\n"
 
 
 def test_no_command_lists_the_commands(kernelrank):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from helpers.faults import stored_rows
-from kernelrank.core.built import load_built
-from kernelrank.core.catalog_file import read_catalog_file
-from kernelrank.core.store import Store
+from kernelrank.backends.compiled.built import load_built
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.core.store.store import Store
 from kernelrank.models import load
 
 

@@ -12,13 +12,13 @@ import pytest
 
 from helpers.faults import matvec, write_catalog
 from helpers.serving import ensemble, http_reply, scripted, serving
-from kernelrank.catalogs.lookup import open_built
-from kernelrank.core.catalog import Instance, Rule
+from kernelrank.backends.compiled.lookup import open_built
+from kernelrank.backends.compiled.timer import Timer
 from kernelrank.core.errors import InputError
-from kernelrank.core.infix import parse
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Instance, Rule
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.discovery import find_cards
-from kernelrank.devices.timer import Timer
 from kernelrank.models.file import save
 from kernelrank.models.model import Model
 from kernelrank.serving import Dispatcher, orders

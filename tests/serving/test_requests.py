@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers.serving import gemm, labels, tile_model
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.file import save
 from kernelrank.serving import registry, shape_log
 from kernelrank.serving.protocol import answer, refusal

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from helpers.ranker import DEVICE, InProcess, gemm, gemms, lettered, listed, picking, stored, swept, tiled
-from kernelrank.core.catalog import Instance, Rule
-from kernelrank.core.infix import parse
-from kernelrank.core.store import Store
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Instance, Rule
+from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.models.file import save
 from kernelrank.training.train import Settings, train
@@ -219,7 +219,7 @@ def test_a_damaged_promoted_model_can_be_replaced_or_rolled_back(gate):
 def test_mlflow_gets_the_run_and_promotion_moves_the_alias(gate, monkeypatch):
     from mlflow import MlflowClient
 
-    from kernelrank.training.tracking import tracking_uri
+    from kernelrank.training.registry.tracking import tracking_uri
 
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.chdir(gate.folder)

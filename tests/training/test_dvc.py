@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.exhaustive
 def test_the_pipeline_runs_in_a_fresh_checkout_and_then_has_nothing_to_do(tmp_path, kernelrank):
     pytest.importorskip("dvc")
-    for folder in ("catalogs", "features", "training", "examples/hipdnn"):
+    for folder in ("src/kernelrank/backends/compiled/kernels", "features", "training", "examples/hipdnn"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / ".dvc").mkdir()
     for name in ("dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/.gitignore"):

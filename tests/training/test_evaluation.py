@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from helpers.ranker import dataset, gemm, lettered, listed, picking
-from kernelrank.core.catalog import Catalog, Instance
 from kernelrank.core.errors import InputError
-from kernelrank.core.measurement import Status
-from kernelrank.core.problem import parse_problem
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.policy import load_policy
-from kernelrank.training import metrics
-from kernelrank.training.evaluation import evaluate, hold_contest, results
+from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation.evaluation import evaluate, hold_contest, results
 
 CATALOG = lettered()
 PICKS_A = picking(CATALOG, "kernel.number == 0")

@@ -17,19 +17,19 @@ from helpers.ranker import (
     swept,
     tiled,
 )
-from kernelrank.core.catalog import Catalog, Instance
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
-from kernelrank.core.measurement import Measurement, Status
-from kernelrank.core.problem import parse_problem
-from kernelrank.core.rows import to_table
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.core.store.rows import to_table
 from kernelrank.models.file import encode
-from kernelrank.training import boosting, network, teacher
-from kernelrank.training.baseline import fit_baseline
-from kernelrank.training.evaluation import evaluate, hold_contest
-from kernelrank.training.fit import fit
-from kernelrank.training.loading import from_rows
-from kernelrank.training.plan import plan_for
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation.evaluation import evaluate, hold_contest
+from kernelrank.training.ranker import boosting, network, teacher
+from kernelrank.training.ranker.baseline import fit_baseline
+from kernelrank.training.ranker.fit import fit
+from kernelrank.training.ranker.plan import plan_for
 
 CATALOG = tiled()
 

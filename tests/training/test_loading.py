@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from helpers.ranker import DEVICE, dataset, gemm, gemms, lettered, listed, picking, revision_of, swept, tiled
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.device import DeviceInfo
 from kernelrank.core.errors import InputError
-from kernelrank.core.infix import parse
-from kernelrank.core.measurement import Status
-from kernelrank.core.rows import to_table
-from kernelrank.training import splits
-from kernelrank.training.evaluation import evaluate
-from kernelrank.training.loading import from_rows
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.store.rows import to_table
+from kernelrank.training.data import splits
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation.evaluation import evaluate
 
 
 def times(outcomes, **fields):

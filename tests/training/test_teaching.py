@@ -3,13 +3,13 @@
 import numpy as np
 
 from helpers.ranker import dataset, gemm, gemms, listed, swept, tiled
-from kernelrank.core.catalog import Catalog, Instance, Rule
-from kernelrank.core.infix import parse
-from kernelrank.core.measurement import Status
-from kernelrank.core.problem import parse_problem
-from kernelrank.training import neighbours
-from kernelrank.training.neighbours import Neighbourhood, neighbour
-from kernelrank.training.optimizers import Adam, Soap
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.training.ranker import neighbours
+from kernelrank.training.ranker.neighbours import Neighbourhood, neighbour
+from kernelrank.training.ranker.optimizers import Adam, Soap
 
 
 def conv(**fields):

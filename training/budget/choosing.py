@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from scipy.special import ndtr
 from threadpoolctl import threadpool_limits
 
-from kernelrank.core.expressions import Expr
-from kernelrank.core.problem import Problem
-from kernelrank.core.program import Floats, Indices
+from kernelrank.core.expr.expressions import Expr
+from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.core.records.problem import Problem
 from kernelrank.features.generate import generate
 from kernelrank.features.roles import recognise
-from kernelrank.training.dataset import Dataset, Singles
-from kernelrank.training.network import Network, Scaling
-from kernelrank.training.roofline import fit_roofline
-from kernelrank.training.search import choose_features
+from kernelrank.training.data.dataset import Dataset, Singles
+from kernelrank.training.ranker.network import Network, Scaling
+from kernelrank.training.ranker.roofline import fit_roofline
+from kernelrank.training.ranker.search import choose_features
 
 _NETWORKS = 3
 _DOUBT = 0.06  # in log time: the error that remains where the networks agree

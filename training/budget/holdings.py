@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from kernelrank.collector import cost
 from kernelrank.collector.carry_over import INHERITED
-from kernelrank.collector.columns import flagged, numbered
-from kernelrank.core.problem import Problem
-from kernelrank.core.program import Floats
-from kernelrank.core.revision import Revision
-from kernelrank.core.store import Store
-from kernelrank.training import loading
-from kernelrank.training.dataset import Mask
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.columns import flagged, numbered
+from kernelrank.core.store.store import Store
+from kernelrank.training.data import loading
+from kernelrank.training.data.dataset import Mask
 
 
 class Holdings:

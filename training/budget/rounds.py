@@ -9,16 +9,16 @@ import numpy as np
 
 from kernelrank.collector import cost
 from kernelrank.collector.collect import Collector, Request
-from kernelrank.collector.columns import numbered
 from kernelrank.collector.replay import Replay
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import Problem
-from kernelrank.core.program import Floats, Indices
-from kernelrank.training import splits
+from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.columns import numbered
 from kernelrank.training.budget.choosing import Adviser, Offers, choose
 from kernelrank.training.budget.holdings import Holdings
-from kernelrank.training.dataset import Dataset, Mask
-from kernelrank.training.loading import from_rows
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset, Mask
+from kernelrank.training.data.loading import from_rows
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kernelrank.core.catalog import Catalog
+from kernelrank.backends.compiled.spec.exclusions import read_exclusions
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.exclusions import read_exclusions
 from kernelrank.core.files import write_bytes
+from kernelrank.core.records.catalog import Catalog
 from kernelrank.formats.tables import read_csv
 from kernelrank.formats.text import parse_json, read_text
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelrank.core.program import Floats, Indices
-from kernelrank.training.dataset import Mask, Singles
+from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.training.data.dataset import Mask, Singles
 
 _BLOCK = 256  # units at a time, so that no step copies the whole matrix
 _EXCESS_WEIGHT = 30  # how much more a loss counts once it nears the limit on the worst

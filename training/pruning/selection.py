@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.program import Floats, Indices
+from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.progress import Progress
-from kernelrank.training import splits
-from kernelrank.training.dataset import Mask, Singles
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Mask, Singles
 from kernelrank.training.pruning.search import Ladder, Terms
 from kernelrank.training.pruning.speeds import Speeds
 from kernelrank.training.pruning.terms import kinds, matching, units

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelrank.collector.columns import numbered
-from kernelrank.core.catalog import Catalog
 from kernelrank.core.errors import InputError
-from kernelrank.core.problem import Problem, problem_from_key
-from kernelrank.core.program import Floats
-from kernelrank.core.revision import Revision
-from kernelrank.core.store import Store
-from kernelrank.training.dataset import Dataset, Mask, Singles
-from kernelrank.training.loading import COLUMNS, from_rows, load_dataset
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.columns import numbered
+from kernelrank.core.store.store import Store
+from kernelrank.training.data.dataset import Dataset, Mask, Singles
+from kernelrank.training.data.loading import COLUMNS, from_rows, load_dataset
 
 # An instance that serves a partly timed problem, and was not timed on it, counts as this much of the slowest
 # that was.

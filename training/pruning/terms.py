@@ -9,13 +9,13 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from kernelrank.core.catalog import Catalog
-from kernelrank.core.dtypes import canonical_dtype
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import canonical_json
-from kernelrank.core.program import Indices
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.toml_table import suggestion
-from kernelrank.training.dataset import Mask
+from kernelrank.training.data.dataset import Mask
 
 EVERY_KNOB, GEOMETRY = "knob", "geometry"
 

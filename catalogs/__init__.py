@@ -1,1 +1,0 @@
-"""The built-in kernels, and the build that turns a catalog file into code objects."""

@@ -1,1 +1,0 @@
-"""Problems, expressions, catalogs, tree ensembles, revisions and the parquet store."""

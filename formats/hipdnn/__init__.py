@@ -1,1 +1,0 @@
-"""hipDNN's descriptors, graphs and model files."""

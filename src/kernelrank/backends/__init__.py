@@ -1,0 +1,1 @@
+"""The kinds of catalog that can be timed and launched."""

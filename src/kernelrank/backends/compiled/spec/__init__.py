@@ -1,0 +1,1 @@
+"""Reading a catalog file."""

@@ -1,0 +1,192 @@
+"""The catalog file: TOML that describes instances as spaces of knobs, with their rules and launch plans."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kernelrank.backends.compiled.spec.catalog_kernels import Binder, Kernels, Source
+from kernelrank.backends.compiled.spec.exclusions import parse_exclusions, read_exclusions
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.scope import Scope, standard_variables
+from kernelrank.core.files import check_format
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor
+from kernelrank.core.records.problem import Scalar
+from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
+
+FORMAT = "kernelrank-catalog"
+VERSION = 1
+MAX_COMBINATIONS = 1_000_000
+
+_KEYS = (
+    "format", "version", "name", "op", "variables", "roles", "define", "tensors", "rules", "kernels",
+    "arguments", "families", "references", "tolerance", "exclude",
+)  # fmt: skip
+_FAMILY_KEYS = ("label", "knobs", "where", "rules", "steps", "workspace", "deterministic", "priority")
+_STANDARD_TENSORS: dict[str, tuple[str, ...]] = {
+    "conv_fwd": ("x", "w", "y"),
+    "conv_dgrad": ("dy", "w", "dx"),
+    "conv_wgrad": ("x", "dy", "dw"),
+    "gemm": ("a", "b", "c"),
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CatalogFile:
+    """Steps name their kernels by keys of `sources`. `excluded` gives the reason for each label left out."""
+
+    catalog: Catalog
+    references: Catalog | None
+    tensors: Mapping[str, Tensor]
+    plans: Mapping[str, Plan]
+    sources: Mapping[str, Source]
+    tolerance: Mapping[str, float]
+    excluded: Mapping[str, str]
+
+
+def read_catalog_file(path: Path, exclude: Mapping[str, str] | None = None) -> CatalogFile:
+    """`exclude` gives further labels to leave out, with their reasons."""
+    document = read_toml(path)
+    if "format" not in document:
+        raise InputError(f'{path} must start with the lines format = "{FORMAT}" and version = {VERSION}')
+    check_format(document, FORMAT, VERSION, path)
+    with within(path):
+        return _Reader(only(document, *_KEYS), path, exclude or {}).read()
+
+
+class _Reader:
+    def __init__(self, document: dict[str, Any], path: Path, exclude: Mapping[str, str]) -> None:
+        self._document, self._folder, self._more_excluded = document, path.resolve().parent, exclude
+        self._name, self._op = get(document, "name", str, path.stem), get(document, "op", str)
+        self._variables = standard_variables(self._op) | set(map(str, get(document, "variables", list, [])))
+        self._kernels = Kernels(document, self._folder)
+        tensors = get(document, "tensors", dict, {} if self._op in _STANDARD_TENSORS else None)
+        self._tensors = dict(map(self._tensor, tensors.items()))
+        self._plans: dict[str, Plan] = {}
+
+    def read(self) -> CatalogFile:
+        instances = self._families(
+            "families", [*(self._tensors or _STANDARD_TENSORS.get(self._op, ())), WORKSPACE]
+        )
+        inputs = [name for name, tensor in self._tensors.items() if not tensor.output]
+        references = self._families("references", [*inputs, EXPECTED])
+        excluded = self._excluded({instance.label for instance in instances})
+        kept = tuple(instance for instance in instances if instance.label not in excluded)
+        catalog = Catalog(self._name, self._op, kept, True, get(self._document, "roles", dict, {}))
+        for role, knob in catalog.roles.items():
+            if knob not in catalog.knob_names:
+                raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
+        tolerance = only(get(self._document, "tolerance", dict, {}), "relative", "absolute")
+        if not all(type(limit) in (int, float) and 0 <= limit < 1 for limit in tolerance.values()):
+            raise InputError("a tolerance must be a number from 0 to below 1")
+        plans = {label: plan for label, plan in self._plans.items() if label not in excluded}
+        return CatalogFile(
+            catalog=catalog,
+            references=Catalog("references", self._op, tuple(references), True) if references else None,
+            tensors=self._tensors,
+            plans=plans,
+            sources={
+                s.kernel: self._kernels.sources[s.kernel] for p in plans.values() for s in p if s.kernel
+            },
+            tolerance=tolerance,
+            excluded=excluded,
+        )
+
+    def _scope(self, knobs: list[str]) -> Scope:
+        return Scope(self._variables, knobs, get(self._document, "define", dict, {}))
+
+    def _tensor(self, item: tuple[str, Any]) -> tuple[str, Tensor]:
+        name, table = item
+        with within(f"tensor {name}"):
+            if name in (WORKSPACE, EXPECTED, "problem", "stream") or not name.isidentifier():
+                raise InputError("that name is reserved or is not a plain word: choose another")
+            only(table, "shape", "dtype", "output")
+            binder = Binder(self._scope([]), {})
+            shape = tuple(map(binder.formula, get(table, "shape", list)))
+            dtype = binder.formula(get(table, "dtype", str, "dtype"))
+            return name, Tensor(shape, dtype, get(table, "output", bool, False))
+
+    def _excluded(self, labels: set[str]) -> dict[str, str]:
+        listed = self._document.get("exclude", [])
+        with within("exclude"):
+            own = (
+                read_exclusions(self._folder / listed)
+                if isinstance(listed, str)
+                else parse_exclusions(listed)
+            )
+        excluded = {**own, **self._more_excluded}
+        if unknown := [label for label in excluded if label not in labels]:
+            log.warning(
+                "%d excluded labels are not in the catalog, such as %s", len(unknown), brief(unknown[0])
+            )
+        return {label: reason for label, reason in excluded.items() if label in labels}
+
+    def _families(self, key: str, buffers: list[str]) -> list[Instance]:
+        instances: list[Instance] = []
+        for number, table in enumerate(get(self._document, key, list, []), 1):
+            with within(f"[[{key}]] number {number}"):
+                instances += self._family(only(table, *_FAMILY_KEYS), buffers)
+        return instances
+
+    def _family(self, table: dict[str, Any], buffers: list[str]) -> Iterator[Instance]:
+        axes = [_axis(names, values) for names, values in get(table, "knobs", dict, {}).items()]
+        if math.prod(map(len, axes)) > MAX_COMBINATIONS:
+            raise InputError(f"its knobs make over {MAX_COMBINATIONS:,} combinations: split or narrow it")
+        scope = self._scope([name for axis in axes for name in axis[0]])
+        rules = scope.rules(self._document) + scope.rules(table)
+        steps = get(table, "steps", list)
+        if not any(isinstance(entry, str) for entry in steps):
+            raise InputError("steps must name at least one kernel")
+        blocks = cache(lambda: self._kernels.blocks(steps, scope))  # only once the steps have been checked
+        for choice in itertools.product(*axes):
+            knobs = {name: value for part in choice for name, value in part.items()}
+            binder = Binder(scope, knobs)
+            if not binder.constant(table.get("where", True)):
+                continue
+            label = binder.fill(get(table, "label", str))
+            if not label or not label.isprintable():
+                raise InputError(f"a label must be text on one line, not {brief(label)}")
+            if label in self._plans:
+                raise InputError(
+                    f"two instances are labelled {brief(label)}: "
+                    "put more knobs in the label, or remove a value that is listed twice"
+                )
+            self._plans[label] = tuple(self._kernels.step(entry, binder, buffers) for entry in steps)
+            priority = binder.constant(table.get("priority", 0))
+            if not isinstance(priority, int):
+                raise InputError(f"priority must be a whole number, not {brief(priority)}")
+            workspace = binder.expr(table.get("workspace", 0))
+            if not workspace and any(arg.buffer == WORKSPACE for s in self._plans[label] for arg in s.args):
+                raise InputError("its steps use the workspace: give its size, as workspace = bytes")
+            deterministic = get(table, "deterministic", bool, True)
+            yield Instance(label, knobs, rules, workspace, deterministic, int(priority), blocks=blocks())
+
+
+def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:
+    """`knob = value`, `knob = [values]`, or `"a, b" = [[1, 2], [3, 4]]` for knobs that vary together."""
+    names = [name.strip() for name in key.split(",")]
+    if not all(name.isidentifier() for name in names):
+        raise InputError(f"a knob's name must be a plain word, not {brief(key)}")
+    if values == []:
+        raise InputError(f"knob {key} has no values: list at least one")
+    choices = values if isinstance(values, list) else [values]
+    rows = [[choice] for choice in choices] if len(names) == 1 else choices
+    for row in rows:
+        if not (isinstance(row, list) and len(row) == len(names) and all(map(_is_knob_value, row))):
+            if len(names) == 1:
+                raise InputError(f"knob {key}: each value must be a number or a text, not {brief(row[0])}")
+            raise InputError(
+                f"knob {key}: each choice must be {len(names)} numbers or texts, not {brief(row)}"
+            )
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _is_knob_value(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 1e15)

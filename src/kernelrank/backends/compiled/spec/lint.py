@@ -1,0 +1,57 @@
+"""What a catalog file is allowed to say, but can hardly mean. The build warns of each."""
+
+from collections.abc import Iterator
+
+from kernelrank.backends.compiled.compilers import compile_c
+from kernelrank.backends.compiled.spec.catalog_file import CatalogFile
+from kernelrank.core.errors import brief
+from kernelrank.core.expr.expressions import Expr, split
+from kernelrank.core.records.dtypes import canonical_dtype
+from kernelrank.core.records.plan import EXPECTED
+from kernelrank.core.records.problem import CONV_OPS
+
+
+def unwritten(file: CatalogFile) -> dict[str, str]:
+    """The complaint for each plan that never gets its output. `file` has its tensors and references."""
+    assert file.references is not None
+    (output,) = (name for name, tensor in file.tensors.items() if tensor.output)
+    # A label that is both counts as an instance, as in doctor's probe catalog.
+    outputs = dict.fromkeys(file.references.labels, EXPECTED) | dict.fromkeys(file.catalog.labels, output)
+    return {
+        label: f"no kernel is given {buffer}, so nothing writes it: add it to args"
+        for label, buffer in outputs.items()
+        if not any(arg.buffer == buffer for step in file.plans[label] if step.kernel for arg in step.args)
+    }
+
+
+def _compared_with_dtype(expr: Expr) -> Iterator[str]:
+    if isinstance(expr, dict):
+        op, args = split(expr)
+        if op in ("==", "!=", "in") and "$dtype" in args:
+            for arg in args:
+                yield from (
+                    text for text in (arg if isinstance(arg, list) else [arg]) if isinstance(text, str)
+                )
+        for arg in args:
+            yield from _compared_with_dtype(arg)
+
+
+def _misspelt_types(file: CatalogFile) -> Iterator[str]:
+    if file.catalog.op not in (*CONV_OPS, "gemm"):  # other operations' problems keep the user's spelling
+        return
+    rules = {rule.key: rule for instance in file.catalog.instances for rule in instance.rules}
+    for text in sorted({text for rule in rules.values() for text in _compared_with_dtype(rule.require)}):
+        if (name := canonical_dtype(text)) not in (None, text):
+            yield f"a rule compares dtype with {brief(text)}, which no problem has: write '{name}'"
+
+
+def _narrowed(file: CatalogFile) -> Iterator[str]:
+    calls = {(s.path, s.function, s.types): s for s in file.sources.values() if s.language == "c"}
+    for source in calls.values():
+        if change := compile_c.narrowing(source):
+            yield f"{source.function} takes other numbers than its args list: make them agree ({change})"
+
+
+def doubts(file: CatalogFile) -> list[str]:
+    """Those that concern no one plan."""
+    return [*_misspelt_types(file), *_narrowed(file)]

@@ -1,0 +1,66 @@
+"""Measure a model's regret on problems that it did not train on.
+
+It is shown beside the best fixed order, uhd_gen's recipe fitted to the same problems, and the promoted model.
+"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelrank.cli import options
+
+if TYPE_CHECKING:
+    from kernelrank.training.evaluation.inquiry import Inquiry
+
+EXAMPLE = """kernelrank evaluate model.krm --revision latest
+kernelrank evaluate model.krm --revision latest --against descriptors/ --holdout-file holdout.jsonl"""
+
+
+def add_judging(parser: argparse.ArgumentParser) -> None:
+    """The flags that say which problems judge a model, and against what."""
+    parser.add_argument(
+        "--revision", nargs="+", action="extend", metavar="R", help="the timings (default: the model's own)"
+    )
+    parser.add_argument(
+        "--pool", action="store_true", help="allow revisions of different devices or protocols"
+    )
+    parser.add_argument("--holdout-file", type=Path, metavar="FILE", help="judge only on this shape list")
+    parser.add_argument("--region", metavar="EXPR", help="judge only where this holds, such as 'n >= 128'")
+    parser.add_argument(
+        "--against", type=Path, metavar="DIR", help="the model shipped in this descriptor tree"
+    )
+
+
+def add_comparing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a file, or an id in the store, or latest")
+    add_judging(parser)
+    parser.add_argument(
+        "--shapes", type=Path, metavar="FILE", help="a workload, whose counts weigh `by time`"
+    )
+    parser.add_argument("--policy", type=Path, metavar="FILE", help="also show what these bans and pins cost")
+    parser.add_argument("--no-baseline", action="store_true", help="do not fit uhd_gen's recipe")
+
+
+def inquiry(args: argparse.Namespace) -> "Inquiry":
+    from kernelrank.core.store.store import Store
+    from kernelrank.training.evaluation.inquiry import Inquiry
+
+    return Inquiry.open(
+        Store(args.store), args.model, args.revision, args.pool, args.holdout_file, args.region
+    )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_comparing(parser)
+    options.add_store(parser)
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from kernelrank.training.evaluation import text
+    from kernelrank.training.evaluation.evaluation import results
+
+    asked = inquiry(args)
+    workload = asked.workload(args.shapes)
+    result = results(asked.contest(args.against, args.policy, not args.no_baseline), workload)
+    options.emit(args, {"model": asked.model.id, **result}, text.evaluation(result))

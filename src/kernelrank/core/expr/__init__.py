@@ -1,0 +1,1 @@
+"""The one expression language, for rules, grids, kernel arguments and features."""

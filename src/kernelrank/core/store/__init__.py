@@ -1,0 +1,1 @@
+"""The store: timings as plain parquet, by revision."""

@@ -1,0 +1,1 @@
+"""HIP, CUDA and the CPU behind one interface."""

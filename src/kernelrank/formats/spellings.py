@@ -1,0 +1,242 @@
+"""The names that other tools give to a problem's fields, and to operations."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.dtypes import canonical_dtype
+from kernelrank.core.records.problem import CONV_OPS
+from kernelrank.formats.cells import squash
+
+FWD, DGRAD, WGRAD = CONV_OPS
+
+# For each list in a convolution, the flat columns that hold it, depth first.
+AXES = {
+    "input": ("di", "hi", "wi"),
+    "output": ("do", "ho", "wo"),
+    "filter": ("z", "y", "x"),
+    "stride": ("stride_d", "stride_h", "stride_w"),
+    "pad": ("pad_d", "pad_h", "pad_w"),
+    "pad_end": ("pad_end_d", "pad_end_h", "pad_end_w"),
+    "dilation": ("dilation_d", "dilation_h", "dilation_w"),
+    "output_pad": ("output_pad_d", "output_pad_h", "output_pad_w"),
+}
+# Stems that take an axis before or after them: `kh`, `filter_height`, `hin`.
+_STEMS = {
+    "input": "i in input img image",
+    "output": "o out output",
+    "filter": "k f fil filter kernel",
+    "stride": "s stride convstride",
+    "pad": "p pad padding padbegin padbefore prepad leftpad",
+    "pad_end": "padend paddingend padafter postpad rightpad",
+    "dilation": "d dil dilation",
+    "output_pad": "outputpad outputpadding transoutputpad",
+}
+_AXIS_WORDS = ("d depth", "h height vertical", "w width horizontal l length")
+
+_COMMON = {
+    "op": "operation operator optype opname",
+    "dtype": "datatype precision indtype inputdtype atype intype dtypea adtype",
+    "count": "counts calls callcount numcalls ncalls occurrences frequency freq",
+}
+_CONV = {
+    "direction": "dir convdirection",
+    "forw": "",
+    "grads": "gradients",
+    "layout": "inlayout inputlayout dataformat memoryformat",
+    "spatial_dims": "spatialdim ndim",
+    "n": "batch batchsize minibatch mb bs",
+    "c": "cin ci ic inc inchannels inputchannels channels channelsin",
+    "k": "cout co oc outc outchannels outputchannels channelsout filters numfilters",
+    "groups": "g group groupcount numgroups ngroups",
+    "input": "inputsize inputshape inputspatial insize inshape xshape spatial imagesize hw",
+    "weight": "weights weightshape weightsize wshape filtershape",
+    "output": "outputsize outputshape outputspatial outsize",
+    "filter": "filtersize kernel kernelsize kernelshape ksize",
+    "stride": "strides",
+    "pad": "pads padding paddings padsbefore padbefore prepadding padbegin padsbegin",
+    "pad_end": "padsend padsafter padafter postpadding paddingend",
+    "dilation": "dilations",
+    "output_pad": "outputpadding",
+    "transposed": "transpose istransposed",
+    "pad_mode": "autopad paddingmode",
+    "causal": "",
+    "di": "d depth",
+    "hi": "h height",
+    "wi": "w width l length",
+    "z": "t",
+    "y": "r",
+    "pad_h": "padtop paddingtop",
+    "pad_w": "padleft paddingleft",
+    "pad_end_h": "padbottom paddingbottom",
+    "pad_end_w": "padright paddingright",
+    "stride_h": "u",
+    "stride_w": "v",
+}
+_GEMM = {
+    "m": "sizem",
+    "n": "sizen",
+    "k": "sizek",
+    "batch": "b batchcount batchsize batches",
+    "trans": "transab transpose",
+    "trans_a": "transposea ta at atranspose opa layouta alayout",
+    "trans_b": "transposeb tb bt btranspose opb layoutb blayout",
+    **dict.fromkeys(("lda", "ldb", "ldc", "ldd"), ""),
+}
+
+
+def _index(aliases: Mapping[str, str]) -> dict[str, str]:
+    return {other: name for name, others in aliases.items() for other in (squash(name), *others.split())}
+
+
+_PER_AXIS = {
+    spelling: flat
+    for name, stems in _STEMS.items()
+    for flat, axis_words in zip(AXES[name], _AXIS_WORDS, strict=True)
+    for stem in stems.split()
+    for axis in axis_words.split()
+    for spelling in (stem + axis, *[axis + stem] * (len(stem) > 1))
+    if spelling not in ("id", "sd", "kdepth")
+} | {squash(flat): flat for flats in AXES.values() for flat in flats}
+_FIELDS = {"conv": _PER_AXIS | _index(_COMMON | _CONV), "gemm": _index(_COMMON | _GEMM), "": _index(_COMMON)}
+
+_DIRECTIONS = _index(
+    {
+        FWD: "f fwd forward fprop inference",
+        DGRAD: "b dgrad bwd bwddata bwdd backwarddata backwardinput bwdinput dinput dx gradinput datagrad",
+        WGRAD: "w wgrad wrw bwdweight bwdweights bwdw backwardweight backwardweights backwardfilter "
+        "bwdfilter dweight dw gradweight weightgrad",
+    }
+)
+_CONV_NAME = re.compile(
+    r"(?:aten|grouped|depthwise)?(de|transposed?)?conv(?:olution)?(?:[123]d)?(transposed?)?(?:[123]d)?(.*)"
+)
+_GEMM_NAMES = ("gemm", "matmul", "mm", "bmm", "batchedgemm", "batchmatmul")
+_GEOMETRY = re.compile("pad|strid|dilat|group|transpos")
+# Composable Kernel names an axis for the filter's: Sy is the stride in height.
+_BY_FILTER_AXIS = {
+    stem + axis: flat
+    for stem, name in (("s", "stride"), ("d", "dilation"), ("leftp", "pad"), ("rightp", "pad_end"))
+    for axis, flat in zip("zyx", AXES[name], strict=True)
+}
+_VAGUE = ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype", "layout")
+_COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
+_TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_?fnuz|_r$")
+_MORE_TYPES = _index(
+    {
+        "fp32": "32f",
+        "fp16": "16f",
+        "bf16": "16bf",
+        "fp8": "e4m3 f8e4m3 f8e4m3fn float8_e4m3",
+        "bf8": "e5m2 f8e5m2",
+    }
+)
+
+
+@lru_cache(maxsize=256)
+def parse_dtype(text: str) -> str | None:
+    """Our name for a type as a file spells it, or None. The FNUZ forms of 8-bit floats count as the plain ones."""
+    name = _TYPE_AFFIXES.sub("", text.strip().lower())
+    return canonical_dtype(name) or _MORE_TYPES.get(name)
+
+
+def names_commands(name: str) -> bool:
+    """Whether a heading or a key says that its values are benchmark commands."""
+    return bool(_COMMANDS.fullmatch(squash(name)))
+
+
+def is_field(name: str) -> bool:
+    return squash(name) in _FIELDS["conv"] or squash(name) in _FIELDS["gemm"] or squash(name) == "s"
+
+
+@lru_cache(maxsize=256)
+def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
+    """For those of `names` that a problem of `family` (`conv`, `gemm` or empty) has, the field each holds."""
+    known, squashed = _FIELDS[family], [squash(name) for name in names]
+    if family == "conv":
+        # Single letters depend on their company: cuDNN's R, S and P, Q, or MIOpen's -p -q and -l -j.
+        if "r" in squashed:
+            known = known | {"s": "x", "p": "ho", "q": "wo"}
+        elif "y" in squashed:
+            known = known | {"p": "pad_h", "q": "pad_w"}
+        if "j" in squashed:
+            known = known | {"l": "dilation_h", "j": "dilation_w"}
+        if "F" in names and "y" in squashed:
+            known = known | {"f": "forw"}
+        if "sx" in squashed:
+            known = known | _BY_FILTER_AXIS
+    elif family == "gemm" and "c" not in squashed and "batch" not in map(known.get, squashed):
+        known = known | {"g": "batch"}
+    fields = {name: known[key] for name, key in zip(names, squashed, strict=True) if key in known}
+    if "a_type" in fields:  # beside it, this is the type of the output, D
+        fields.pop("d_type", None)
+    elif "dtype" in fields:
+        fields = {name: field for name, field in fields.items() if squash(name) not in ("dtypea", "adtype")}
+    return fields
+
+
+@lru_cache(maxsize=256)
+def family_of_names(names: tuple[str, ...]) -> str:
+    conv = set(fields_of(names, "conv").values())
+    if conv & {"c", "k", "weight"} and conv & {"input", "hi", "wi"}:
+        return "conv"
+    return "gemm" if {"m", "n", "k"} <= set(fields_of(names, "gemm").values()) else ""
+
+
+@lru_cache(maxsize=256)
+def parse_op(text: str) -> tuple[str, str, bool]:
+    """The family that an operation's name belongs to, the direction in it, and whether it is transposed."""
+    name = squash(text)
+    if name in _GEMM_NAMES:
+        return "gemm", "", False
+    found = _CONV_NAME.fullmatch(name)
+    direction = found[3] if found else name
+    if direction in _DIRECTIONS or (found and direction in ("", "backward")):
+        return "conv", direction, bool(found and (found[1] or found[2]))
+    return "", "", False
+
+
+def is_vague(name: str) -> bool:
+    """Whether only the values can tell which field a heading, such as `mode` or `stage`, stands for."""
+    return squash(name) in _VAGUE
+
+
+@lru_cache(maxsize=1024)
+def field_by_value(name: str, value: str) -> str | None:
+    """The field that a vague heading turns out to hold."""
+    if not is_vague(name):
+        return None
+    if squash(name) == "layout":
+        return "trans" if re.fullmatch("[nt]{2}|[rc]{3}", value.lower()) else None
+    if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
+        return "direction"
+    if parse_dtype(value):
+        return "dtype"
+    return "variant" if squash(value) == "trans" or parse_op(value)[0] else None
+
+
+def parse_direction(text: object) -> tuple[str, ...]:
+    """`bwd` is the data gradient, as in MIOpen; `backward` is both gradients, as in PyTorch."""
+    name = squash(str(text))
+    if name in ("all", "training", "backward"):
+        return (DGRAD, WGRAD) if name == "backward" else CONV_OPS
+    if name not in _DIRECTIONS:
+        raise InputError(f"unknown direction {brief(text)}: use fwd, dgrad or wgrad", "direction")
+    return (_DIRECTIONS[name],)
+
+
+def parse_mask(mask: object) -> tuple[str, ...]:
+    """MIOpenDriver's `-F`."""
+    if type(mask) is not int or not 0 <= mask <= 7:
+        raise InputError(f"-F must be 0 to 7 (1 fwd, 2 dgrad, 4 wgrad, 0 all), not {brief(mask)}", "forw")
+    return tuple(op for bit, op in enumerate(CONV_OPS) if (mask or 7) >> bit & 1)
+
+
+@lru_cache(maxsize=4096)
+def may_be_geometry(name: str) -> bool:
+    """Whether a name that we do not know may change a convolution, so that passing over it would be a guess."""
+    key = squash(name)
+    near = difflib.get_close_matches(key, ("stride", "strides", "padding", "dilation", "groups"), 1, 0.8)
+    return len(key) == 1 or bool(_GEOMETRY.search(key) or near)

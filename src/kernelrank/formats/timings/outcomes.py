@@ -1,0 +1,152 @@
+"""Each row's status and time. Zero, negative and wrong results never become times."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.measurement import Status
+from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
+from kernelrank.formats.tables import Column, group
+from kernelrank.formats.timings import headings
+from kernelrank.formats.timings.columns import VERDICTS, Roles, doubt
+
+Floats = NDArray[np.float64]
+Verdict = tuple[Status, str] | None  # None is no objection
+
+_STATUSES = {
+    word: status
+    for status, others in {
+        Status.OK: "pass passed success succeeded successful valid done complete completed correct good true yes",
+        Status.WRONG: "incorrect mismatch wrongresult",
+        Status.REFUSED: "",
+        Status.CRASHED: "crash segfault",
+        Status.TIMEOUT: "timedout hang",
+        Status.KILLED: "",
+        Status.INVALID: "",
+        Status.FAILED: "fail failure error err oom outofmemory compileerror runtimeerror false no",
+        Status.SKIPPED: "skip unsupported notsupported notapplicable notrun na",
+    }.items()
+    for word in (status.value, *others.split())
+}
+_UNSTATED = ("unknown", "unchecked", "nocheck", "notchecked", "skipped")
+_WITH_UNIT = re.compile(r"([-+\d.,eE]*\d)\s*([^\d\s]+)")
+
+
+def _truth(value: Any, name: str) -> bool | None:
+    if value is None or isinstance(value, int | float):
+        return None if value is None else bool(value)
+    word = {"y": "yes", "n": "no", "1": "yes", "0": "no"}.get(squash(str(value)), squash(str(value)))
+    if word in _UNSTATED or str(value).lower() in MISSING:
+        return None
+    if word not in _STATUSES:
+        raise doubt(name, f"holds {brief(value)}, which is neither true nor false. Correct it, or", "ignore")
+    return _STATUSES[word] == Status.OK
+
+
+def _verdict(role: str, name: str, value: Any, max_error_pct: float) -> Verdict:
+    stated = f"{name} is {brief(value)}"
+    if role == "status" and value is not None:
+        if (status := _STATUSES.get(squash(str(value)))) is None:
+            cause = f"holds the unknown status {brief(value)}. Rename it ok, failed, wrong or skipped, or"
+            raise doubt(name, cause, "correct", "failed", "ignore")
+        return None if status == Status.OK else (status, "" if value == status else stated)
+    if role in ("ran", "correct") and _truth(value, name) is False:
+        return Status.FAILED if role == "ran" else Status.WRONG, stated
+    if role == "wrong" and _truth(value, name):
+        return Status.WRONG, stated
+    if role == "failed" and value and str(value).lower() not in (*MISSING, "no", "false", "ok", "0"):
+        return Status.FAILED, stated
+    if role in ("err_pct", "err_ratio") and value is not None:
+        percent = value
+        if isinstance(value, str):
+            text = value.removesuffix("%").strip()
+            percent = parse_number(text, decimal_mark([text]) or ".")
+        scale = 100 if role == "err_ratio" and not str(value).endswith("%") else 1
+        if not isinstance(percent, int | float) or abs(percent) * scale > max_error_pct:
+            return Status.WRONG, stated
+    return None
+
+
+def _reading(value: Any, unit: str) -> tuple[float, str]:
+    """A cell as a number and its unit. NaN stands for anything that is not a number."""
+    if type(value) in (int, float):
+        return float(value), unit
+    text = str(value).strip()
+    number, stated = found.groups() if (found := _WITH_UNIT.fullmatch(text)) else (text, "")
+    parsed = parse_number(number, decimal_mark([number]) or ("," if "," in number else "."))
+    if parsed is None or (stated and not headings.unit_of(stated)):
+        if any(map(str.isdigit, text)) and text[:1] in "0123456789+-.,":
+            raise InputError(f"{brief(value)} is not a time")
+        return math.nan, unit or "us"
+    return float(parsed), headings.unit_of(stated) or unit
+
+
+def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
+    try:
+        readings = [_reading(value, unit) for value in column.values]
+    except InputError as error:
+        raise InputError(
+            f"in column {brief(name)}, {error}: correct it, or leave the cell empty", name
+        ) from None
+    if not all(unit for _, unit in readings):
+        raise doubt(name, "does not state its unit", "us", "ms")
+    numbers = np.array([number for number, _ in readings])[column.codes]
+    durations = np.array([headings.US_PER_UNIT.get(unit, 0.0) for _, unit in readings])[column.codes]
+    speeds = np.array([headings.FLOPS_PER_US.get(unit, 0.0) for _, unit in readings])[column.codes]
+    if np.isnan(flops[speeds > 0]).any():
+        raise InputError(
+            f"column {brief(name)} is a speed, but only convolutions and GEMMs have a known FLOP count: "
+            "add a column of times, or a `flops` column",
+            name,
+        )
+    with np.errstate(all="ignore"):
+        return np.asarray(np.where(speeds > 0, flops / (numbers * speeds), numbers * durations), dtype=float)
+
+
+def _no_time(value: Any) -> Verdict:
+    if value is None or (isinstance(value, str) and value.lower() in MISSING):
+        return Status.FAILED, "the source has no time"
+    if isinstance(value, str) and math.isnan(_reading(value, "us")[0]):
+        status = _STATUSES.get(squash(value), Status.FAILED)
+        return Status.FAILED if status == Status.OK else status, f"the source has {brief(value)} for a time"
+    return Status.INVALID, f"the source has {brief(value)} for a time"
+
+
+def outcomes(
+    columns: Mapping[str, Column], roles: Roles, flops: Floats, max_error_pct: float
+) -> dict[str, pa.Array]:
+    """The `status`, `time_us` and `reason` columns. `flops` is each row's, or NaN."""
+    (name,) = roles.of("time")
+    times = _times(columns[name], name, roles.unit, flops)
+    unusable = ~((times > 0) & np.isfinite(times))
+    cells, codes = np.unique(columns[name].codes[unusable], return_inverse=True)
+    by_time = np.zeros(len(times), dtype=np.int32)
+    by_time[unusable] = codes + 1
+    objections = [
+        Column.of(
+            columns[other].codes, [_verdict(role, other, v, max_error_pct) for v in columns[other].values]
+        )
+        for role in VERDICTS
+        for other in roles.of(role)
+    ]
+    objections.append(Column.of(by_time, [None, *(_no_time(columns[name].values[cell]) for cell in cells)]))
+    stated = [columns[other] for other in roles.of("reason")][:1]
+
+    numbers, firsts = group(*(column.codes for column in objections + stated))
+    verdicts = [
+        next(filter(None, found), (Status.OK, ""))
+        for found in zip(*(c.at(firsts) for c in objections), strict=True)
+    ]
+    reasons = stated[0].at(firsts) if stated else [None] * len(firsts)
+    ok = np.array([status == Status.OK for status, _ in verdicts])[numbers]
+    return {
+        "status": Column.of(numbers, [status.value for status, _ in verdicts]).as_text(),
+        "time_us": pa.array(times, mask=~ok),
+        "reason": Column.of(numbers, [a or b for a, (_, b) in zip(reasons, verdicts, strict=True)]).as_text(),
+    }

@@ -1,0 +1,45 @@
+"""What a reader of timings returns, and what the user may tell it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.revision import Revision
+from kernelrank.formats.text import Unread
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The timings of one operation on one device, from one file.
+
+    `rows` has columns of `core.rows.SCHEMA`: at least `problem`, `instance`, `status` and `time_us`.
+    `name` is the source's own name for the revision, if it has one. `columns` says how each of the file's
+    columns was taken, and `notes` what was assumed. `unread` lists the rows of the file that were left out.
+    """
+
+    revision: Revision
+    rows: pa.Table
+    source: str = ""
+    name: str = ""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    unread: Sequence[Unread] = ()
+
+
+@dataclass(frozen=True)
+class Options:
+    """`device`, `op`, `dtype` and `layout` fill in what a file leaves out.
+
+    `columns` maps a column's name to how it must be taken, and `unit` is that of times whose heading has none.
+    A row whose error is over `max_error_pct` is wrong.
+    """
+
+    device: DeviceInfo | None = None
+    op: str | None = None
+    dtype: str | None = None
+    layout: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    unit: str | None = None
+    max_error_pct: float = 5.0

@@ -1,0 +1,75 @@
+"""Applicability rules that a user attaches to an imported catalog, which has none of its own."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.scope import Scope
+from kernelrank.core.files import check_format
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import problem_from_key
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store import rows as row_format
+from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
+from kernelrank.formats.timings.record import Imported
+
+FORMAT = "kernelrank-rules"
+VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+def attach_rules(path: Path, revision: Revision, imports: Sequence[Imported]) -> Revision:
+    """The revision with the rules of the file at `path`, which are checked against the imports' timings."""
+    rows = pa.concat_tables(row_format.conform(imported.rows) for imported in imports).combine_chunks()
+    keys, labels = rows["problem"].combine_chunks(), rows["instance"].combine_chunks()
+    problems = [problem_from_key(key) for key in keys.dictionary.to_pylist()]
+    catalog = _with_rules(
+        path, revision.catalog, {name for problem in problems for name in problem.variables}
+    )
+
+    served = catalog.serves(problems)
+    pairs = (
+        keys.indices.to_numpy(),
+        np.array([catalog.index[x] for x in labels.dictionary.to_pylist()])[labels.indices],
+    )
+    refused = np.flatnonzero(~served[pairs] & pc.equal(rows["status"].cast(pa.string()), "ok").to_numpy())
+    if len(refused):
+        problem, instance = problems[pairs[0][refused[0]]], catalog.instances[pairs[1][refused[0]]]
+        example = f"{brief(instance.label)} on {problem} ({instance.refusal(problem)})"
+        log.warning("%s refuses %s rows that have times, such as %s", path, f"{len(refused):,}", example)
+    served[pairs] = False
+    if served.any():
+        row, column = np.argwhere(served)[0]
+        example = f"{brief(catalog.labels[column])} on {problems[row]}"
+        log.warning(
+            "%s allows %s pairs that have no row, such as %s: is a rule missing?",
+            path,
+            f"{served.sum():,}",
+            example,
+        )
+    return replace(revision, catalog=catalog)
+
+
+def _with_rules(path: Path, catalog: Catalog, variables: set[str]) -> Catalog:
+    document = {"format": FORMAT, "version": 1} | read_toml(path)
+    check_format(document, FORMAT, VERSION, path)
+    with within(path):
+        only(document, "format", "version", "define", "roles", "rules", "blocks")
+        get(document, "rules", list)
+        scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}))
+        rules = scope.rules(document)
+        with within("blocks"):
+            blocks = scope.parse(document["blocks"]) if "blocks" in document else None
+        roles = get(document, "roles", dict, {})
+        for role, knob in roles.items():
+            if knob not in catalog.knob_names:
+                raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
+    instances = tuple(replace(i, rules=i.rules + rules, blocks=blocks or i.blocks) for i in catalog.instances)
+    return replace(catalog, instances=instances, checked=True, roles={**catalog.roles, **roles})

@@ -1,0 +1,1 @@
+"""A descriptor tree, read as hipDNN's loader reads it."""

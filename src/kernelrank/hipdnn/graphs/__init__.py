@@ -1,0 +1,1 @@
+"""hipDNN's graphs, and the variables that it binds for them."""

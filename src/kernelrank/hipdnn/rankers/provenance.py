@@ -1,0 +1,56 @@
+"""What a UHD's `provenance` keeps of the model that it was made from."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.hipdnn.descriptors.uhd import Uhd
+from kernelrank.models.model import Model
+
+KEY = "kernelrank"
+VERSION = 1
+
+_ID_LENGTH = 16
+_MOST_IDS = 250_000  # 4 MB, half of what a UHD may hold
+
+
+def provenance(model: Model) -> dict[str, Any]:
+    """hipDNN never reads this. It lets a later model be compared on problems that neither has seen."""
+    ids = (
+        sorted(model.trained_on)
+        if model.trained_on is not None and len(model.trained_on) <= _MOST_IDS
+        else None
+    )
+    record = {
+        "version": VERSION,
+        "model": model.id,
+        "op": model.catalog.op,
+        "revisions": list(model.revisions),
+        "devices": [asdict(device) for device in model.devices],
+        "ranges": {name: list(ends) for name, ends in sorted(model.ranges.items())},
+        "choices": {name: list(texts) for name, texts in sorted(model.choices.items())},
+        "shortlist_gap": model.shortlist_gap,
+        "trained_on": None if ids is None else "".join(ids),  # one text: a UHD's JSON nodes are limited
+    }
+    return {KEY: record}
+
+
+def remembered(uhd: Uhd) -> dict[str, Any]:
+    """`provenance` read back as Model's fields and `op`. Empty for a model from elsewhere."""
+    try:
+        record = uhd.descriptor.data["provenance"][KEY]
+        if record["version"] != VERSION:
+            return {}
+        ids = record["trained_on"]
+        return {
+            "op": str(record["op"]),
+            "revisions": tuple(map(str, record["revisions"])),
+            "devices": tuple(DeviceInfo(**device) for device in record["devices"]),
+            "ranges": {name: [float(low), float(high)] for name, (low, high) in record["ranges"].items()},
+            "choices": {name: list(map(str, texts)) for name, texts in record["choices"].items()},
+            "shortlist_gap": record["shortlist_gap"] and float(record["shortlist_gap"]),
+            "trained_on": None if ids is None else frozenset(re.findall(f".{{{_ID_LENGTH}}}", ids)),
+        }
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return {}

@@ -1,0 +1,195 @@
+"""Which of an engine's rankers hipDNN loads, which it disables and why, and which one decides."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.expressions import KERNEL, references
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine
+from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Descriptor, parse_revision
+from kernelrank.hipdnn.descriptors.uhd import (
+    SEMANTICS_REVISION,
+    TFLOPS,
+    Uhd,
+    features_hash,
+    parse_uhd,
+    stated_metric,
+)
+from kernelrank.hipdnn.rankers import gbdt
+
+
+class Cause(StrEnum):
+    """The first three are faults of the ranker's own files. The others come from a change around it."""
+
+    FILE = "file"
+    FEATURES_HASH = "features-hash"
+    ARTIFACT = "artifact"
+    ENGINE_ID = "engine-id"
+    REVISION = "revision"
+    MATCHERS = "matchers"
+    SEMANTICS = "semantics"
+    KNOB = "knob"
+    METRIC = "metric"
+
+
+DAMAGE = (Cause.FILE, Cause.FEATURES_HASH, Cause.ARTIFACT)
+
+
+class Fault(NamedTuple):
+    cause: Cause
+    text: str
+
+
+@dataclass(frozen=True)
+class Ranker:
+    """An entry of the UED's list under the key `arch`. Any fault disables it."""
+
+    id: str
+    arch: str
+    metric: str | None = None  # None if the UHD cannot be found
+    uhd: Uhd | None = None
+    model: gbdt.Gbdt | None = None
+    size: int = 0
+    faults: tuple[Fault, ...] = ()
+
+    def __str__(self) -> str:
+        if self.uhd is None:
+            return f"ranker {self.id}"
+        return f"{self.uhd.adapter} ranker {self.id} ({self.metric or 'no metric'}, for {self.arch})"
+
+
+def load_rankers(engine: Engine) -> list[Ranker]:
+    rankers = []
+    for arch, ids in engine.bindings(RANKER_ROLE).items():
+        listed = [load_ranker(engine, wanted, arch) for wanted in ids]
+        uses = Counter(ranker.metric for ranker in listed)
+        for ranker in listed:
+            if ranker.metric is not None and uses[ranker.metric] > 1:
+                text = (
+                    f"another ranker for {arch} has the same metric ({ranker.metric or 'none'}): unlist one"
+                )
+                ranker = replace(ranker, faults=(*ranker.faults, Fault(Cause.METRIC, text)))
+            rankers.append(ranker)
+    return rankers
+
+
+def load_ranker(engine: Engine, wanted: str, arch: str) -> Ranker:
+    try:
+        descriptor = engine.tree.find("uhd", wanted, engine.ued)
+    except InputError as error:
+        return Ranker(wanted, arch, faults=(Fault(Cause.FILE, str(error)),))
+    ranker = Ranker(wanted, arch, stated_metric(descriptor))
+    try:
+        uhd = parse_uhd(descriptor, len(engine.tree.read(descriptor.path)))
+    except InputError as error:
+        return replace(ranker, faults=(Fault(Cause.FILE, f"{descriptor.path} is invalid: {error}"),))
+    faults = [*_binding_faults(engine, uhd, arch)] if uhd.signature else []
+    model, size = _artifact(engine, uhd, faults)
+    return replace(ranker, uhd=uhd, model=model, size=size, faults=tuple(faults))
+
+
+def candidates(rankers: list[Ranker], arch: str, metric: str = TFLOPS) -> list[Ranker]:
+    """The rankers that a request tries, in order. A disabled one for `arch` still hides the default one."""
+    tried = []
+    for wanted in dict.fromkeys((metric, "", TFLOPS)):
+        alike = [ranker for ranker in rankers if ranker.metric == wanted]
+        tried += [r for r in alike if r.arch == arch] or [r for r in alike if r.arch == DEFAULT_ARCH]
+    return tried
+
+
+def decide(rankers: list[Ranker], arch: str, metric: str = TFLOPS) -> tuple[Ranker | None, str]:
+    """The ranker that orders a request, or None for declared order, and why."""
+    tried = candidates(rankers, arch, metric)
+    chosen = next((ranker for ranker in tried if not ranker.faults), None)
+    if chosen is not None and chosen.metric == metric:
+        return chosen, f"it has the requested metric, {metric}, and passes every rule"
+    state = (
+        "is disabled" if any(ranker.metric == metric for ranker in tried) else "is not listed or not found"
+    )
+    return chosen, f"a {metric} ranker {state}" + (
+        "" if chosen else ", and there is no other to fall back on"
+    )
+
+
+def trained_against(engine: Engine, arch: str) -> dict[str, Any]:
+    def link(descriptor: Descriptor) -> dict[str, str]:
+        return {"id": descriptor.id, "revision": descriptor.revision}
+
+    return {
+        "ued": link(engine.ued),
+        "kmd": link(engine.kmd),
+        "umd": [link(matcher) for _, matcher in sorted(engine.matchers(arch).items())],
+        "feature_semantics_revision": SEMANTICS_REVISION,
+    }
+
+
+def knobs_read(signature: Any) -> list[str]:
+    names = (name.removeprefix(KERNEL) for name in references(list(signature)) if name.startswith(KERNEL))
+    return sorted({name.partition("[")[0] for name in names})
+
+
+def _link_faults(link: Mapping[str, str], current: Descriptor) -> Iterator[Fault]:
+    kind, (major, minor) = current.kind.upper(), parse_revision(link["revision"]) or (0, 0)
+    now_major, now_minor = parse_revision(current.revision) or (0, 0)
+    if link["id"].lower() != current.id:
+        cause = Cause.ENGINE_ID if kind == "UED" else Cause.REVISION
+        yield Fault(
+            cause, f"it was trained against {kind} {link['id']}, which is now {current.id}: ship again"
+        )
+    elif major != now_major or minor > now_minor:
+        text = f"it was trained against revision {link['revision']} of {current.path}, now {current.revision}"
+        yield Fault(Cause.REVISION, text + ": ship again")
+
+
+def _binding_faults(engine: Engine, uhd: Uhd, arch: str) -> Iterator[Fault]:
+    against, used = uhd.trained_against, engine.matchers()
+    yield from _link_faults(against["ued"], engine.ued)
+    yield from _link_faults(against["kmd"], engine.kmd)
+    recorded = {link["id"].lower(): link for link in against["umd"]}
+    for matcher, link in recorded.items():
+        if matcher in used:
+            yield from _link_faults(link, used[matcher])
+        else:
+            yield Fault(Cause.MATCHERS, f"it names the matcher {matcher}, which no pack uses: ship again")
+    for matcher in sorted(engine.matchers(arch).keys() - recorded.keys()):
+        yield Fault(Cause.MATCHERS, f"it does not name the matcher {matcher}, which a pack uses: ship again")
+    semantics = against.get("feature_semantics_revision", 1)
+    if type(semantics) is not int or semantics != SEMANTICS_REVISION:
+        text = f"its feature_semantics_revision is {brief(semantics)} and hipDNN's is {SEMANTICS_REVISION}"
+        yield Fault(Cause.SEMANTICS, text + ": ship again")
+    if hidden := [name for name in knobs_read(uhd.signature) if name not in engine.knobs]:
+        text = f"it reads kernel fields that are not knobs in {engine.ued.path}: {', '.join(hidden)}"
+        yield Fault(Cause.KNOB, text + ". List them there, or train on an import made with --descriptors")
+    stated, actual = uhd.descriptor.data.get("features_hash"), features_hash(uhd.signature, uhd.encoding)
+    if stated != actual:
+        text = f"{uhd.descriptor.path} states features_hash {brief(stated)}, but its features give {actual}"
+        yield Fault(Cause.FEATURES_HASH, text + ": restore it, or ship again")
+
+
+def _artifact(engine: Engine, uhd: Uhd, faults: list[Fault]) -> tuple[gbdt.Gbdt | None, int]:
+    if (path := uhd.artifact) is None:
+        return None, 0
+
+    def fail(text: str, cause: Cause = Cause.ARTIFACT) -> None:
+        faults.append(Fault(cause, f"{path} {text}: restore it, or ship again"))
+
+    if not engine.tree.exists(path):
+        fail("is missing")
+        return None, 0
+    data = engine.tree.read(path)
+    try:
+        model = gbdt.decode(data)
+    except InputError as error:
+        fail(f"is a damaged FlatBuffer ({error})")
+        return None, len(data)
+    if uhd.artifact_hash not in ("", hashlib.sha256(data).hexdigest()):
+        fail("is damaged or was replaced, for its SHA-256 is not the hash in its UHD")
+    if model.features_hash != uhd.descriptor.data.get("features_hash"):
+        fail(f"has another features_hash ({brief(model.features_hash)}) than its UHD", Cause.FEATURES_HASH)
+    if model.feature_count != len(uhd.signature):
+        fail(f"has num_features {model.feature_count} where its UHD lists {len(uhd.signature)}")
+    return model, len(data)

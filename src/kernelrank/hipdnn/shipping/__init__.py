@@ -1,0 +1,1 @@
+"""Putting one of our models into a descriptor tree, and checking it there."""

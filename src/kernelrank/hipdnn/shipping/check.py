@@ -1,0 +1,217 @@
+"""Load a descriptor tree as hipDNN would, and score sample problems from its files alone."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.expressions import references
+from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.core.records.dtypes import canonical_dtype
+from kernelrank.core.records.problem import CONV_OPS, Problem, parse_problem
+from kernelrank.hipdnn.descriptors.catalog import labelled
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel
+from kernelrank.hipdnn.graphs.graph import ALIASES
+from kernelrank.hipdnn.rankers.runtime import Ranker, decide, load_rankers
+from kernelrank.hipdnn.rankers.scoring import runtime_values
+from kernelrank.hipdnn.rankers.shipped import ShippedModel, as_model
+from kernelrank.hipdnn.timings.binding import baked_values, could_serve
+
+ORACLE = "hipdnn_uhd_features"
+_ORACLE_ROWS = 2000
+_ORACLE_TIMEOUT_S = 120
+_MOST_SAMPLES = 64
+
+# n, c, k, extent, filter, stride, groups: a stem, pointwise, dense, strided, grouped and depthwise layer.
+_LAYERS = (
+    (8, 3, 64, 224, 7, 2, 1),
+    (32, 256, 64, 56, 1, 1, 1),
+    (32, 128, 128, 28, 3, 1, 1),
+    (1, 256, 512, 14, 3, 2, 1),
+    (64, 128, 128, 56, 3, 1, 32),
+    (16, 96, 96, 112, 3, 2, 96),
+)
+_MATRICES = ((1, 4096, 4096), (128, 256, 64), (4096, 1024, 512), (8192, 8192, 8192))
+
+
+class Pairs(NamedTuple):
+    problems: Sequence[Problem]
+    problem_index: Indices
+    instance_index: Indices
+
+
+@dataclass
+class Verdict:
+    """For one architecture. `picks` has each sample, its first kernel, and that one's score if it has one."""
+
+    arch: str
+    ranker: Ranker | None
+    why: str
+    model: ShippedModel | None = None
+    pairs: Pairs | None = None
+    picks: list[tuple[Problem, str, float | None]] = field(default_factory=list)
+    second_opinion: str = ""
+    faults: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    engine: Engine
+    rankers: Sequence[Ranker]
+    verdicts: Sequence[Verdict]
+
+    @property
+    def faults(self) -> list[str]:
+        """Empty if every listed ranker loads, a trained model decides, and it scores every sample."""
+        faults = [f"hipDNN disables {r}: {fault.text}" for r in self.rankers for fault in r.faults]
+        faults += [fault for verdict in self.verdicts for fault in verdict.faults]
+        if not any(v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.verdicts):
+            faults.append(f"no trained model decides for {self.engine.name}: ship one")
+        return faults
+
+
+def check(engine: Engine, problems: Sequence[Problem] = ()) -> Check:
+    """Without `problems`, samples are made up, among them one for each geometry that a kernel bakes."""
+    rankers = load_rankers(engine)
+    named = {
+        *engine.arches,
+        *(r.arch for r in rankers if r.arch != DEFAULT_ARCH and engine.selectable(r.arch)),
+    }
+    anywhere = any(not kernel.arches for kernel in engine.selectable())
+    verdicts = []
+    for arch in [*sorted(named), *[DEFAULT_ARCH] * anywhere]:
+        verdicts.append(verdict := Verdict(arch, *decide(rankers, arch)))
+        if verdict.ranker and verdict.ranker.model and engine.selectable(arch):
+            verdict.model = as_model(engine, verdict.ranker, arch)
+            _score(verdict, verdict.model, labelled(engine.selectable(arch)), problems)
+    return Check(engine, rankers, verdicts)
+
+
+def _score(
+    verdict: Verdict, model: ShippedModel, kernels: dict[str, Kernel], given: Sequence[Problem]
+) -> None:
+    catalog, scorer = model.catalog, model.hipdnn
+    assert scorer is not None
+    problems = [problem for problem in given if problem.op == catalog.op]
+    if given and not problems:
+        raise InputError(f"{verdict.ranker} ranks {catalog.op}, and no problem given is one: check --shapes")
+    problems = problems or list(dict.fromkeys(_samples(model, list(kernels.values()))))[:_MOST_SAMPLES]
+    fits = [[could_serve(kernels[k], baked) for k in catalog.labels] for baked in map(baked_values, problems)]
+    if not any(map(any, fits)):
+        return
+    verdict.pairs = pairs = Pairs(problems, *np.nonzero(np.array(fits)))
+    rows, tie_rank = model.feature_rows(*pairs), catalog.tie_rank[pairs.instance_index]
+    scores = scorer.scores(rows, pairs.problem_index, tie_rank)
+    order = np.lexsort((tie_rank, -scorer.sign * scores.raw, -scores.tier, pairs.problem_index))
+    for row in order[np.unique(pairs.problem_index[order], return_index=True)[1]]:
+        score = None if np.isnan(scores.result[row]) else float(scores.result[row])
+        verdict.picks.append(
+            (problems[pairs.problem_index[row]], catalog.labels[pairs.instance_index[row]], score)
+        )
+    if scores.fell_back.any():
+        row, column = np.argwhere(np.isnan(rows))[0]
+        verdict.faults.append(
+            f"feature {column}, {brief(scorer.uhd.signature[column], 80)}, has no value for "
+            f"{catalog.labels[pairs.instance_index[row]]} on {problems[pairs.problem_index[row]]}, "
+            "so hipDNN would use declared order there: train on the present catalog"
+        )
+    elif unscored := [problem for problem, _, score in verdict.picks if score is None]:
+        verdict.faults.append(f"no kernel gets a usable score on {unscored[0]}: train the model again")
+    elif oracle := shutil.which(ORACLE):
+        verdict.second_opinion = oracle
+        verdict.faults += _second_opinion(oracle, model, pairs, rows)
+
+
+def _samples(model: ShippedModel, kernels: Sequence[Kernel]) -> Iterator[Problem]:
+    op = model.catalog.op
+    stated = {canonical_dtype(str(kernel.metadata.get("dtype"))) for kernel in kernels}
+    dtypes = sorted(filter(None, stated)) or list(model.choices.get("dtype", ["bf16"]))
+    if op == "gemm":
+        for dtype in dtypes:
+            yield from (
+                parse_problem({"op": op, "dtype": dtype, "m": m, "n": n, "k": k}) for m, n, k in _MATRICES
+            )
+    elif op in CONV_OPS:
+        seen = 3 if any(str(entry).endswith(".dims[4]") for entry in model.features.values()) else 2
+        rank = int(model.ranges.get("spatial_dims", [seen])[-1])
+        layouts = sorted(
+            {str(k.metadata.get("layout", "NHWC")) for k in kernels} & {"NHWC", "NCHW", "NDHWC", "NCDHW"}
+        )
+        for dtype in dtypes:
+            for layer in _LAYERS:
+                yield parse_problem(_layer(op, dtype, (layouts or ["NHWC"])[-1], rank, layer))
+        for kernel in kernels:
+            with suppress(InputError, TypeError):  # the fields may mean something else in this engine
+                yield from _baked_for(kernel, op, dtypes[0], rank)
+    elif model.ranges:
+        # Passed-through graphs cannot be made up, but the ends of the training ranges can be scored.
+        for end in (0, 1):
+            values = {ALIASES.get(name, name): ends[end] for name, ends in model.ranges.items()}
+            aliases = {alias: values[name] for alias, name in ALIASES.items() if name in values}
+            yield parse_problem(
+                {**values, **aliases, **{k: v[0] for k, v in model.choices.items()}, "op": op}
+            )
+
+
+def _layer(op: str, dtype: str, layout: str, rank: int, layer: Sequence[int]) -> dict[str, Any]:
+    n, c, k, extent, size, stride, groups = layer
+    axes = {"input": extent, "filter": size, "stride": stride, "pad": size // 2, "dilation": 1}
+    counts = {"op": op, "dtype": dtype, "layout": layout, "n": n, "c": c, "k": k, "groups": groups}
+    return counts | {name: [value] * rank for name, value in axes.items()}
+
+
+def _baked_for(kernel: Kernel, op: str, dtype: str, rank: int) -> Iterator[Problem]:
+    baked = kernel.metadata
+    if any(baked.get(name) for name in ("filter_h", "stride_h", "cpg")):
+        layer = (8, 32 * (baked.get("cpg") or 8), 32 * (baked.get("kpg") or 8), 28, 3, 1, 32)
+        fields = _layer(op, baked.get("dtype", dtype), baked.get("layout", "NHWC"), rank, layer)
+        for name in ("filter", "stride", "pad", "dilation"):
+            fields[name] = [baked.get(f"{name}_{axis}") or fields[name][0] for axis in "dhw"[-rank:]]
+        yield parse_problem(fields)
+
+
+def _second_opinion(oracle: str, model: ShippedModel, pairs: Pairs, rows: Floats) -> list[str]:
+    assert model.hipdnn is not None
+    uhd, some = model.hipdnn.uhd, np.arange(len(rows))[:: len(rows) // _ORACLE_ROWS + 1]
+    read = references(list(uhd.signature))
+    problems = [runtime_values(problem, model.devices[0]) for problem in pairs.problems]
+    bound = [
+        {**problems[pairs.problem_index[row]], **model.catalog.instances[pairs.instance_index[row]].variables}
+        for row in some
+    ]
+    request = {
+        "signature": uhd.signature,
+        **({"categorical_encoding": uhd.encoding} if uhd.encoding else {}),
+        "rows": [{name: value for name, value in values.items() if name in read} for values in bound],
+    }
+    try:
+        done = subprocess.run(
+            [oracle],
+            input=json.dumps(request),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ORACLE_TIMEOUT_S,
+        )
+        if done.returncode:
+            return [f"{oracle} refuses the features: {done.stderr.strip()[-300:] or done.returncode}"]
+        reply = json.loads(done.stdout)
+        features_hash, values = reply["features_hash"], np.array(reply["values"], dtype=np.float64)
+        differs = ~np.isclose(values.reshape(rows[some].shape), rows[some], rtol=1e-12, atol=0)
+    except (OSError, subprocess.TimeoutExpired, ValueError, LookupError, TypeError) as error:
+        return [f"{oracle} gave no usable answer ({error}): repair it, or take it off PATH"]
+    if features_hash != uhd.descriptor.data["features_hash"]:
+        return [f"{oracle} gives features_hash {features_hash}, not the UHD's, so that build would drop it"]
+    if differs.any():
+        row, column = np.argwhere(differs)[0]
+        return [
+            f"{oracle} gives {values.reshape(differs.shape)[row, column]} for feature {column} where we give "
+            f"{rows[some[row], column]}, on {pairs.problems[pairs.problem_index[some[row]]]}"
+        ]
+    return []

@@ -1,0 +1,161 @@
+"""Put a ranker into a descriptor tree, as upstream's promoter does: two files and one id in the UED."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.expr.expressions import Expr
+from kernelrank.core.files import canonical_json, uninterrupted
+from kernelrank.core.records.trees import Ensemble
+from kernelrank.hipdnn.descriptors import uhd
+from kernelrank.hipdnn.descriptors.dvc import HEURISTICS
+from kernelrank.hipdnn.descriptors.editing import set_in_list
+from kernelrank.hipdnn.descriptors.engine import Engine
+from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, ROLES, Descriptor, Tree
+from kernelrank.hipdnn.rankers import gbdt
+from kernelrank.hipdnn.rankers.runtime import trained_against
+
+UHD_FILE, MODEL_FILE = "heuristic.uhd.json", "model.bin"
+
+_NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.uhd")
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """`files` holds the new content of the model, the UHD and the UED. `replaces` is the id that goes."""
+
+    id: str
+    replaces: str | None
+    files: Mapping[Path, bytes]
+
+
+def prepare(
+    engine: Engine,
+    arch: str,
+    signature: Sequence[Expr],
+    trees: Ensemble,
+    *,
+    calibrated: bool,
+    trained_on_arches: Sequence[str],
+    provenance: Mapping[str, Any],
+) -> Promotion:
+    """Nothing is written. The UHD's id is a hash of its content, so one model always gives the same files."""
+    features_hash = uhd.features_hash(signature)
+    artifact = gbdt.encode(trees, len(signature), features_hash, trained_on_arches)
+    content = {
+        "name": f"{engine.name} ({arch}, kernelrank)",
+        "adapter": "tree_data",
+        "features_signature": signature,
+        "features_hash": features_hash,
+        "trained_against": trained_against(engine, arch),
+        "objective": "max",
+        # Always the logarithm: under `identity`, every score of 0 or less would tie for last.
+        "score": {"metric": uhd.TFLOPS, "calibrated": calibrated, "transform": "log"},
+        "tree_data": {"artifact": MODEL_FILE, "hash": hashlib.sha256(artifact).hexdigest()},
+        "provenance": provenance,
+    }
+    new = str(uuid.uuid5(_NAMESPACE, canonical_json(content)))
+    folder = engine.ued.path.parent / HEURISTICS / engine.ued.id / RANKER_ROLE / arch / uhd.TFLOPS
+    old = _replaced(engine, arch)
+    _refuse_sharing(engine, arch, folder, old)
+    text = engine.tree.read(engine.ued.path).decode()
+    return Promotion(
+        new,
+        old,
+        {
+            folder / MODEL_FILE: artifact,
+            folder / UHD_FILE: uhd.render({"version": "1.0", "id": new, **content}),
+            engine.ued.path: set_in_list(text, (RANKER_ROLE, arch), new, old).encode(),
+        },
+    )
+
+
+def _replaced(engine: Engine, arch: str) -> str | None:
+    listed = [engine.tree.find("uhd", i, engine.ued) for i in engine.bindings(RANKER_ROLE).get(arch, [])]
+    same = [descriptor.id for descriptor in listed if uhd.stated_metric(descriptor) == uhd.TFLOPS]
+    if len(same) > 1:
+        raise InputError(
+            f"{engine.ued.path} lists {len(same)} {uhd.TFLOPS} rankers for {arch}, "
+            "which hipDNN then disables: leave one"
+        )
+    return same[0] if same else None
+
+
+def _uses(descriptor: Descriptor, folder: Path) -> bool:
+    body = descriptor.data.get("tree_data")
+    artifact = descriptor.path.parent / str(body.get("artifact")) if isinstance(body, dict) else None
+    return descriptor.path == folder / UHD_FILE or artifact == folder / MODEL_FILE
+
+
+def _refuse_sharing(engine: Engine, arch: str, folder: Path, old: str | None) -> None:
+    """One id is one model, so the files that are overwritten must serve nothing else."""
+    copies = [ued.path for ued in engine.tree.all("ued") if ued.id == engine.ued.id]
+    if len(copies) > 1:
+        raise InputError(
+            f"{copies[0]} and {copies[1]} are one engine, and hipDNN drops it if they come to differ: "
+            "ship into the source tree, and package that again"
+        )
+    overwritten = {descriptor.id for descriptor in engine.tree.all("uhd") if _uses(descriptor, folder)}
+    for ued in engine.tree.all("ued"):
+        for role in ROLES:
+            lists = ued.data.get(role)
+            for key, ids in lists.items() if isinstance(lists, dict) else ():
+                bound = {str(item).lower() for item in (ids if isinstance(ids, list) else [ids])}
+                ours = (ued.id, role, key) == (engine.ued.id, RANKER_ROLE, arch)
+                if shared := sorted((bound & overwritten) - ({old} if ours else set())):
+                    raise InputError(
+                        f"the files in {folder} are ranker {shared[0]}, which {ued.path} also lists under "
+                        f"{role}.{key}: give that entry files and an id of its own, or unlist it"
+                    )
+
+
+def changes(tree: Tree, files: Mapping[Path, bytes]) -> dict[Path, bytes]:
+    return {path: data for path, data in files.items() if not path.is_file() or tree.read(path) != data}
+
+
+def write_all(files: Mapping[Path, bytes]) -> None:
+    """All or none: every file is staged beside its place first, and a failure puts the old ones back."""
+    token = secrets.token_hex(6)
+    places = {
+        path.resolve() if path.name.endswith(".ued.json") else path: data for path, data in files.items()
+    }
+    staged, kept = ({p: p.with_name(f".{p.name}.{token}.{end}") for p in places} for end in ("new", "old"))
+    try:
+        with uninterrupted(), ExitStack() as undo:
+            for path, data in places.items():
+                for folder in reversed([parent for parent in path.parents if not parent.exists()]):
+                    folder.mkdir()
+                    undo.callback(folder.rmdir)
+                undo.callback(staged[path].unlink, missing_ok=True)
+                with staged[path].open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if path.is_file() and not path.is_symlink():  # DVC's links lead to its read-only cache
+                    shutil.copymode(path, staged[path])
+                if os.path.lexists(path):
+                    undo.callback(kept[path].unlink, missing_ok=True)
+                    shutil.copy2(path, kept[path], follow_symlinks=False)
+            for path in places:
+                staged[path].replace(path)
+                undo.callback(
+                    partial(kept[path].replace, path) if os.path.lexists(kept[path]) else path.unlink
+                )
+            undo.pop_all()
+            for old in kept.values():
+                with suppress(OSError):
+                    old.unlink()
+    except OSError as error:
+        raise KernelrankError(
+            f"cannot write {path}: {error.strerror}. Nothing was changed; make the tree writable, "
+            "or free some space, and ship again"
+        ) from error

@@ -1,0 +1,1 @@
+"""Timings that hipdnn_bench and uhd_gen recorded."""

@@ -1,0 +1,253 @@
+"""Timings from hipdnn_bench's CSV and JSON and from uhd_gen's parquet stores.
+
+The time is `avgTimeMs`, which hipDNN's calibrated scores are defined by.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.expressions import DEVICE, KERNEL
+from kernelrank.core.files import digest
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.revision import Revision
+from kernelrank.formats.tables import Codes, Column, Sheet, group, read_parquet
+from kernelrank.formats.text import Unread, parse_json, read_data, read_text
+from kernelrank.formats.timings.record import Imported, Options
+from kernelrank.hipdnn.descriptors.engine import flatten
+from kernelrank.hipdnn.descriptors.tree import is_uuid
+from kernelrank.hipdnn.graphs.graph import problem_from_variables
+from kernelrank.hipdnn.timings import outcomes
+
+_DATASET, _MANIFEST = "dataset.parquet", "dataset_manifest.json"
+_VERDICT = ("succeeded", "is_valid", "numerically_valid", "validation", "skip_reason", "error", "converged")
+_TEXT = ("problem", "benchmark", "device", "engine", "kernel", "validation", "skip_reason", "error")
+_NOT_PROBLEM = (KERNEL, DEVICE, "constraint.", "regime.")
+_LONGEST_LABEL = 100
+
+
+def is_table(names: Iterable[str]) -> bool:
+    listed = list(names)
+    return "avgTimeMs" in listed and any(name == "kernel" or name.startswith(KERNEL) for name in listed)
+
+
+def is_json(value: object) -> bool:
+    """True for one reply of `hipdnn_bench --json`, or a list of them."""
+    page = value[0] if isinstance(value, list) and value else value
+    return isinstance(page, Mapping) and ("problem_features" in page or {"results", "engine_id"} <= set(page))
+
+
+def is_store(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file() or (folder / _DATASET).is_file()
+
+
+def read_store(folder: Path, options: Options) -> list[Imported]:
+    path = folder / _DATASET
+    if not path.is_file() and path.with_name(_DATASET + ".dvc").is_file():
+        raise InputError(f"{path} is kept in DVC and was not pulled: run `dvc pull` there")
+    return read_table(read_parquet(read_data(path), path), options)
+
+
+def read_json(value: Any, source: object, options: Options) -> list[Imported]:
+    records = [
+        record
+        for page in (value if isinstance(value, list) else [value])
+        for record in _records(page, source)
+    ]
+    names = dict.fromkeys(name for record in records for name in record)
+    try:
+        table = pa.table({name: [record.get(name) for record in records] for name in names})
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(f"{source} gives one key values of different types ({error}): correct it") from None
+    return read_table(Sheet(str(source), table), options)
+
+
+def _records(page: Any, source: object) -> list[dict[str, Any]]:
+    results = page.get("results") if isinstance(page, Mapping) else None
+    if not isinstance(results, list) or not results:
+        raise InputError(f"{source} holds no results: time the graph with `hipdnn_bench --sweep --json`")
+    try:
+        shared = {
+            "benchmark": str(page.get("graph_key") or page.get("graph_id")),
+            "device": str(page.get("device_id") or ""),
+            "device_arch": page.get("device_arch"),
+            "engine": str(page.get("engine_name") or ""),
+            **page.get("problem_features", {}),
+            **page.get("device_features", {}),
+        }
+        return [
+            shared
+            | {
+                outcomes.CSV_NAMES.get(k, k): v
+                for k, v in result.items()
+                if k in (*outcomes.CSV_NAMES, *_VERDICT)
+            }
+            | {"kernel": result["candidate_id"], "avgTimeMs": result.get("avg_time_ms")}
+            | {KERNEL + k.removeprefix(KERNEL): v for k, v in result.get("kernel_features", {}).items()}
+            for result in results
+        ]
+    except (TypeError, AttributeError, KeyError):
+        raise InputError(
+            f"{source} is not as hipdnn_bench writes it: each result needs a candidate_id and features"
+        ) from None
+
+
+def read_table(sheet: Sheet, options: Options) -> list[Imported]:
+    """One import for each device, engine and operation in the table."""
+    if not len(sheet):
+        raise InputError(f"{sheet.source} has a header but no rows")
+    manifest = _manifest(Path(sheet.source))
+    selector = str(manifest.get("selector_revision") or "")
+    problems, unread = _problems(sheet, options)
+    instances, instance_codes = _instances(sheet)
+    described = [n for n in sheet.names if n.startswith(DEVICE) or n in ("arch", "device_arch")]
+    devices = _combined(sheet, described, lambda values: outcomes.device(values, options.device))
+    kinds = devices.map(lambda device: device.identity)
+    engines = _column(sheet, "engine").map(lambda name: str(manifest.get("engine_name") or name or "hipdnn"))
+    ops = problems.map(lambda problem: problem and problem.op)
+    rows = _outcomes(sheet) | {
+        "problem": problems.map(lambda problem: problem and problem.key).as_text(),
+        "instance": Column(instance_codes, [instance.label for instance in instances]).as_text(),
+        "card": _column(sheet, "device").as_text(),
+    }
+    notes = []
+    if "kernel" not in sheet.names:
+        notes.append("the file names no kernels, so knob values stand for them unless --descriptors is given")
+    table, imports = pa.table(rows), list[Imported]()
+    parts, firsts = group(kinds.codes, engines.codes, ops.codes)
+    for part, first in enumerate(firsts):
+        (op,), (engine,), (device,) = (column.at(np.array([first])) for column in (ops, engines, devices))
+        if op is None:
+            continue
+        chosen = np.flatnonzero(parts == part)
+        catalog = Catalog(engine, op, tuple(instances[i] for i in np.unique(instance_codes[chosen])))
+        revision = Revision(catalog, outcomes.conditions(device, selector and f"selector {selector}"))
+        left_out = [] if imports else [*sheet.unread, *unread]
+        imports.append(Imported(revision, table.take(chosen), sheet.source, selector, {}, notes, left_out))
+    if not imports:
+        raise InputError(str(unread[0]))
+    return imports
+
+
+def _manifest(table: Path) -> Mapping[str, Any]:
+    path = table.with_name(_MANIFEST) if table.name in (_DATASET, "training.parquet") else None
+    if path is None or not path.is_file():
+        return {}
+    try:
+        manifest = parse_json(read_text(path))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(manifest, dict):
+        raise InputError(f"{path} must hold a JSON object: restore it")
+    if manifest.get("role") == "predict_engine":
+        raise InputError(f"{path} times whole engines, not their kernels: import a sort_kernel_catalog store")
+    return manifest
+
+
+def _column(sheet: Sheet, name: str) -> Column:
+    if name not in sheet.names:
+        return Column(np.zeros(len(sheet), dtype=np.int32), [None])
+    return sheet.column(name, text=name in _TEXT)
+
+
+def _combined(sheet: Sheet, names: Sequence[str], make: Any) -> Column:
+    """`make` of the named cells of each row, called once for each distinct combination. Gaps are left out."""
+    columns = [_column(sheet, name) for name in names or [""]]
+    codes, firsts = group(*(column.codes for column in columns))
+    rows = zip(*(column.at(firsts) for column in columns), strict=True)
+    cells = ({name: v for name, v in zip(names, row, strict=False) if v is not None} for row in rows)
+    return Column.of(codes, [make(flatten(values)) for values in cells])
+
+
+def _problems(sheet: Sheet, options: Options) -> tuple[Column, list[Unread]]:
+    """None stands for a graph that cannot be read."""
+    names = [name for name in sheet.names if "." in name and not name.startswith(_NOT_PROBLEM)]
+    published = [name for name in names if not name.startswith("q.")]
+    if not names:
+        raise InputError(
+            f"{sheet.source} does not describe its graphs: use a newer hipdnn_bench, or give it --query"
+        )
+
+    def make(values: dict[str, Any]) -> Problem | str:
+        if not values:
+            return "it does not describe a graph"
+        try:
+            if published:
+                return problem_from_variables(values)
+            return parse_problem({**values, "op": "graph"})
+        except InputError as error:
+            return str(error)
+
+    problems = _combined(sheet, published or names, make)
+    failed = np.flatnonzero(np.array([isinstance(p, str) for p in problems.values])[problems.codes])
+    unread = [
+        Unread(sheet.source, sheet.place(int(row)), why)
+        for row, why in zip(failed, problems.at(failed), strict=True)
+    ]
+    return problems.map(lambda p: None if isinstance(p, str) else p), unread
+
+
+def _instances(sheet: Sheet) -> tuple[list[Instance], Codes]:
+    names = [name for name in sheet.names if name == "kernel" or name.startswith(KERNEL)]
+    known: dict[str, Instance] = {}
+
+    def make(values: dict[str, Any]) -> str:
+        stated = str(values.pop("kernel", ""))
+        # pandas stores whole numbers as floats once a column has a gap.
+        whole = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in values.items()}
+        knobs = {k.removeprefix(KERNEL): v for k, v in sorted(whole.items()) if k != KERNEL + "priority"}
+        if not all(isinstance(v, str | bool) or np.isfinite(outcomes.number(v)) for v in knobs.values()):
+            raise InputError(f"{sheet.source}: the knobs {brief(knobs)} must be text or finite numbers")
+        label = stated or ",".join(f"{name}={value}" for name, value in knobs.items())
+        if not stated and not 0 < len(label) <= _LONGEST_LABEL:
+            label = f"knobs-{digest(knobs)}"
+        priority = whole.get(KERNEL + "priority")
+        instance = Instance(
+            label,
+            knobs,
+            priority=priority if type(priority) is int else 0,
+            kernel_id=stated.lower() if is_uuid(stated) else "",
+        )
+        if known.setdefault(label, instance) != instance:
+            raise InputError(
+                f"{sheet.source} gives kernel {brief(label)} two sets of knobs: split it by catalog"
+            )
+        return label
+
+    labels = _combined(sheet, names, make)
+    return [known[label] for label in labels.values], labels.codes
+
+
+def _numbers(sheet: Sheet, name: str) -> Any:
+    column = _column(sheet, name)
+    for code, value in enumerate(column.values):
+        if isinstance(value, str) and value.lower() not in ("nan", "inf", "-inf"):
+            place = sheet.place(int(np.argmax(column.codes == code)))
+            raise InputError(f"{sheet.source}, {place}: {name} is {brief(value)}, not a number: correct it")
+    return np.array([outcomes.number(value) for value in column.values])[column.codes]
+
+
+def _outcomes(sheet: Sheet) -> dict[str, Any]:
+    verdicts = _combined(sheet, _VERDICT, outcomes.verdict)
+    time_ms, stddev_ms, samples = (_numbers(sheet, name) for name in ("avgTimeMs", "stddevMs", "iters"))
+    succeeded = np.array([status == Status.OK for status, _, _ in verdicts.values])[verdicts.codes]
+    timed = succeeded & (time_ms > 0)
+    codes = np.where(succeeded & ~timed, len(verdicts.values), verdicts.codes)
+    every = [*verdicts.values, (Status.INVALID, "avgTimeMs is missing or not above 0", "")]
+    with np.errstate(all="ignore"):
+        spread = outcomes.MAD_PER_STDDEV * stddev_ms / time_ms
+    return {
+        **{
+            name: Column.of(codes, [v[i] for v in every]).as_text()
+            for i, name in enumerate(("status", "reason", "flags"))
+        },
+        "time_us": pa.array(time_ms * 1000, mask=~timed),
+        "spread": pa.array(spread, mask=~(timed & (spread >= 0))),
+        "samples": np.clip(np.nan_to_num(samples), 0, 2**31 - 1).astype(np.int32),
+    }

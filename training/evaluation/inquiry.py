@@ -1,0 +1,87 @@
+"""What `evaluate`, `report` and `promote` start from: a model, timings, and the problems chosen to judge it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.store import Store
+from kernelrank.formats.shapes import read_shapes
+from kernelrank.models import load
+from kernelrank.models.model import Model
+from kernelrank.models.policy import load_policy
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset, Mask
+from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.evaluation import rivals
+from kernelrank.training.evaluation.evaluation import Contest, hold_contest
+from kernelrank.training.registry import shelf
+
+log = logging.getLogger(__name__)
+
+
+def _listed(data: Dataset, path: Path) -> dict[Problem, int]:
+    """A shape list's problems and counts. What the file leaves out is taken from the timings, if they agree."""
+    agreed = [{problem.fields.get(name) for problem in data.problems} for name in ("dtype", "layout")]
+    shapes = read_shapes([path], data.catalog.op, *(v.pop() if len(v) == 1 else None for v in agreed))
+    shapes.report()
+    return {problem: count for problem, count in shapes.counts.items() if problem.op == data.catalog.op}
+
+
+def select(data: Dataset, file: Path | None, region: str | None) -> Mask:
+    """The cases that are in the shape list `file` and in `region`. None stands for all."""
+    chosen = np.ones(len(data), bool)
+    if file is not None:
+        listed = _listed(data, file)
+        chosen = data.among(problem.id for problem in listed)
+        if not chosen.any():
+            raise InputError(f"none of the problems in {file} is timed in this revision: collect them first")
+        if missing := len(listed) - len(set(data.ids[chosen])):
+            log.warning(
+                "%d of the %d problems in %s are not timed in this revision", missing, len(listed), file
+            )
+    if region is not None and not (chosen := chosen & splits.region(data, region)).any():
+        raise InputError(f"no timed problem is in the region {brief(region)}: widen it")
+    return chosen
+
+
+@dataclass(frozen=True, eq=False)
+class Inquiry:
+    store: Store
+    path: Path
+    model: Model
+    data: Dataset
+    only: Mask
+
+    @classmethod
+    def open(
+        cls,
+        store: Store,
+        model_name: str,
+        revisions: Sequence[str] | None = None,
+        pool: bool = False,
+        file: Path | None = None,
+        region: str | None = None,
+    ) -> "Inquiry":
+        model = load(path := shelf.find(store, model_name))
+        if not revisions and not (model.revisions and set(model.revisions) <= set(store.ids())):
+            raise InputError(f"the model's own timings are not in {store.root}: name some with --revision")
+        data = load_dataset(store, revisions or model.revisions, pool or not revisions)
+        if model.catalog.op != data.catalog.op:
+            raise InputError(
+                f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
+            )
+        return cls(store, path, model, data, select(data, file, region))
+
+    def workload(self, file: Path | None) -> dict[Problem, int] | None:
+        return None if file is None else _listed(self.data, file)
+
+    def contest(self, against: Path | None, policy: Path | None, fit_baseline: bool) -> Contest:
+        bans = None if policy is None else load_policy(policy)
+        hold_contest(self.model, self.data, only=self.only)  # any refusal comes before the baseline's fit
+        others = rivals.gather(self.store, self.model, self.data, against, fit_baseline)
+        return hold_contest(self.model, self.data, others, self.only, bans)

@@ -1,0 +1,194 @@
+"""Results as the terminal shows them. The report uses the same rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelrank.core.records.problem import parse_problem
+from kernelrank.training.evaluation.evaluation import describe_left_out
+
+TITLES = {
+    "model": "this model",
+    "with_policy": "with the policy",
+    "promoted": "promoted",
+    "shipped": "shipped",
+    "baseline": "uhd_gen's recipe",
+    "fixed_order": "best fixed order",
+}
+REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
+
+Rows = list[list[str]]
+
+
+def printable(text: str) -> str:
+    """Labels come from users' files, and a control character in one must not reach the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the others to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def rankers(result: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Each ranker's figures, by title, the model's first."""
+    figures = {"model": result, **result["beside"]}
+    return {
+        TITLES.get(name, name): figures[name]
+        for name in dict.fromkeys([*TITLES, *figures])
+        if name in figures
+    }
+
+
+def regret_cells(regret: Mapping[str, Any]) -> list[str]:
+    low, high = regret["interval"]
+    return [
+        f"{regret['mean']:.4f}",
+        f"{low:.4f} to {high:.4f}",
+        f"{regret['p95']:.4f}",
+        f"{regret['max']:.4f}",
+    ]
+
+
+def regret_rows(result: Mapping[str, Any]) -> Rows:
+    rows = [["regret", *REGRET_HEADINGS, "above 5%", "best of 3", "by time"]]
+    for title, figures in rankers(result).items():
+        weighted = figures["workload_regret"]
+        rows.append(
+            [
+                title,
+                *regret_cells(figures["regret"]),
+                f"{figures['above_5_percent']:.1%}",
+                f"{figures['top_k']['3']:.4f}",
+                "-" if weighted is None else f"{weighted:.4f}",
+            ]
+        )
+    return rows
+
+
+def regime_rows(result: Mapping[str, Any]) -> Rows:
+    everyone = rankers(result)
+    rows = [["mean regret", "problems", *everyone]]
+    for name, own in result["regimes"].items():
+        found = [figures["regimes"].get(name) for figures in everyone.values()]
+        rows.append([name, f"{own['problems']:,}", *(f"{f['mean']:.4f}" if f else "-" for f in found)])
+    return rows
+
+
+def facts(result: Mapping[str, Any]) -> Rows:
+    """What does not fit the tables, as pairs of a heading and a sentence."""
+    rows = []
+    for title, figures in list(rankers(result).items())[1:]:
+        mean, (low, high) = figures["behind"]["mean"], figures["behind"]["interval"]
+        paired = f"{mean:+.4f} in mean regret over this model (paired 95% interval {low:+.4f} to {high:+.4f})"
+        rows.append([title, paired])
+    top_k = sorted(result["top_k"].items(), key=lambda item: int(item[0]))
+    rows.append(["best of top k", ", ".join(f"{k}: {value:.4f}" for k, value in top_k)])
+    if floor := result["noise_floor"]:
+        rows.append(["noise floor", f"{floor['mean']:.4f}, from repeats of {floor['problems']:,} problems"])
+    if error := result["calibration"]:
+        median, p95 = error["median_error"], error["p95_error"]
+        rows.append(
+            ["predicted TFLOPS", f"the top pick's is {median:.1%} off at the median, {p95:.1%} at p95"]
+        )
+    if shortlist := result["shortlist"]:
+        length, coverage = shortlist["mean_length"], shortlist["coverage"]
+        rows.append(
+            ["shortlist", f"{length:.2f} long on average; {coverage:.1%} hold one within 1% of the best"]
+        )
+    if failed := result["failed_picks"]:
+        rows.append(["failed picks", f"{failed:,}, each charged a regret of 1"])
+    if set(statuses := result["rows"]) != {"ok"}:
+        counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+        rows.append(["rows", f"{sum(statuses.values()):,}: {counts}"])
+    if left_out := describe_left_out(result["left_out"]):
+        rows.append(["problems left out", left_out])
+    return rows + [["note", note] for note in result["notes"]]
+
+
+def evaluation(result: Mapping[str, Any]) -> str:
+    pairs = facts(result)
+    width = max(len(heading) for heading, _ in pairs)
+    parts = [
+        f"Judged on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
+        table(regret_rows(result)),
+        table(regime_rows(result)) if result["regimes"] else "",
+        "\n".join(f"{heading.ljust(width)}  {printable(text)}" for heading, text in pairs),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _time(measured: float | str | None) -> str:
+    return f"{measured:.2f}" if isinstance(measured, float) else measured or "-"
+
+
+def explanation(result: Mapping[str, Any], shown: int) -> str:
+    ranked, seen = result["ranked"], " (the model trained on it)" if result["trained_on"] else ""
+    parts = [printable(str(parse_problem(result["problem"]))) + seen]
+    if ranked:
+        times = [(e["measured_us"], e["instance"]) for e in ranked if isinstance(e["measured_us"], float)]
+        always = {result["versus"], min(times)[1] if times else None}
+        rows = [
+            ["instance", "TFLOPS" if result["calibrated"] else "score", "measured µs" if times else "", ""]
+        ]
+        for place, entry in enumerate(ranked):
+            label = entry["instance"]
+            marks = {
+                "pinned": label in result["pinned"],
+                "shortlist": place < (result["shortlist"] or 0),
+                "unmeasured": label in result["unmeasured"],
+                "fastest": times and label == min(times)[1],
+            }
+            if place < shown or label in always:
+                measured = _time(entry["measured_us"]) if times else ""
+                notes = ", ".join(mark for mark, applies in marks.items() if applies)
+                rows.append([f"{place + 1:>2} {label}", f"{entry['score']:.4g}", measured, notes])
+        parts.append(f"{len(ranked):,} instances were ranked.\n{table(rows)}")
+    else:
+        parts.append("No instance is left to rank.")
+    if reasons := result["reasons"]:
+        rows = [["feature", "first", "other", "lead"]]
+        rows += [
+            [r["feature"], f"{r['winner']:.5g}", f"{r['other']:.5g}", f"{r['lead']:+.4f}"]
+            for r in reasons[:8]
+        ]
+        if rest := reasons[8:]:
+            rows.append([f"{len(rest)} more", "", "", f"{sum(r['lead'] for r in rest):+.4f}"])
+        names = printable(f"{ranked[0]['instance']} leads {result['versus']}")
+        parts.append(f"{names} by {result['lead']:+.4f} in log score:\n{table(rows)}")
+    elif ranked and result["versus"] not in (None, ranked[0]["instance"]):
+        parts.append(printable(f"It ties with {result['versus']}, and the catalog's order decides."))
+    if result["filtered"]:
+        lines = [
+            printable(f"{len(group['instances']):>6,}  {group['reason']} (such as {group['instances'][0]})")
+            for group in result["filtered"]
+        ]
+        parts.append("\n".join(["Filtered out:", *lines]))
+    return "\n\n".join(parts)
+
+
+def verdict(name: str, result: Mapping[str, Any]) -> str:
+    lines = [f"{name}: compared on {result['problems']:,} unseen problems" if result["problems"] else name]
+    if result["problems"]:
+        current = f"{result['against']} {result['current']}" if result["current"] else TITLES["fixed_order"]
+        ours, theirs = regret_cells(result["regret"]), regret_cells(result["current_regret"])
+        lines.append(table([["regret", *REGRET_HEADINGS], [TITLES["model"], *ours], [current, *theirs]]))
+    return "\n".join([*lines, *(f"note: {printable(note)}" for note in result["notes"])])
+
+
+def training(result: Mapping[str, Any], problems: int) -> str:
+    lines = [
+        f"Model {result['id']}: {printable(result['model'])}",
+        f"{result['trees']:,} trees, {result['nodes']:,} nodes, {len(result['features'])} features and "
+        f"{result['bytes']:,} bytes, from {problems:,} problems.",
+    ]
+    if roles := result["training"].get("roles"):
+        named = (role if role == knob else f"{role}={knob}" for role, knob in sorted(roles.items()))
+        lines.append(printable(f"Knob roles: {', '.join(named)}."))
+    judged = (
+        evaluation(result) if result["regret"] else "No problem was held out, so its regret is not known."
+    )
+    return "\n".join([*lines, "", judged])

@@ -1,0 +1,133 @@
+"""The recipe of AMD's uhd_gen, as its sources state it: a regression on ln(TFLOPS) with no cross features."""
+
+from collections.abc import Iterable, Mapping
+
+import lightgbm
+import numpy as np
+
+from kernelrank.core.expr.expressions import Expr, literal
+from kernelrank.core.records.problem import CONV_OPS, Scalar
+from kernelrank.features.definitions import Definitions, guarded
+from kernelrank.features.generate import numeric_names, problem_values
+from kernelrank.features.views import Formulas
+from kernelrank.models.model import Model
+from kernelrank.training.data.dataset import Dataset
+from kernelrank.training.ranker import boosting
+
+MAX_ROUNDS = 500
+_PATIENCE = 50
+_FOLDS = 5
+_PARAMETERS = {
+    "objective": "regression",
+    "metric": "rmse",
+    "num_leaves": 127,
+    "learning_rate": 0.05,
+    "feature_fraction": 0.8,
+    "bagging_fraction": 0.8,
+    "bagging_freq": 5,
+}
+
+_GEMM_VIEWS = {
+    "conv_fwd": ("n * output_area", "group_k", "filter_area * group_c"),
+    "conv_dgrad": ("n * input_area", "group_c", "filter_area * group_k"),
+    "conv_wgrad": ("group_k", "filter_area * group_c", "n * output_area"),
+}
+
+
+def _conv_formulas(op: str) -> Formulas:
+    def divisors(extent: str) -> str:
+        return " + ".join(f"divisible({extent}, {2**i})" for i in range(1, 7))
+
+    return {
+        "group_c": "c / groups",
+        "group_k": "k / groups",
+        "filter_area": "z * y * x",
+        "input_area": "di * hi * wi",
+        "output_area": "do * ho * wo",
+        # hipDNN publishes each tensor's element count.
+        "input_elements": "n * c * input_area",
+        "filter_elements": "k * group_c * filter_area",
+        "output_elements": "n * k * output_area",
+        **dict(zip(("gemm_m", "gemm_n", "gemm_k"), _GEMM_VIEWS[op], strict=True)),
+        "tiles_128": "groups * ceil_div(gemm_m, 128) * ceil_div(gemm_n, 128)",
+        "outputs_per_k": "gemm_m * gemm_n / gemm_k",
+        "divisors_c": divisors("group_c"),
+        "divisors_k": divisors("group_k"),
+        "depthwise": "groups > 1 and groups == c",
+        "plain_3x3": "y == 3 and x == 3 and stride_h * stride_w * dilation_h * dilation_w == 1",
+    }
+
+
+def _scalars(rows: Iterable[Mapping[str, Scalar]]) -> dict[str, Expr]:
+    """Every value that varies. Text is its place in sorted order, which the trees take for a number."""
+    rows, features = list(rows), dict[str, Expr]()
+    for name in sorted({name for row in rows for name in row}):
+        if len(values := {row.get(name) for row in rows}) > 1:
+            texts = sorted(value for value in values if isinstance(value, str))
+            codes = [
+                part for i, text in enumerate(texts) for part in ({"==": [f"${name}", literal(text)]}, i)
+            ]
+            features[name] = guarded({"if": codes} if codes else f"${name}")
+    return features
+
+
+def _features(data: Dataset) -> dict[str, Expr]:
+    op = data.catalog.op
+    rows = problem_values(op, data.problems)
+    formulas = (_conv_formulas(op) if op in CONV_OPS else {}) | {"intensity": "flops / bytes"}
+    if op == "gemm":
+        formulas |= {
+            "a_elements": "batch * m * k",
+            "b_elements": "batch * n * k",
+            "c_elements": "batch * m * n",
+        }
+    features = _scalars(rows) | _scalars(device.variables for device in data.devices)
+    features |= _scalars(instance.variables for instance in data.catalog.instances)
+    derived = Definitions(numeric_names(rows)).define(formulas)
+    return features | {name: guarded(expr) for name, expr in derived.items()} or {"constant": guarded(0)}
+
+
+def shortcut(data: Dataset) -> int | None:
+    """The rounds to use without cross-validating, if any.
+
+    With thousands of problems it takes minutes, and overfitting before the cap is unlikely.
+    """
+    return MAX_ROUNDS if len(data) >= 2000 else None
+
+
+def fit_baseline(data: Dataset, seed: int = 0, rounds: int | None = None) -> Model:
+    """`rounds` replaces the cross-validation that chooses them, which is four fifths of the work."""
+    from sklearn.model_selection import GroupKFold
+
+    ran = data.rows(np.isfinite(data.time_us))
+    flops = ran.variable("flops")
+    calibrated = bool((flops > 0).all())
+    labels = np.log((flops[ran.case] / 1e6 if calibrated else 1) / ran.fastest_us)
+    features = _features(ran)
+    parameters = boosting.parameters(len(labels), seed) | _PARAMETERS
+    if len(labels) < 4:  # a bag would be empty
+        parameters["bagging_freq"] = 0
+    rows = lightgbm.Dataset(
+        ran.matrix(list(features.values())), labels, params=parameters, free_raw_data=False
+    )
+    names, groups = np.unique(ran.ids, return_inverse=True)
+    if rounds is None and len(names) > 1:
+        folds = GroupKFold(min(_FOLDS, len(names))).split(labels, groups=groups[ran.case])
+        with boosting.progress("choosing the baseline's rounds", MAX_ROUNDS) as tick:
+            stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
+            history = lightgbm.cv(parameters, rows, MAX_ROUNDS, folds=folds, callbacks=[stop, tick])
+        rounds = int(np.argmin(np.array(history["valid rmse-mean"]))) + 1
+    rounds = rounds or MAX_ROUNDS
+    with boosting.progress("fitting the baseline", rounds) as tick:
+        booster = lightgbm.train(parameters, rows, rounds, callbacks=[tick])
+    return Model(
+        data.catalog,
+        features,
+        boosting.to_ensemble(booster),
+        data.revisions,
+        data.devices,
+        transform="log",
+        calibrated=calibrated,
+        training={"recipe": "uhd_gen", "seed": seed, "rounds": rounds, **_PARAMETERS},
+        **data.provenance(),
+    )

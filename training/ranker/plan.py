@@ -1,0 +1,117 @@
+"""How large a fit is. Everything follows from the size of the data and from the user's limit on nodes."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kernelrank.core.errors import InputError
+from kernelrank.training.ranker.network import BROAD, LEADERS, Batch
+
+FEWEST_NODES = 100
+
+
+def _clip(value: float, least: int, most: int) -> int:
+    return int(min(max(value, least), most))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The teacher is `networks` of `neurons` a layer, trained for `steps`, and plain trees. The networks have
+    the share `networks_share` until validation says otherwise. It labels `neighbours` untimed problems a stage.
+
+    The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
+    validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
+    A stage learns from each problem's best `width` rows and from the `width` that the trees now put first.
+    Each tree chooses among `tree_features` drawn at random, and `leaf_penalty` is LightGBM's `lambda_l2`.
+    """
+
+    networks: int
+    neurons: int
+    networks_share: float
+    steps: int
+    neighbours: int
+    trust: float
+    leaves: int
+    learning_rate: float
+    opening_rounds: int
+    stages: int
+    closing_stages: int
+    stage_rounds: int
+    width: int
+    level_leaves: int
+    level_rounds: int
+    batch: Batch = LEADERS
+    tree_features: int = 20
+    leaf_penalty: float = 1
+
+    @property
+    def nodes(self) -> int:
+        """The most that the model can have."""
+        rounds = self.opening_rounds + (self.stages + self.closing_stages) * self.stage_rounds
+        return rounds * (2 * self.leaves - 1) + max(1, self.level_rounds * (2 * self.level_leaves - 1))
+
+    def within(self, nodes: int) -> "Plan":
+        """Smaller trees and fewer of them, each taking a longer step."""
+        if nodes < FEWEST_NODES:
+            raise InputError(
+                f"a model needs room for {FEWEST_NODES} nodes, and {nodes} are left: raise --max-nodes"
+            )
+        if (share := nodes / self.nodes) >= 1:
+            return self
+        leaves, level_leaves = (
+            _clip(self.leaves * share**0.4, 4, 63),
+            _clip(self.level_leaves * share**0.25, 3, 15),
+        )
+        level_rounds = _clip(nodes / 10 / (2 * level_leaves - 1), 1, self.level_rounds)
+        rounds = (nodes - level_rounds * (2 * level_leaves - 1)) // (2 * leaves - 1)
+        stage_rounds = rounds * 7 // 8 // (self.stages + self.closing_stages)
+        return replace(
+            self,
+            leaves=leaves,
+            learning_rate=min(0.4, self.learning_rate * (self.stage_rounds / stage_rounds) ** 0.4),
+            opening_rounds=rounds - stage_rounds * (self.stages + self.closing_stages),
+            stage_rounds=stage_rounds,
+            level_leaves=level_leaves,
+            level_rounds=level_rounds,
+        )
+
+
+def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
+    """`quick` has no teacher, and fewer trees.
+
+    The largest plan fits in a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
+    """
+    size = math.sqrt(min(cases, 4000) / 4000)
+    neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, 20_000)
+    # Neighbours make room for larger trees than the timed problems alone would bear.
+    room = math.sqrt(min(cases + neighbours / 4, 4000) / 4000)
+    rich = cases >= 2500 and rows >= 200_000  # wider networks pay, and plain trees add nothing to them
+    plan = Plan(
+        networks=4 if rich else 5,
+        neurons=96 if rich else 64,
+        networks_share=1.0 if rich else 0.8,
+        steps=_clip(max(1.5 * cases, min(rows / 40, 4 * cases), rows / 400), 60, 4500),
+        neighbours=neighbours,
+        trust=0.6,
+        leaves=_clip(63 * room**0.5, 12, 63),
+        learning_rate=0.15,
+        opening_rounds=_clip(80 * size, 30, 80),
+        stages=3,
+        closing_stages=2,
+        stage_rounds=_clip(180 * room, 25, 180),
+        width=_clip(math.sqrt(rows / cases) * 0.6, 4, 60),
+        level_leaves=_clip(15 * size, 4, 15),
+        level_rounds=_clip(200 * size, 60, 200),
+    )
+    if quick:
+        return replace(
+            plan,
+            networks=0,
+            trust=0,
+            learning_rate=0.08,
+            width=2 * plan.width,
+            stage_rounds=_clip(80 * size, 25, 80),
+        )
+    if rich:
+        return plan
+    # A teacher's labels are smooth, so the trees may follow them closely. Small fits have the time for it.
+    return replace(plan, batch=BROAD, width=min(plan.width * 3 // 2, 60), tree_features=35, leaf_penalty=0.2)

@@ -1,0 +1,1 @@
+"""The models of a store: which were trained, which is promoted, and their records in MLflow."""

@@ -1,0 +1,189 @@
+"""Promotion: the gate, the swap of the file that `serve` watches, and the way back."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.files import digest, read_bytes, read_json, write_bytes, write_json
+from kernelrank.core.store.store import Store
+from kernelrank.models import load
+from kernelrank.models.file import SUFFIX
+from kernelrank.models.model import Model
+from kernelrank.models.targets import resolve
+from kernelrank.training.data.dataset import Dataset, Mask
+from kernelrank.training.evaluation import metrics, rivals
+from kernelrank.training.evaluation.evaluation import NothingUnseen, hold_contest
+from kernelrank.training.evaluation.inquiry import Inquiry
+from kernelrank.training.registry import shelf
+
+_FORMAT = "kernelrank-promotions"
+
+# Two fits of one recipe differ in their tails by about this much, and neither is the worse model.
+_P95_ALLOWANCE = 0.005
+_WORST_ALLOWANCE = 1.2
+
+
+def _slowdown(regret: float) -> str:
+    return "a failed pick" if regret == 1 else f"{1 / (1 - regret):.2f} times the best time"
+
+
+def objections(ours: Floats, theirs: Floats) -> list[str]:
+    """Why regrets `ours` may not replace `theirs`, which are for the same problems."""
+    found = []
+    if ours.mean() > theirs.mean():
+        low, high = metrics.interval(ours - theirs)
+        found.append(
+            f"its mean regret is worse, {ours.mean():.4f} against {theirs.mean():.4f} "
+            f"(95% interval of the difference {low:+.4f} to {high:+.4f})"
+        )
+    our_p95, their_p95 = np.quantile([ours, theirs], 0.95, axis=1)
+    if our_p95 > their_p95 + _P95_ALLOWANCE:
+        found.append(f"its tail is worse, with a p95 regret of {our_p95:.4f} against {their_p95:.4f}")
+    if (1 - ours.max()) * _WORST_ALLOWANCE < 1 - theirs.max():
+        found.append(f"its worst miss is worse, {_slowdown(ours.max())} against {_slowdown(theirs.max())}")
+    elif (our_failures := (ours == 1).sum()) > (their_failures := (theirs == 1).sum()):
+        found.append(f"it picks a failing instance more often, {our_failures} times against {their_failures}")
+    return found
+
+
+def judge(model: Model, current: Model | None, data: Dataset, only: Mask | None = None) -> dict[str, Any]:
+    """Both models on the problems that neither trained on. With no `current` there is nothing to object to."""
+    only = np.ones(len(data), bool) if only is None else only
+    verdict: dict[str, Any] = {
+        "current": current and current.id,
+        "problems": 0,
+        "objections": [],
+        "notes": [],
+    }
+    try:
+        fresh = ~data.among(current.trained_on or ()) if current else True
+        contest = hold_contest(model, data, {"current": current} if current else {}, only & fresh)
+    except NothingUnseen:
+        if current is None or current.id == model.id:
+            return verdict | {"notes": ["no unseen problem is here, so its regret was not checked"]}
+        reason = (
+            "every fully timed problem here was trained on by one of the two, so nothing can compare them"
+        )
+        return verdict | {"objections": [reason]}
+    ours, theirs = contest.regret(), contest.regret("current" if current else "fixed_order")
+    notes = [note for note in contest.notes if current is None or "fixed order" not in note]
+    if current is None and ours.mean() > theirs.mean():
+        notes.append("it does worse than one fixed order")
+    return verdict | {
+        "problems": len(ours),
+        "regret": metrics.summary(ours),
+        "current_regret": metrics.summary(theirs),
+        "objections": objections(ours, theirs) if current else [],
+        "notes": notes,
+    }
+
+
+def judge_all(asked: Inquiry, against: Path | None) -> dict[str, dict[str, Any]]:
+    """A verdict for each device of the timings, by slot. `against` is a hipDNN descriptor tree."""
+    model, verdicts = asked.model, dict[str, dict[str, Any]]()
+    for number, device in enumerate(asked.data.devices):
+        if mismatch := resolve(device, model.devices)[2]:
+            raise InputError(f"{mismatch}: train one for it, with --warm-from to start from this one")
+        slot, here = shelf.slot(model.catalog.op, device), asked.data.device == number
+        data = asked.data.cases(here)
+        try:
+            current = None if against else shelf.promoted(asked.store, model.catalog.op, device)
+            current = current and current.with_catalog(data.catalog)
+        except InputError as error:
+            unusable = f"the promoted model cannot be compared ({error})"
+            verdicts[slot] = {"current": None, "problems": 0, "objections": [unusable], "notes": []}
+            continue
+        verdict = judge(model, rivals.shipped(against, data) if against else current, data, asked.only[here])
+        if current and (lost := set(current.choices.get("dtype", ())) - set(model.choices.get("dtype", ()))):
+            verdict["objections"].append(f"the promoted model also covers {', '.join(sorted(lost))}")
+        verdicts[slot] = verdict | {"against": "shipped" if against else "promoted"}
+    return verdicts
+
+
+def _history_path(store: Store, slot: str) -> Path:
+    return store.root / "promotions" / f"{slot}.json"
+
+
+def history(store: Store, slot: str) -> list[dict[str, Any]]:
+    """The models that were promoted and not rolled back, oldest first."""
+    path = _history_path(store, slot)
+    entries = read_json(path, _FORMAT, 1).get("models") if path.exists() else []
+    if not isinstance(entries, list) or not all(isinstance(e, dict) and "model" in e for e in entries):
+        raise InputError(f"{path} is damaged: restore it, or delete it to start a new history")
+    return entries
+
+
+def slots(store: Store) -> list[str]:
+    return sorted(path.stem for path in store.root.glob(f"promoted/*{SUFFIX}"))
+
+
+def _record(store: Store, slot: str, entries: list[dict[str, Any]]) -> None:
+    write_json(_history_path(store, slot), {"format": _FORMAT, "version": 1, "models": entries})
+
+
+@contextmanager
+def exclusive(store: Store) -> Iterator[None]:
+    """Two promotions at once would each be judged against a model that the other replaces."""
+    folder = store.root / "promotions"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks, and the swap is atomic without
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _settled_history(store: Store, slot: str) -> list[dict[str, Any]]:
+    """The history, ending with the model that is really in place: one may have been copied there."""
+    entries, path = history(store, slot), shelf.promoted_path(store, slot)
+    content = path.read_bytes() if path.exists() else None
+    if content is not None and (not entries or entries[-1]["model"] != digest(content)):
+        try:
+            load(path)
+        except InputError:  # a damaged file is nothing to go back to
+            return entries
+        write_bytes(shelf.model_path(store, digest(content)), content)
+        entries.append({"model": digest(content)})
+    return entries
+
+
+def install(store: Store, slot: str, content: bytes, forced: bool) -> None:
+    """Make the model file `content` the promoted one."""
+    entries, model_id = _settled_history(store, slot), digest(content)
+    if not (kept := shelf.model_path(store, model_id)).exists():
+        write_bytes(kept, content)
+    write_bytes(shelf.promoted_path(store, slot), content)
+    if not entries or entries[-1]["model"] != model_id:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        _record(store, slot, [*entries, {"model": model_id, "at": now, "forced": forced}])
+
+
+def choose_slot(store: Store, name: str) -> str:
+    """The one slot whose name holds `name`."""
+    known = slots(store)
+    found = [name] if name in known else [slot for slot in known if name.lower() in slot]
+    if not known:
+        raise InputError(f"nothing is promoted in {store.root}, so there is nothing to roll back")
+    if len(found) != 1:
+        cause = f"{brief(name)} does not name one promoted model" if name else "several models are promoted"
+        raise InputError(f"{cause}: give --rollback one of {', '.join(found or known)}")
+    return found[0]
+
+
+def roll_back(store: Store, slot: str, dry_run: bool = False) -> tuple[Model, str]:
+    """Put the previous model back. Returns it, and the id of the one that it replaces."""
+    entries = _settled_history(store, slot)
+    if len(entries) < 2:
+        raise InputError(f"{slot} has no earlier model to roll back to: promote another with --force")
+    path = shelf.model_path(store, entries[-2]["model"])
+    previous = load(path)
+    if not dry_run:
+        write_bytes(shelf.promoted_path(store, slot), read_bytes(path))
+        _record(store, slot, entries[:-1])
+    return previous, entries[-1]["model"]

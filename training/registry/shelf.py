@@ -1,0 +1,56 @@
+"""The models in a store: all that were trained, and for each operation and device the promoted one."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import digest, write_bytes
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.store.store import Store
+from kernelrank.models import load
+from kernelrank.models.file import SUFFIX, encode
+from kernelrank.models.model import Model
+
+
+def _slug(text: str) -> str:
+    return re.sub("[^a-z0-9_]+", "-", text.lower()).strip("-")[:80] or digest(text)
+
+
+def slot(op: str, device: DeviceInfo) -> str:
+    """The name under which one model is promoted, such as `conv_dgrad.amd-instinct-mi355x-256cu`."""
+    parts = [device.name, f"{device.cu_count}cu" if device.cu_count else "", device.partition]
+    return f"{_slug(op)}.{_slug(' '.join(parts))}"
+
+
+def model_path(store: Store, model_id: str) -> Path:
+    return store.root / "models" / (model_id + SUFFIX)
+
+
+def promoted_path(store: Store, name: str) -> Path:
+    return store.root / "promoted" / (name + SUFFIX)
+
+
+def keep(store: Store, model: Model) -> tuple[Model, Path]:
+    """Write the model under its id. Returns it with that id, and its file."""
+    content = encode(model)
+    path = model_path(store, digest(content))
+    write_bytes(path, content)
+    return replace(model, id=digest(content)), path
+
+
+def find(store: Store, name: str) -> Path:
+    """The file of that name, or else of the store's model with that id or id prefix, or `latest`."""
+    if Path(name).exists() or not re.fullmatch("[0-9a-f]+|latest", name):
+        return Path(name)
+    paths = sorted(store.root.glob(f"models/*{SUFFIX}"), key=lambda path: path.stat().st_mtime_ns)
+    found = paths[-1:] if name == "latest" else [path for path in paths if path.stem.startswith(name)]
+    if len(found) != 1:
+        cause = "ambiguous" if found else "unknown"
+        raise InputError(f"{cause} model {brief(name)} in {store.root}: give a model's file or its whole id")
+    return found[0]
+
+
+def promoted(store: Store, op: str, device: DeviceInfo) -> Model | None:
+    path = promoted_path(store, slot(op, device))
+    return load(path) if path.exists() else None
