@@ -20,7 +20,7 @@ import numpy as np
 from kernelrank.backends.compiled.launcher import Launcher
 from kernelrank.core.records.dtypes import ELEMENT_BYTES
 from kernelrank.core.records.plan import WORKSPACE, Values
-from kernelrank.core.records.problem import parse_problem
+from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import Dispatcher
 
 CALLS = 100  # few enough that a GPU's queue never fills

@@ -20,11 +20,11 @@ import pyarrow as pa
 
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data import splits
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.pruning.files import write_plot

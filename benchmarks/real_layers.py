@@ -3,7 +3,8 @@
 import random
 
 from kernelrank.collector.corpus.networks import conv_layers, linear_layers
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
+from kernelrank.ops.parse import parse_problem
 
 OPERATIONS = ("conv_fwd", "conv_dgrad", "conv_wgrad", "gemm")
 LAYERS = 100

@@ -19,9 +19,9 @@ import numpy as np
 
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.store.rows import conform
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import from_rows

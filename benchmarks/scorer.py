@@ -21,11 +21,11 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from kernelrank.core.files import atomic_path, cache_dir
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import load
 from kernelrank.models.file import save
 from kernelrank.models.model import Model
+from kernelrank.ops.parse import parse_problem
 
 TABLE = Path(__file__).parent / "data" / "triton_conv_dgrad_bf16_h100.parquet"
 ROUND = 100  # shapes that one scorer gets before the next has its turn

@@ -21,9 +21,9 @@ import pyarrow.parquet as pq
 
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import COLUMNS, load_dataset
 
 INSTANCES = 400

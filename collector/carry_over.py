@@ -18,11 +18,12 @@ from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.differences import differences
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.columns import numbered, with_columns
 from kernelrank.core.store.rows import SCHEMA
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 
 INHERITED = "inherited"
 

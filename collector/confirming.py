@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.collector.collect import Collector
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.columns import numbered
 from kernelrank.devices.cpu import CPU_ARCHES
+from kernelrank.ops.parse import problem_from_key
 
 Pair = tuple[str, str]
 

@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
 from kernelrank.devices.cpu import CPU_ARCHES
+from kernelrank.ops.parse import problem_from_key
 
 COLUMNS = (
     "problem", "instance", "status", "time_us", "samples", "candidates", "flags", "run", "host", "card",

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from kernelrank.collector.coverage import FAILED, MEASURED, SKIPPED, Coverage
 from kernelrank.core.records.measurement import Status
-from kernelrank.core.records.problem import problem_from_key
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import withdrawal
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import digest
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.columns import numbered, with_columns
 from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.record import Imported
+from kernelrank.ops.parse import problem_from_key
 
 
 class Replay:

@@ -9,8 +9,8 @@ from kernelrank.collector.collect import Collector, Local, Settings
 from kernelrank.collector.runner import Setup
 from kernelrank.core.errors import KernelrankError
 from kernelrank.core.records.differences import differences
-from kernelrank.core.records.problem import problem_from_key
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 
 _SHOWN = ("status", "time_us", "samples", "reason", "run", "host", "card")
 

@@ -10,11 +10,12 @@ from kernelrank.core.expr.expressions import KERNEL, Expr, literal, references
 from kernelrank.core.expr.program import Program
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import CONV_OPS, Problem, Scalar
+from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.features import cross
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks
 from kernelrank.features.views import view
+from kernelrank.ops.conv.problem import CONV_OPS
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
 _MAX_CHOICES = 32

@@ -1,6 +1,6 @@
 """A problem seen as `gemm_count` matrix products of `gemm_m` x `gemm_n` x `gemm_k`, which is what tiles cut up."""
 
-from kernelrank.core.records.problem import CONV_OPS
+from kernelrank.ops.conv.problem import CONV_OPS
 
 Formulas = dict[str, str | tuple[str, ...]]
 

@@ -15,12 +15,13 @@ from kernelrank.core.expr.expressions import KERNEL, Expr, evaluate, references
 from kernelrank.core.expr.program import Floats, Indices, Program
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import ranking, targets
 from kernelrank.models.native import scorer
 from kernelrank.models.native.scorer import Ranked
 from kernelrank.models.ranking import Notice, Ranking
+from kernelrank.ops.parse import parse_problem
 
 if TYPE_CHECKING:
     from kernelrank.models.native.extension import Machine

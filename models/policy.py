@@ -19,9 +19,10 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.files import check_format, read_bytes
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import CONV_OPS, Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.formats.text import decode
 from kernelrank.models.targets import differences, names_product, parse_device
+from kernelrank.ops.conv.problem import CONV_OPS
 
 FORMAT = "kernelrank-policy"
 VERSION = 1

@@ -15,7 +15,7 @@ from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir
 from kernelrank.core.records.plan import WORKSPACE, Values
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import DeviceError
 from kernelrank.devices.discovery import find_cards, open_device
@@ -23,6 +23,7 @@ from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
 from kernelrank.models.ranking import Ranking, whole_number
+from kernelrank.ops.parse import parse_problem
 from kernelrank.serving.client import Client
 from kernelrank.serving.orders import Order, Orders, Source
 from kernelrank.serving.tensors import Tensors, current_stream, stream_handle

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.graphs.graph import graph_to_problem
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.ranking import Ranking
 from kernelrank.models.targets import distance, parse_device
+from kernelrank.ops.parse import parse_problem
 
 MAX_BODY_BYTES = 4 * 2**20  # room for 20,000 candidates with long labels
 MAX_BATCH = 1000

@@ -14,8 +14,9 @@ import numpy as np
 from kernelrank.backends.compiled.built import ALIGNMENT, BuiltCatalog
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
-from kernelrank.core.records.problem import CONV_OPS, Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import Device
+from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.serving import dlpack
 
 _HOST, _ANY_GPU = -1, -2  # where a tensor lives, if not on the card with that ordinal

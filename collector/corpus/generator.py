@@ -10,7 +10,9 @@ from kernelrank.collector.corpus import sampling
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
 from kernelrank.core.progress import Progress
-from kernelrank.core.records.problem import CONV_OPS, Problem, parse_problem
+from kernelrank.core.records.problem import Problem
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 Serves = Callable[[Sequence[Problem]], Iterable[bool]]
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
+from kernelrank.ops.parse import parse_problem
 
 Extents = tuple[int, ...]
 

@@ -10,7 +10,8 @@ from random import Random
 from typing import Any
 
 from kernelrank.collector.corpus.networks import NETWORKS, linear_layers, network_layers
-from kernelrank.core.records.problem import CONV_OPS, Problem
+from kernelrank.core.records.problem import Problem
+from kernelrank.ops.conv.problem import CONV_OPS
 
 Fields = dict[str, Any]
 

@@ -19,8 +19,9 @@ from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import read_json, write_json
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 
 VERSION = 1
 WAITING, TAKEN, DONE, ABANDONED = "waiting", "taken", "done", "abandoned"

@@ -8,7 +8,7 @@ import pytest
 
 from helpers.faults import stored_rows
 from helpers.hipdnn_tree import NAME, Bench, Descriptors, id_of, problems
-from kernelrank.core.records.problem import parse_problem
+from kernelrank.ops.parse import parse_problem
 
 ENGINE = ("--engine", NAME)
 COLLECT = ("collect", "--runner", "hipdnn-bench", *ENGINE, "--device", "hip:0", "--shapes", "shapes.jsonl")

@@ -9,8 +9,8 @@ from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.collector.corpus.generator import Recipe, generate
 from kernelrank.collector.corpus.networks import conv_layers, network_layers
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.formats.shapes import read_shapes
+from kernelrank.ops.parse import parse_problem
 
 
 def anything(problems):

@@ -14,9 +14,9 @@ from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.collector.supervisor import Supervisor
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.store.store import Store
 from kernelrank.devices.discovery import find_cards
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import load_dataset
 
 

@@ -14,8 +14,8 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.ops.parse import parse_problem
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "catalogs"
 TEXT = (EXAMPLES / "softmax.toml").read_text()

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem, problem_from_key
+from kernelrank.ops.parse import parse_problem, problem_from_key
 
 CONV = {"op": "conv_dgrad", "dtype": "bf16", "layout": "NHWC", "n": 32, "c": 64, "k": 128}
 CONV |= {"input": [56, 56], "filter": [3, 3]}

@@ -11,11 +11,12 @@ from kernelrank.core.expr.expressions import evaluate, references, validate
 from kernelrank.core.expr.program import Program
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import CONV_OPS, parse_problem
 from kernelrank.features import unnamed
 from kernelrank.features.definitions import node_count
 from kernelrank.features.generate import Roofline, generate
 from kernelrank.features.roles import ROLES, recognise
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 ROOFLINE = Roofline(5000, 600_000_000, 2_400_000)
 

@@ -12,9 +12,10 @@ from kernelrank.core.expr.expressions import evaluate
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.plan import Values
-from kernelrank.core.records.problem import CONV_OPS, parse_problem
 from kernelrank.features.generate import generate
 from kernelrank.features.roles import recognise
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 USUAL = "ceil_div(m, tile_m) * ceil_div(n, tile_n)"
 PREPARE_FILTERS = ("taps_first", "block_diagonal")

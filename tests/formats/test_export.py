@@ -12,13 +12,13 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.measurement import Measurement, Status
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.export import write_export
 from kernelrank.formats.timings.keep import join, keep
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.ops.parse import parse_problem
 
 LABELS = ["=HYPERLINK(1)", "-2+3", "@x", "'quoted", "007", "<b>a,b;</b>", '$(touch "x")', "two\nlines", "nan"]
 GEMMS = [parse_problem({"op": "gemm", "dtype": "bf16", "m": m, "n": 2, "k": 3, "lda": 64}) for m in (1, 2)]

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from helpers.formats import SAVED_TABLES
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.devices import parse_device
 from kernelrank.formats.timings.keep import join, keep
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.formats.timings.record import Options
+from kernelrank.ops.parse import parse_problem
 
 TABLE = """dtype,m,n,k,instance,tile_m,samples,run,time_us
 fp16,100,200,50,small,32,1,a,4.5

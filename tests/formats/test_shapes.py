@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from helpers.formats import SAVED, SAVED_TABLES, convolutions
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.formats.problems import flatten
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.shapes.miopen import to_command
 from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.ops.parse import parse_problem
 
 FLAGS = "-n 8 -c 16 -H 14 -W 12 -k 32 -y 3 -x 1"
 CONV = {"n": 8, "c": 16, "k": 32, "input": [14, 12], "filter": [3, 1]}

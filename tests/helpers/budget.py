@@ -12,9 +12,9 @@ from kernelrank.collector.collect import Collector, Outcome
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.measurement import Measurement, Status
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.rows import to_table
+from kernelrank.ops.parse import parse_problem
 
 CONDITIONS = Conditions(DeviceInfo("Formula", "gfx950", 64), "cc 1", "rt 1", "formula", "warm")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.core.records.plan import Values
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.devices.discovery import find_cards
+from kernelrank.ops.parse import parse_problem
 
 catalog, device_name, problem = Path(sys.argv[1]), sys.argv[2], parse_problem(json.loads(sys.argv[3]))
 cards = find_cards(device_name)

@@ -6,7 +6,8 @@ import re
 
 from hypothesis import strategies as st
 
-from kernelrank.core.records.problem import CONV_OPS, parse_problem
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 
 @st.composite

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from helpers.shapes import conv_shapes, numpy_dgrad
-from kernelrank.core.records.problem import problem_from_key
+from kernelrank.ops.parse import problem_from_key
 from kernelrank.serving import Dispatcher
 
 catalog, model, shapes = sys.argv[1:]

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.dtypes import ELEMENT_BYTES
-from kernelrank.core.records.problem import CONV_OPS, parse_problem
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 DTYPES = st.sampled_from(list(ELEMENT_BYTES))
 

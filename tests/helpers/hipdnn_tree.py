@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.ops.parse import parse_problem
 
 NAME = "example:ConvDgrad"
 KNOBS = {

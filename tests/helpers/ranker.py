@@ -10,11 +10,11 @@ from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.measurement import Measurement, Status
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.core.store.rows import to_table
 from kernelrank.models.model import Model
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import from_rows
 
 DEVICE = DeviceInfo("Test GPU", "gfx950", 64)

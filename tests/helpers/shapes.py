@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
+from kernelrank.ops.parse import parse_problem
 
 
 def conv(op="conv_dgrad", dtype="fp32", **fields):

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from helpers.hipdnn_problems import convolutions, gemms
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, problem_to_graph
 from kernelrank.hipdnn.graphs.variables import graph_variables
+from kernelrank.ops.parse import parse_problem
 
 DGRAD = {
     "op": "conv_dgrad", "dtype": "fp16", "layout": "NHWC", "n": 2, "c": 64, "k": 32,

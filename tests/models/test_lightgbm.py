@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from helpers.serving import MI355X, ensemble
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Catalog, Instance
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.model import Model
 from kernelrank.models.native.scorer import PATH_VARIABLE, available_paths
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.ranker.boosting import to_ensemble
 
 BIG = 2**24

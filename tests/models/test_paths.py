@@ -17,9 +17,9 @@ from kernelrank.core.expr.expressions import evaluate
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.operators import OPERATORS
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.model import Model
 from kernelrank.models.native.scorer import PATH_VARIABLE, available_paths
+from kernelrank.ops.parse import parse_problem
 
 with_fixture = settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 

@@ -3,8 +3,8 @@ import pytest
 
 from helpers.serving import H100, MI355X, gemm, labels, tile_model
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.policy import load_policy
+from kernelrank.ops.parse import parse_problem
 
 LARGE = ["t128", "t64", "t32", "t16", "split"]
 

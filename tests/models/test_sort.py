@@ -19,12 +19,12 @@ from kernelrank.core.expr.infix import parse
 from kernelrank.core.files import canonical_json
 from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import load
 from kernelrank.models.file import encode, save
 from kernelrank.models.model import Model
 from kernelrank.models.native.scorer import PATH_VARIABLE
+from kernelrank.ops.parse import parse_problem
 
 LARGE = ["t128", "t64", "t32", "t16", "split"]
 

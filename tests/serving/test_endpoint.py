@@ -13,10 +13,10 @@ import pytest
 
 from helpers.serving import H100, codes, ensemble, eventually, gemm, labels, serving, tile_catalog, tile_model
 from kernelrank.core.records.catalog import Instance
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.hipdnn.graphs.graph import problem_to_graph
 from kernelrank.models.file import save
+from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import Client, EndpointError
 from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH
 from kernelrank.serving.schema import BatchReply, SortReply

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from helpers.serving import gemm, labels, tile_model
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.file import save
+from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import registry, shape_log
 from kernelrank.serving.protocol import answer, refusal
 from kernelrank.serving.schema import SortReply, SortRequest

@@ -7,8 +7,8 @@ from helpers.ranker import dataset, gemm, lettered, listed, picking
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.measurement import Status
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.policy import load_policy
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.evaluation import metrics
 from kernelrank.training.evaluation.evaluation import evaluate, hold_contest, results
 

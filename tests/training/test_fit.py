@@ -21,9 +21,9 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.measurement import Measurement, Status
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.core.store.rows import to_table
 from kernelrank.models.file import encode
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation.evaluation import evaluate, hold_contest
 from kernelrank.training.ranker import boosting, network, teacher

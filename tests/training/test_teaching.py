@@ -6,7 +6,7 @@ from helpers.ranker import dataset, gemm, gemms, listed, swept, tiled
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.measurement import Status
-from kernelrank.core.records.problem import parse_problem
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.ranker import neighbours
 from kernelrank.training.ranker.neighbours import Neighbourhood, neighbour
 from kernelrank.training.ranker.optimizers import Adam, Soap

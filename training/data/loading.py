@@ -14,9 +14,9 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.measurement import Status
-from kernelrank.core.records.problem import problem_from_key
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelrank.core.expr.program import Floats
-from kernelrank.core.records.problem import CONV_OPS
+from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.training.data.dataset import Dataset, Mask
 
 NEAR = 0.01  # an instance within this regret of the best is as good: uhd_gen's tie, and about our noise

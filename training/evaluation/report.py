@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from kernelrank.core.records.problem import parse_problem
 from kernelrank.models.model import Model
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.evaluation import plots, text
 from kernelrank.training.evaluation.evaluation import Contest, hold_contest

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kernelrank.core.records.problem import parse_problem
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.evaluation.evaluation import describe_left_out
 
 TITLES = {

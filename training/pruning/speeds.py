@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Floats
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask, Singles
 from kernelrank.training.data.loading import COLUMNS, from_rows, load_dataset
 

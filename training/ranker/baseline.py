@@ -6,11 +6,12 @@ import lightgbm
 import numpy as np
 
 from kernelrank.core.expr.expressions import Expr, literal
-from kernelrank.core.records.problem import CONV_OPS, Scalar
+from kernelrank.core.records.problem import Scalar
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.generate import numeric_names, problem_values
 from kernelrank.features.views import Formulas
 from kernelrank.models.model import Model
+from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 

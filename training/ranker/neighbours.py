@@ -10,9 +10,11 @@ import numpy as np
 
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Floats, Indices
-from kernelrank.core.records.problem import CONV_OPS, Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.features.definitions import guarded
 from kernelrank.models.model import Model
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 

@@ -17,8 +17,9 @@ from kernelrank.collector.slurm.resources import Resources
 from kernelrank.collector.slurm.submission import Order, Submission, find_submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
+from kernelrank.ops.parse import problem_from_key
 
 _REASONS_SHOWN = 8
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import CONV_OPS, Problem, Scalar, parse_problem
+from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 Record = Mapping[str, Any]
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.core.records.problem import CONV_OPS
 from kernelrank.formats.cells import squash
+from kernelrank.ops.conv.problem import CONV_OPS
 
 FWD, DGRAD, WGRAD = CONV_OPS
 

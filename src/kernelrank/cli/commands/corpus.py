@@ -67,11 +67,11 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.backends.compiled.built import load_built
     from kernelrank.backends.compiled.lookup import is_built, read_catalog
     from kernelrank.collector.corpus.generator import Recipe, generate
-    from kernelrank.core.records.problem import problem_from_key
     from kernelrank.core.store.store import Store
     from kernelrank.devices.cpu import CPU_ARCHES
     from kernelrank.formats.shapes import read_shapes
     from kernelrank.hipdnn.bench.corpus import for_engine
+    from kernelrank.ops.parse import problem_from_key
 
     if args.catalog and (args.engine or args.descriptors):
         raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")

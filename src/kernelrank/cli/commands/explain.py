@@ -37,9 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _problem(text: str, op: str) -> "Problem":
-    from kernelrank.core.records.problem import parse_problem
     from kernelrank.formats.shapes import read_shapes
     from kernelrank.formats.text import parse_json
+    from kernelrank.ops.parse import parse_problem
 
     if text.lstrip().startswith("{"):
         try:

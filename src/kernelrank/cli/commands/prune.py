@@ -179,7 +179,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _text(result: dict[str, Any], args: argparse.Namespace) -> str:
-    from kernelrank.core.records.problem import parse_problem
+    from kernelrank.ops.parse import parse_problem
     from kernelrank.training.evaluation.text import printable, table
 
     shown = ("mean", "median", "p90", "worst")

@@ -8,18 +8,7 @@ from kernelrank.core.expr.expressions import KERNEL, Expr, references, validate
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Rule
 from kernelrank.core.records.dtypes import ELEMENT_BYTES
-from kernelrank.core.records.problem import CONV_OPS, parse_problem
 from kernelrank.core.toml_table import get, only, suggestion, within
-
-
-def standard_variables(op: str) -> set[str]:
-    """The variables that every problem of `op` has."""
-    sample: dict[str, Any] = {"op": op}
-    if op in CONV_OPS:
-        sample |= {"dtype": "fp32", "layout": "NWC", "n": 1, "c": 1, "k": 1, "input": [1], "filter": [1]}
-    elif op == "gemm":
-        sample |= {"dtype": "fp32", "m": 1, "n": 1, "k": 1}
-    return set(parse_problem(sample).variables)
 
 
 class Scope:

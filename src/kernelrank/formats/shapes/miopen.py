@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import CONV_OPS, Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.formats.problems import Defaults, conv_problems, flatten, gemm_problem
 from kernelrank.formats.spellings import AXES, parse_op
+from kernelrank.ops.conv.problem import CONV_OPS
 
 Flags = Sequence[tuple[str, str | None]]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
 from kernelrank.formats.problems import Defaults, family_of, problems_from_record, stated
 from kernelrank.formats.shapes.commands import read_line
@@ -16,6 +16,7 @@ from kernelrank.formats.timings import headings, wide
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options
 from kernelrank.hipdnn.timings import read as hipdnn
+from kernelrank.ops.parse import problem_from_key
 
 
 def read_table(sheet: Sheet, reading: Reading) -> None:

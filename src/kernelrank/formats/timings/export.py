@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import atomic_path, check_format, uninterrupted, write_json
 from kernelrank.core.records import revision as revision_format
-from kernelrank.core.records.problem import CONV_OPS, MAX_ELEMENTS, Problem, problem_from_key
+from kernelrank.core.records.problem import MAX_ELEMENTS, Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import guard, spell
@@ -30,6 +30,8 @@ from kernelrank.formats.text import parse_json, read_text
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS
 from kernelrank.formats.timings.record import Imported
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-export"
 VERSION = 1

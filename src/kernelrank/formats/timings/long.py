@@ -14,7 +14,7 @@ import pyarrow as pa
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.progress import Progress
 from kernelrank.core.records.catalog import Catalog, Instance
-from kernelrank.core.records.problem import CONV_OPS, Problem, Scalar, parse_problem
+from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.formats import problems as problem_format
@@ -30,6 +30,8 @@ from kernelrank.formats.timings.devices import resolve_device
 from kernelrank.formats.timings.outcomes import outcomes
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_knobs
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 MAX_LABEL = 4096  # Tensile's and Composable Kernel's names reach about a thousand characters
 MAX_REVISIONS = 256

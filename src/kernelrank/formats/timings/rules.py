@@ -13,11 +13,11 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.problem import problem_from_key
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
 from kernelrank.formats.timings.record import Imported
+from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-rules"
 VERSION = 1

@@ -5,9 +5,10 @@ from dataclasses import replace
 from kernelrank.collector.corpus.generator import Recipe
 from kernelrank.collector.corpus.sampling import BAKED
 from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.core.records.problem import CONV_OPS, Problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.engine import Engine
 from kernelrank.hipdnn.timings.binding import baked_values, could_serve
+from kernelrank.ops.conv.problem import CONV_OPS
 
 
 def for_engine(recipe: Recipe, engine: Engine, arch: str) -> Recipe:

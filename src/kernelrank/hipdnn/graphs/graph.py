@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import CONV_OPS, Problem, Scalar, parse_problem
+from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.hipdnn.graphs.schema import (
     CONV_PARAMETERS,
     DATA_TYPES,
@@ -22,6 +22,8 @@ from kernelrank.hipdnn.graphs.schema import (
     OPERATIONS,
 )
 from kernelrank.hipdnn.graphs.variables import graph_variables
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 # Our names for two of hipDNN's, which training looks for in any problem.
 ALIASES = {"flops": "graph.flops", "bytes": "graph.logical_bytes"}

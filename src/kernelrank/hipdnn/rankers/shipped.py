@@ -15,7 +15,7 @@ from kernelrank.core.expr.expressions import DEVICE, KERNEL, references
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.problem import Problem, Scalar, parse_problem
+from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.hipdnn.descriptors.catalog import engine_catalog
 from kernelrank.hipdnn.descriptors.dvc import require_pulled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, flatten, load_engine
@@ -30,6 +30,7 @@ from kernelrank.hipdnn.rankers.scoring import Scorer
 from kernelrank.hipdnn.timings.binding import Matcher
 from kernelrank.models.model import Model
 from kernelrank.models.ranking import Ranking
+from kernelrank.ops.parse import parse_problem
 
 # Nominal values. They stand in for what a device's record leaves out, since hipDNN binds every one.
 _TYPICAL = {
@@ -46,7 +47,7 @@ class _Graph(Problem):
 
     @cached_property
     def variables(self) -> Mapping[str, Scalar]:
-        problem = Problem(self.key, self.fields)
+        problem = Problem(self.key, self.fields, self.derive)
         return {**problem.variables, **problem_variables(problem)}
 
 
@@ -89,7 +90,9 @@ class ShippedModel(Model):
         if self._plain is None:
             return super().sort(problem, candidates, limit, **constraints)
         parsed = parse_problem(problem)
-        return self._plain.sort(_Graph(parsed.key, parsed.fields), candidates, limit, **constraints)
+        return self._plain.sort(
+            _Graph(parsed.key, parsed.fields, parsed.derive), candidates, limit, **constraints
+        )
 
     def feature_rows(
         self,

@@ -7,9 +7,10 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import DEVICE, KERNEL, Expr, evaluate, literal, reference, split
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.dtypes import ELEMENT_BYTES
-from kernelrank.core.records.problem import CONV_OPS, Scalar
+from kernelrank.core.records.problem import Scalar
 from kernelrank.hipdnn.graphs.graph import ALIASES
 from kernelrank.hipdnn.graphs.schema import DTYPE_CODES, NODE, OPERATIONS
+from kernelrank.ops.conv.problem import CONV_OPS
 
 _NULL: Expr = {"/": [1, 0]}  # the language has no literal for it
 _TAKES_NULL = ("if", "and", "or", "value_or_default", "present", "not_present")

@@ -14,7 +14,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import references
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.core.records.problem import CONV_OPS, Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.catalog import labelled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel
 from kernelrank.hipdnn.graphs.graph import ALIASES
@@ -22,6 +22,8 @@ from kernelrank.hipdnn.rankers.runtime import Ranker, decide, load_rankers
 from kernelrank.hipdnn.rankers.scoring import runtime_values
 from kernelrank.hipdnn.rankers.shipped import ShippedModel, as_model
 from kernelrank.hipdnn.timings.binding import baked_values, could_serve
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import parse_problem
 
 ORACLE = "hipdnn_uhd_features"
 _ORACLE_ROWS = 2000

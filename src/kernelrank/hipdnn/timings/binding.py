@@ -12,7 +12,7 @@ import pyarrow as pa
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.core.records.problem import Problem, problem_from_key
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.formats.tables import Codes, Column, Sheet, group
 from kernelrank.formats.timings.record import Imported
@@ -22,6 +22,7 @@ from kernelrank.hipdnn.descriptors.tree import Tree
 from kernelrank.hipdnn.graphs.graph import problem_variables
 from kernelrank.hipdnn.graphs.schema import DTYPE_NAMES, NODE, OPERATIONS
 from kernelrank.hipdnn.timings import outcomes
+from kernelrank.ops.parse import problem_from_key
 
 log = logging.getLogger(__name__)
 

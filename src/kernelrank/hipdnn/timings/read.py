@@ -15,7 +15,7 @@ from kernelrank.core.expr.expressions import DEVICE, KERNEL
 from kernelrank.core.files import digest
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.measurement import Status
-from kernelrank.core.records.problem import Problem, parse_problem
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.formats.tables import Codes, Column, Sheet, group, read_parquet
 from kernelrank.formats.text import Unread, parse_json, read_data, read_text
@@ -24,6 +24,7 @@ from kernelrank.hipdnn.descriptors.engine import flatten
 from kernelrank.hipdnn.descriptors.tree import is_uuid
 from kernelrank.hipdnn.graphs.graph import problem_from_variables
 from kernelrank.hipdnn.timings import outcomes
+from kernelrank.ops.parse import parse_problem
 
 _DATASET, _MANIFEST = "dataset.parquet", "dataset_manifest.json"
 _VERDICT = ("succeeded", "is_valid", "numerically_valid", "validation", "skip_reason", "error", "converged")

@@ -12,12 +12,13 @@ from typing import Any
 from kernelrank.backends.compiled.spec.catalog_kernels import Binder, Kernels, Source
 from kernelrank.backends.compiled.spec.exclusions import parse_exclusions, read_exclusions
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expr.scope import Scope, standard_variables
+from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor
 from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
+from kernelrank.ops.parse import standard_variables
 
 FORMAT = "kernelrank-catalog"
 VERSION = 1

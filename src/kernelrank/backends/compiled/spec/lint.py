@@ -8,7 +8,7 @@ from kernelrank.core.errors import brief
 from kernelrank.core.expr.expressions import Expr, split
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.plan import EXPECTED
-from kernelrank.core.records.problem import CONV_OPS
+from kernelrank.ops.conv.problem import CONV_OPS
 
 
 def unwritten(file: CatalogFile) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""The operations: the built-in ones, and those that users declare."""

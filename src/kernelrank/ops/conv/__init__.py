@@ -1,0 +1,1 @@
+"""Convolutions: forward, and the gradients of the input and of the weights."""

@@ -1,0 +1,64 @@
+"""From a problem in JSON form to its canonical record."""
+
+import json
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import canonical_json
+from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_FIELDS, MAX_TEXT, Problem
+from kernelrank.ops.conv import problem as conv
+from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.fields import text
+from kernelrank.ops.gemm import problem as gemm
+
+
+def parse_problem(raw: object) -> Problem:
+    """Validate a problem in JSON form and fill in its defaults. A `count` key is ignored."""
+    if isinstance(raw, Problem):
+        return raw
+    if not isinstance(raw, Mapping):
+        raise InputError(f"a problem must be a JSON object, not {brief(raw)}", "problem")
+    op = text(raw, "op")
+    if op in CONV_OPS:
+        return conv.parse(raw)
+    if op == "gemm":
+        return gemm.parse(raw)
+    fields = _named_scalars(raw)
+    return Problem(canonical_json(fields), fields)
+
+
+def problem_from_key(key: str) -> Problem:
+    return parse_problem(json.loads(key))
+
+
+def _named_scalars(raw: Mapping[str, Any]) -> dict[str, Any]:
+    if len(raw) > MAX_FIELDS:
+        raise InputError(f"a problem may have {MAX_FIELDS} keys, not {len(raw)}", "problem")
+    fields: dict[str, Any] = {"op": raw["op"]}
+    for name, value in raw.items():
+        if not isinstance(name, str) or len(name) > MAX_TEXT or name.startswith(("kernel.", "device.")):
+            raise InputError(f"{brief(name)} cannot name a problem's value: rename it", "problem")
+        if name == "count":
+            continue
+        if isinstance(value, str):
+            fields[name] = text(raw, name) if value else value
+        elif isinstance(value, bool):
+            fields[name] = value
+        elif isinstance(value, Real) and -1e300 < value < 1e300:  # type: ignore[operator]
+            number = float(value)
+            fields[name] = int(number) if number.is_integer() and abs(number) <= MAX_ELEMENTS else number
+        else:
+            raise InputError(f"{name} must be a finite number, text or a boolean, not {brief(value)}", name)
+    return fields
+
+
+def standard_variables(op: str) -> set[str]:
+    """The variables that every problem of `op` has."""
+    sample: dict[str, Any] = {"op": op}
+    if op in CONV_OPS:
+        sample |= {"dtype": "fp32", "layout": "NWC", "n": 1, "c": 1, "k": 1, "input": [1], "filter": [1]}
+    elif op == "gemm":
+        sample |= {"dtype": "fp32", "m": 1, "n": 1, "k": 1}
+    return set(parse_problem(sample).variables)
