@@ -71,7 +71,7 @@ def point(method: str, percent: float, seed: int, recipe: str, code: str) -> dic
         collect(method, site, store, percent / 100, seed)
         choosing_s, rows = time.process_time() - started, store.read(site.revision.id)
         model = train(store, [site.revision.id], settings=Settings(recipe))[0]
-    test = truth.cases(splits.holdout(truth, splits.HOLDOUT) & truth.judgeable)
+    test = truth.cases(splits.holdout(truth, splits.HOLDOUT) & truth.testable)
     assert not test.among(model.trained_on).any()
     result = {
         "method": method,

@@ -70,7 +70,7 @@ def run_fold(data: Dataset, fold: int, recipe: str, key: str) -> dict:
     from kernelrank.training.ranker.fit import fit
 
     held = list(splits.folds(data, FOLDS))[fold]
-    train, test, started = data.cases(~held), data.cases(held & data.judgeable), time.process_time()
+    train, test, started = data.cases(~held), data.cases(held & data.testable), time.process_time()
     model = fit(train) if recipe == "ours" else fit_baseline(train, rounds=shortcut(train))
     result = {
         "cpu_s": time.process_time() - started,

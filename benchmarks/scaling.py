@@ -36,7 +36,7 @@ def real(count: int) -> tuple[Dataset, Dataset]:
     (imported,) = read_timings(TABLE)
     data = from_rows([(imported.revision, conform(imported.rows))])
     held = splits.holdout(data, splits.HOLDOUT)
-    return data.cases(splits.sample(data, count, "scaling", ~held)), data.cases(held & data.judgeable)
+    return data.cases(splits.sample(data, count, "scaling", ~held)), data.cases(held & data.testable)
 
 
 def made_up(count: int) -> tuple[Dataset, Dataset]:

@@ -64,7 +64,7 @@ def measure(folder, max_nodes, most_problems, table=TABLE):
     shutil.copytree(source, tree, dirs_exist_ok=True)
     shipped = kernelrank(folder, "ship", model_file, "--descriptors", tree)
     model, data = load(model_file), load_dataset(Store(folder / "store"), [revision])
-    held_out = data.judgeable & ~data.among(model.trained_on)
+    held_out = data.testable & ~data.among(model.trained_on)
     regrets, differing = ranked_from_files(
         model, tree, data.cases(held_out & (held_out.cumsum() <= most_problems))
     )

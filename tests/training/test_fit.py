@@ -29,7 +29,7 @@ from kernelrank.training.evaluation.evaluation import evaluate, hold_contest
 from kernelrank.training.ranker import boosting, network, teacher
 from kernelrank.training.ranker.baseline import fit_baseline
 from kernelrank.training.ranker.fit import fit
-from kernelrank.training.ranker.plan import plan_for
+from kernelrank.training.ranker.hyperparameters import hyperparameters_for
 
 CATALOG = tiled()
 
@@ -119,7 +119,7 @@ def test_max_nodes_is_kept(learning, unseen, limit):
 def test_every_plan_keeps_its_limit():
     for cases in (1, 20, 500, 5000, 200_000):
         for quick in (False, True):
-            plan = plan_for(cases, cases * 100, quick)
+            plan = hyperparameters_for(cases, cases * 100, quick)
             assert all(plan.within(limit).nodes <= limit for limit in [*range(100, 400), 1000, 12_345, 10**5])
     with pytest.raises(InputError, match="--max-nodes"):
         plan.within(99)

@@ -75,8 +75,8 @@ class Dataset:
         return self.places(self.speed)
 
     @cached_property
-    def judgeable(self) -> Mask:
-        """The cases that can judge a ranker: the best is known, and there is a choice."""
+    def testable(self) -> Mask:
+        """The cases that can test a ranker: the best is known, and there is a choice."""
         return self.complete & (self.sizes > 1)
 
     @cached_property
@@ -109,8 +109,8 @@ class Dataset:
 
     def thinned(self, leaders: int, others: int, random: np.random.Generator) -> "Dataset":
         """Each case's fastest `leaders` rows, and about `others` more at random."""
-        lucky = random.random(len(self.case)) * np.maximum(self.sizes - leaders, 1)[self.case] < others
-        return self.rows(lucky | (self.true_places < leaders))
+        sampled = random.random(len(self.case)) * np.maximum(self.sizes - leaders, 1)[self.case] < others
+        return self.rows(sampled | (self.true_places < leaders))
 
     def chunks(self, rows: int) -> Iterator["Dataset"]:
         """Whole cases, about `rows` rows at a time."""

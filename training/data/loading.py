@@ -77,23 +77,23 @@ def _merged_catalog(revisions: Sequence[Revision]) -> Catalog:
     if len(revisions) == 1:
         return first.catalog
     instances = {i.label: i for revision in reversed(revisions) for i in revision.catalog.instances}
-    unsettled = {
+    differing = {
         name
         for revision in revisions
         if revision.conditions.device.identity != first.conditions.device.identity
         for instance in revision.catalog.instances
         for name, _ in instance.knobs.items() ^ instances[instance.label].knobs.items()
     }
-    if unsettled:
-        log.warning("not using knobs that differ between the devices: %s", ", ".join(sorted(unsettled)))
+    if differing:
+        log.warning("not using knobs that differ between the devices: %s", ", ".join(sorted(differing)))
     return replace(
         first.catalog,
         instances=tuple(
-            replace(i, knobs={name: v for name, v in i.knobs.items() if name not in unsettled})
+            replace(i, knobs={name: v for name, v in i.knobs.items() if name not in differing})
             for i in instances.values()
         ),
         checked=all(revision.catalog.checked for revision in revisions),
-        roles={role: knob for role, knob in first.catalog.roles.items() if knob not in unsettled},
+        roles={role: knob for role, knob in first.catalog.roles.items() if knob not in differing},
     )
 
 
@@ -146,7 +146,7 @@ def _joined(parts: Sequence[_Rows]) -> _Rows:
 def _reduce_repeats(pair: Indices, rows: _Rows, count: int) -> tuple[Floats, Floats, Floats]:
     """For each of `count` pairs: its median time, its least, and two of its repeats."""
     ran = (rows.status == _STATUSES.index(Status.OK)) & (rows.time_us > 0) & np.isfinite(rows.time_us)
-    # A kernel that was wrong once is never a winner. A crash or a time-out is forgiven by a later success.
+    # A kernel that was wrong once is never a winner. A crash or a time-out is overruled by a later success.
     ran &= np.bincount(pair[rows.status == _STATUSES.index(Status.WRONG)], minlength=count)[pair] == 0
     ran &= ~rows.probe | (np.bincount(pair[ran & ~rows.probe], minlength=count)[pair] == 0)
     pair, times = pair[ran], rows.time_us[ran]

@@ -24,13 +24,13 @@ def with_twins(data: Dataset) -> Dataset:
     count = len(catalog.instances)
     if catalog.engine or len(families) == count or TWIN in catalog.knob_names:
         return data
-    merit = np.bincount(data.instance, data.speed, count) / np.bincount(data.instance, minlength=count).clip(
-        1
-    )
+    mean_speed = np.bincount(data.instance, data.speed, count) / np.bincount(
+        data.instance, minlength=count
+    ).clip(1)
     places = {
         index: place
         for family in families.values()
-        for place, index in enumerate(sorted(family, key=lambda i: (-merit[i], catalog.tie_rank[i])))
+        for place, index in enumerate(sorted(family, key=lambda i: (-mean_speed[i], catalog.tie_rank[i])))
     }
     instances = tuple(
         replace(it, knobs={**it.knobs, TWIN: places[i]}) for i, it in enumerate(catalog.instances)

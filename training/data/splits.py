@@ -1,4 +1,4 @@
-"""Which problems are kept from the ranker. A problem falls on one side on every device."""
+"""Which problems are held out from training. A problem falls on one side on every device."""
 
 from collections.abc import Iterator
 

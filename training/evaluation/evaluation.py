@@ -79,7 +79,7 @@ def hold_contest(
             f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
         )
     seen, only = data.among(model.trained_on or ()), np.ones(len(data), bool) if only is None else only
-    left_out, judged = _left_out(data, seen, only), only & ~seen & data.judgeable
+    left_out, judged = _left_out(data, seen, only), only & ~seen & data.testable
     if not judged.any():
         raise NothingUnseen(
             f"no unseen problem is left to judge on ({describe_left_out(left_out)}): "
@@ -87,7 +87,7 @@ def hold_contest(
         )
     test, notes = data.cases(judged), []
     everywhere = np.ones(len(test), bool)
-    if not (earlier := seen & data.judgeable).any():
+    if not (earlier := seen & data.testable).any():
         notes.append("the fixed order was chosen on these very problems, which flatters it")
     fixed = metrics.fixed_order(data.cases(earlier) if earlier.any() else test)
     scores = {"model": test.scores(model), "fixed_order": fixed[test.instance]}

@@ -64,8 +64,8 @@ def noise_floor(data: Dataset) -> dict[str, Any] | None:
     """The regret, in one timing of each problem, of the winner of another. None without enough repeats."""
     repeated = ~np.isnan(data.repeats_us[:, 0])
     # Only a problem whose contenders were all timed twice can show how often the winner changes.
-    contested = np.bincount(data.case, ~repeated & (data.speed > 1 - TAIL), len(data)) == 0
-    twice = data.rows(repeated & (contested & (np.bincount(data.case, repeated) > 1))[data.case])
+    all_repeated = np.bincount(data.case, ~repeated & (data.speed > 1 - TAIL), len(data)) == 0
+    twice = data.rows(repeated & (all_repeated & (np.bincount(data.case, repeated) > 1))[data.case])
     if len(twice) < _FEWEST_REPEATED:
         return None
     first, second = twice.repeats_us.T
@@ -112,8 +112,8 @@ def fixed_order(data: Dataset) -> Floats:
         if not len(case):
             break
         uses = np.bincount(instance, minlength=count)
-        merit = np.where(uses > 0, (np.bincount(instance, speed, count) + prior) / (uses + 1), -1)
-        chosen = merit.argmax()
+        mean_speed = np.where(uses > 0, (np.bincount(instance, speed, count) + prior) / (uses + 1), -1)
+        chosen = mean_speed.argmax()
         scores[chosen] = count - place
         still = ~np.isin(case, case[instance == chosen], kind="table")
         case, instance, speed = case[still], instance[still], speed[still]

@@ -49,7 +49,7 @@ def held_out_regions(learned: Dataset, test: Dataset) -> list[dict[str, Any]]:
         return []
     model = fit(learned.cases(splits.sample(learned, _MOST_CASES, "region", between)), quick=True)
     seen = model.trained_on or frozenset()
-    parts = [part.cases(part.judgeable & ~part.among(seen)) for part in (learned, test)]
+    parts = [part.cases(part.testable & ~part.among(seen)) for part in (learned, test)]
     regret = np.concatenate([part.regret(part.scores(model)) for part in parts if len(part)])
     values = np.concatenate([part.variable(name) for part in parts])
     regions = {

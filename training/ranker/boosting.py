@@ -1,4 +1,4 @@
-"""The edge to LightGBM."""
+"""Calls to LightGBM, and its trees in our own form."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence

@@ -12,8 +12,8 @@ from kernelrank.core.records.trees import Ensemble
 from kernelrank.training.data.dataset import Dataset, Singles
 from kernelrank.training.evaluation import metrics
 from kernelrank.training.ranker import boosting
+from kernelrank.training.ranker.hyperparameters import Hyperparameters
 from kernelrank.training.ranker.network import log_speed
-from kernelrank.training.ranker.plan import Plan
 
 COVERAGE = 0.95
 _CONFIDENCE = 0.9  # that the true coverage is at least COVERAGE, given the luck of the validation set
@@ -44,13 +44,13 @@ def shortlist_gap(data: Dataset, scores: Floats) -> float | None:
 
     The widest of n gaps covers n / (n + 1) of new ones on average, so fewer than 19 problems cannot say.
     """
-    needed = np.sort(metrics.needed_gap(data, scores)[data.judgeable])
+    needed = np.sort(metrics.needed_gap(data, scores)[data.testable])
     if len(needed) / (len(needed) + 1) < COVERAGE:
         return None
     return float(needed[min(int(binom.ppf(_CONFIDENCE, len(needed), COVERAGE)), len(needed) - 1)])
 
 
-def _shortfall(
+def _residuals(
     data: Dataset, scores: Floats, features: Mapping[str, Expr]
 ) -> tuple[list[int], Singles, Floats]:
     """The problem-only columns, their values for each case, and the pick's ln(TFLOPS) less its score."""
@@ -61,32 +61,32 @@ def _shortfall(
     return columns, matrix, np.log(data.variable("flops") / data.time_us[picks] / 1e6) - scores[picks]
 
 
-def _regress(matrix: Singles, target: Floats, plan: Plan, seed: int) -> Ensemble:
+def _regress(matrix: Singles, target: Floats, hyper: Hyperparameters, seed: int) -> Ensemble:
     if not matrix.shape[1] or len(target) < 2:
         return boosting.constant(float(np.median(target)))
     parameters = boosting.parameters(0, seed) | _LEVEL_TREES
-    parameters |= {"num_leaves": plan.level_leaves, "learning_rate": min(0.7, 15 / plan.level_rounds)}
+    parameters |= {"num_leaves": hyper.level_leaves, "learning_rate": min(0.7, 15 / hyper.level_rounds)}
     rows = lightgbm.Dataset(matrix, target, params=parameters)
-    return boosting.to_ensemble(lightgbm.train(parameters, rows, plan.level_rounds))
+    return boosting.to_ensemble(lightgbm.train(parameters, rows, hyper.level_rounds))
 
 
 def level_trees(
-    data: Dataset, scores: Floats, features: Mapping[str, Expr], plan: Plan, seed: int
+    data: Dataset, scores: Floats, features: Mapping[str, Expr], hyper: Hyperparameters, seed: int
 ) -> Ensemble:
     """Trees that, added to `scores`, make the top pick's score its ln(TFLOPS).
 
     They read only the problem and the device, so they move all of a problem's candidates alike.
     """
-    columns, matrix, target = _shortfall(data, scores, features)
-    return boosting.renumbered(_regress(matrix, target, plan, seed), columns)
+    columns, matrix, target = _residuals(data, scores, features)
+    return boosting.renumbered(_regress(matrix, target, hyper, seed), columns)
 
 
-def tame_scale(
+def reduce_scale(
     training: tuple[Dataset, Floats],
     validation: tuple[Dataset, Floats],
     features: Mapping[str, Expr],
     scale: float,
-    plan: Plan,
+    hyper: Hyperparameters,
     seed: int,
 ) -> float:
     """`scale`, halved for as long as that makes the top pick's TFLOPS better on validation problems.
@@ -96,8 +96,8 @@ def tame_scale(
     """
 
     def error(factor: float) -> float:
-        trees = _regress(*_shortfall(training[0], factor * training[1], features)[1:], plan, seed)
-        _, matrix, target = _shortfall(validation[0], factor * validation[1], features)
+        trees = _regress(*_residuals(training[0], factor * training[1], features)[1:], hyper, seed)
+        _, matrix, target = _residuals(validation[0], factor * validation[1], features)
         return float(np.median(np.abs(trees.predict(matrix.astype(np.float64)) - target)))
 
     least = error(scale)

@@ -1,7 +1,7 @@
 """A model from a dataset.
 
-A teacher learns the timings and labels untimed neighbours. The trees learn from both while validation problems
-watch, and then close on every problem. Last, the score is calibrated.
+A teacher model learns the timings and labels untimed neighbours. The trees are boosted on both, with early
+stopping on validation problems, and then for a few more stages on every problem. Last, the score is calibrated.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,8 @@ from kernelrank.models.model import Model
 from kernelrank.training.data import preparation, splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting, calibration, teacher, warm
+from kernelrank.training.ranker.hyperparameters import Hyperparameters, hyperparameters_for
 from kernelrank.training.ranker.neighbours import Neighbourhood
-from kernelrank.training.ranker.plan import Plan, plan_for
 from kernelrank.training.ranker.roofline import fit_roofline
 from kernelrank.training.ranker.search import choose_features
 from kernelrank.training.ranker.student import ODDS_PER_LOG_SPEED, Student
@@ -34,10 +34,10 @@ _SHARES = (0.0, 0.4, 0.8, 1.0)
 def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
     """A tenth of the cases, or up to a quarter of few.
 
-    Where most are partial, the complete ones are few, precious and seldom typical, so all kinds validate.
+    Where most are partial, the complete ones are few and seldom typical, so partial ones validate too.
     """
     count = min(len(data) // 4, max(60, len(data) // 10), 2000)
-    among = data.judgeable if data.complete.mean() > 0.5 else data.sizes > 1
+    among = data.testable if data.complete.mean() > 0.5 else data.sizes > 1
     count = min(count, int(among.sum()) // 3)
     chosen = splits.sample(data, count if count >= _FEWEST_VALIDATING else 0, "validation", among)
     return chosen if not chosen.all() else ~chosen
@@ -46,33 +46,33 @@ def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
 class _Fit:
     """The ranking trees. `record` collects what was measured and chosen on the way.
 
-    `alone` is the plan for trees that have no teacher.
+    `alone` has the hyperparameters of trees that have no teacher.
     """
 
     def __init__(
         self,
         data: Dataset,
         features: Mapping[str, Expr],
-        plan: Plan,
-        alone: Plan,
+        hyper: Hyperparameters,
+        alone: Hyperparameters,
         seed: int,
         older: Ensemble | None,
     ) -> None:
-        watched = _validating(data)
-        self.data, self.early = data, data.cases(~watched)
-        self.validation = Validation(data.cases(watched)) if watched.any() else None
+        validating = _validating(data)
+        self.data, self.early = data, data.cases(~validating)
+        self.validation = Validation(data.cases(validating)) if validating.any() else None
         self.random = np.random.default_rng([seed, 0])
-        self.student, self.plain = Student(features, plan, seed), Student(features, alone, seed)
-        self.record: dict[str, Any] = {"validation_problems": int(watched.sum())}
+        self.student, self.plain = Student(features, hyper, seed), Student(features, alone, seed)
+        self.record: dict[str, Any] = {"validation_problems": int(validating.sum())}
         self.networks = (
-            Networks(self.early, list(features.values()), plan.networks, seed, plan.neurons)
-            if plan.networks
+            Networks(self.early, list(features.values()), hyper.networks, seed, hyper.neurons)
+            if hyper.networks
             else None
         )
         # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
-        self.share = plan.networks_share if older is None and self.networks else 0.0
+        self.share = hyper.networks_share if older is None and self.networks else 0.0
         if older is not None:
-            # An older model counts for as much as it predicts here, which for a stranger is nothing.
+            # The older trees are scaled by how well they predict these timings, which may be not at all.
             factor = calibration.slope(self.early, self.student.scores(self.early, older))
             for learner in (self.student, self.plain):
                 learner.adopt(boosting.scaled(older, factor * ODDS_PER_LOG_SPEED))
@@ -99,62 +99,62 @@ class _Fit:
 
     def _stages(self, data: Dataset, count: int, label: str) -> Iterator[None]:
         """Boost `count` stages, with a pause before the first and after each. Each has new neighbours."""
-        student, plan = self.student, self.student.plan
+        student, hyper = self.student, self.student.hyper
         if self.share:
-            data = teacher.smoothed(data, self._teacher, plan.trust)
-        around = Neighbourhood(data, self.random) if self.share and plan.neighbours else None
+            data = teacher.smoothed(data, self._teacher, hyper.trust)
+        around = Neighbourhood(data, self.random) if self.share and hyper.neighbours else None
         with Progress(label, count, "stages") as bar:
             if not student.parts and around:
-                some = around.draw(plan.neighbours // 3 + 1).thinned(2, 30, self.random)
+                some = around.draw(hyper.neighbours // 3 + 1).thinned(2, 30, self.random)
                 student.open(data.followed_by(teacher.labelled(some, self._teacher)))
             elif not student.parts:
                 student.open(data)
             scores = student.scores(data)
             yield
             for _ in range(count):
-                lessons, opinion = data, scores
+                examples, predicted = data, scores
                 if around:
-                    nearby = around.draw(plan.neighbours)
+                    nearby = around.draw(hyper.neighbours)
                     guesses = student.scores(nearby)
-                    asked = teacher.worth_asking(nearby, guesses, self.random)
-                    lessons = data.followed_by(teacher.labelled(nearby.rows(asked), self._teacher))
-                    opinion = np.concatenate([scores, guesses[asked]])
-                student.stage(lessons, opinion)
+                    wanted = teacher.rows_to_label(nearby, guesses, self.random)
+                    examples = data.followed_by(teacher.labelled(nearby.rows(wanted), self._teacher))
+                    predicted = np.concatenate([scores, guesses[wanted]])
+                student.stage(examples, predicted)
                 scores = student.rescored(data, scores)
                 bar.advance()
                 yield
 
-    def watched_stages(self) -> None:
+    def validated_stages(self) -> None:
         """Boost until a stage makes validation regret clearly worse, and take that stage back."""
         student, validation = self.student, self.validation
         if self.networks:
-            self.networks.learn(self.early, student.plan.steps, student.plan.batch)
+            self.networks.learn(self.early, student.hyper.steps, student.hyper.batch)
             self._boost_plain(self.early, 3 if len(self.early) < 2000 else 2)
         if self.networks and validation:
             self._tune(validation)
-        if not self.share:  # plain trees have nothing to teach trees
-            student.plan = self.plain.plan
+        if not self.share:  # without networks there is nothing to distil
+            student.hyper = self.plain.hyper
         curve, least = [], None
-        for _ in self._stages(self.early, student.plan.stages, "boosting"):
+        for _ in self._stages(self.early, student.hyper.stages, "boosting"):
             if validation:
-                judged = student.scores(validation.data)
-                losses = validation.losses(judged)
-                curve.append([student.trees, float(validation.data.regret(judged).mean())])
+                predicted = student.scores(validation.data)
+                losses = validation.losses(predicted)
+                curve.append([student.trees, float(validation.data.regret(predicted).mean())])
                 if least is not None and clearly_worse(losses, least, 2):
                     student.keep(len(student.parts) - 1)
-                    student.plan = replace(student.plan, closing_stages=1)
+                    student.hyper = replace(student.hyper, closing_stages=1)
                     break
                 least = losses if least is None or losses.mean() < least.mean() else least
         self.record["curve"] = curve
 
     def closing_stages(self) -> None:
         """The same again with the validation problems, so that the model has learned from every one."""
-        plan = self.student.plan
+        hyper = self.student.hyper
         if self.networks and self.share:
-            self.networks.learn(self.data, plan.steps // 3, plan.batch)
+            self.networks.learn(self.data, hyper.steps // 3, hyper.batch)
         if 0 < self.share < 1:
             self._boost_plain(self.data, 2)
-        for _ in self._stages(self.data, plan.closing_stages, "boosting on every problem"):
+        for _ in self._stages(self.data, hyper.closing_stages, "boosting on every problem"):
             pass
 
 
@@ -165,11 +165,13 @@ def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict
     return kept, boosting.renumbered(trees, (np.cumsum(read) - 1).tolist())
 
 
-def _plan(data: Dataset, quick: bool, max_nodes: int | None, older: Ensemble | None) -> Plan:
-    plan = plan_for(len(data), len(data.case), quick)
-    if older is not None:  # short steps, so that a few problems do not undo what many taught
-        plan = replace(plan, learning_rate=plan.learning_rate / 3)
-    return plan if max_nodes is None else plan.within(max_nodes - (len(older.feature) if older else 0))
+def _hyperparameters(
+    data: Dataset, quick: bool, max_nodes: int | None, older: Ensemble | None
+) -> Hyperparameters:
+    hyper = hyperparameters_for(len(data), len(data.case), quick)
+    if older is not None:  # short steps, so that a few problems do not undo what was learned from many
+        hyper = replace(hyper, learning_rate=hyper.learning_rate / 3)
+    return hyper if max_nodes is None else hyper.within(max_nodes - (len(older.feature) if older else 0))
 
 
 def fit(
@@ -195,25 +197,25 @@ def fit(
         seen["trained_on"] = (
             None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
         )
-    plan, alone = (_plan(data, plain, max_nodes, older) for plain in (quick, True))
-    run = _Fit(data, features, plan, alone, seed, older)
-    run.watched_stages()
+    hyper, alone = (_hyperparameters(data, plain, max_nodes, older) for plain in (quick, True))
+    run = _Fit(data, features, hyper, alone, seed, older)
+    run.validated_stages()
     gap, scale = None, 1 / ODDS_PER_LOG_SPEED
     calibrated = bool((data.variable("flops") > 0).all())
     if run.validation:
-        watched = run.validation.data
-        scores = run.student.scores(watched)
-        gap = calibration.shortlist_gap(watched, scores)
-        scale = calibration.slope(watched, scores) or scale
+        validating = run.validation.data
+        scores = run.student.scores(validating)
+        gap = calibration.shortlist_gap(validating, scores)
+        scale = calibration.slope(validating, scores) or scale
         if calibrated:
-            pairs = (run.early, run.student.scores(run.early)), (watched, scores)
-            scale = calibration.tame_scale(*pairs, features, scale, plan, seed)
+            pairs = (run.early, run.student.scores(run.early)), (validating, scores)
+            scale = calibration.reduce_scale(*pairs, features, scale, hyper, seed)
     run.closing_stages()
 
     trees = boosting.scaled(concatenate(run.student.parts), scale)
     ranking_trees, gains = len(trees.roots), np.sum(run.student.gains, axis=0)
     if calibrated:
-        level = calibration.level_trees(data, run.student.scores(data, trees), features, plan, seed)
+        level = calibration.level_trees(data, run.student.scores(data, trees), features, hyper, seed)
         trees = concatenate([trees, level])
     importance = {n: round(float(g / gains.sum()), 5) for n, g in zip(features, gains, strict=True) if g > 0}
     features, trees = _without_unread(features, trees)
@@ -235,7 +237,7 @@ def fit(
             "warm_from": warm_from and warm_from.id,
             "roles": roles,
             "roofline": roofline and list(roofline),
-            "plan": asdict(run.student.plan),
+            "plan": asdict(run.student.hyper),
             "ranking_trees": ranking_trees,
             "importance": importance,
             **run.record,

@@ -1,4 +1,4 @@
-"""Untimed problems among the timed ones, on which the teacher shows the trees what it has learned.
+"""Untimed problems among the timed ones, which the teacher labels as further examples for the trees.
 
 They exist only inside a fit. No figure is ever measured on them.
 """
@@ -18,8 +18,8 @@ from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 
-_BORROWED = 0.6  # the chance for each extent that it comes from the donor
-_SHAKEN = 0.4  # the chance that a neighbour's extents then move a little more
+_FROM_OTHER = 0.6  # the chance for each extent that it comes from the other problem
+_JITTERED = 0.4  # the chance that a neighbour's extents then move a little more
 _REACH = 2  # no neighbour is more than this many times as large as the largest timed problem
 _WIDEST_VECTOR = 8
 _MOST_ROWS = 2_500_000
@@ -37,36 +37,38 @@ def _vector(extent: int) -> int:
     return min(extent & -extent, _WIDEST_VECTOR)
 
 
-def _moved(own: int, donor: int, shaken: bool, random: np.random.Generator) -> int:
-    """`own`, or about `donor`. The same vector widths divide it, so that the same instances serve it."""
+def _moved(own: int, other: int, jittered: bool, random: np.random.Generator) -> int:
+    """`own`, or about `other`. The same vector widths divide it, so that the same instances serve it."""
     value, vector = own, _vector(own)
     odd = vector < _WIDEST_VECTOR
     if odd and own < 16:  # such as an image's three colours, which are a kind of problem and not a size
         return own
-    if random.random() < _BORROWED:
-        value = donor if _vector(donor) == vector else vector * (max(1, round(donor / vector)) | odd)
-    if shaken and random.random() < 0.6:
+    if random.random() < _FROM_OTHER:
+        value = other if _vector(other) == vector else vector * (max(1, round(other / vector)) | odd)
+    if jittered and random.random() < 0.6:
         unit = min(value & -value, 64 if random.random() < 0.6 else _WIDEST_VECTOR)
         value = unit * (_scaled(value // unit, 0.5, random) | odd)
     return value
 
 
-def _conv(fields: dict[str, Any], donor: dict[str, Any], shaken: bool, random: np.random.Generator) -> None:
-    fields["n"] = _scaled(donor["n"], 0.6, random) if shaken else donor["n"]
-    if random.random() < _BORROWED and len(donor["input"]) == len(fields["input"]):
-        fields["input"] = donor["input"]
-    if shaken and random.random() < 0.6:
+def _conv(fields: dict[str, Any], other: dict[str, Any], jittered: bool, random: np.random.Generator) -> None:
+    fields["n"] = _scaled(other["n"], 0.6, random) if jittered else other["n"]
+    if random.random() < _FROM_OTHER and len(other["input"]) == len(fields["input"]):
+        fields["input"] = other["input"]
+    if jittered and random.random() < 0.6:
         factor = 2 ** random.normal(0, 0.3)
         fields["input"] = [max(1, round(extent * factor)) for extent in fields["input"]]
     if (groups := fields["groups"]) > 1:
-        fields["groups"] = max(2, _moved(groups, max(1, donor["c"] * groups // fields["c"]), shaken, random))
+        fields["groups"] = max(
+            2, _moved(groups, max(1, other["c"] * groups // fields["c"]), jittered, random)
+        )
         fields |= {name: fields[name] // groups * fields["groups"] for name in "ck"}
     else:
-        fields |= {name: _moved(fields[name], donor[name], shaken, random) for name in "ck"}
+        fields |= {name: _moved(fields[name], other[name], jittered, random) for name in "ck"}
 
 
-def _gemm(fields: dict[str, Any], donor: dict[str, Any], shaken: bool, random: np.random.Generator) -> None:
-    moved = {name: _moved(fields[name], donor[name], shaken, random) for name in "mnk"}
+def _gemm(fields: dict[str, Any], other: dict[str, Any], jittered: bool, random: np.random.Generator) -> None:
+    moved = {name: _moved(fields[name], other[name], jittered, random) for name in "mnk"}
     for name, (extents, operand) in _ACROSS.items():
         if name in fields:  # it keeps its padding
             extent = extents[fields["trans"][operand] == "T"]
@@ -74,12 +76,12 @@ def _gemm(fields: dict[str, Any], donor: dict[str, Any], shaken: bool, random: n
     fields |= moved
 
 
-def neighbour(parent: Problem, donor: Problem, random: np.random.Generator) -> Problem:
-    """`parent`'s kind of problem, with some of `donor`'s sizes. Where the operation is unknown, `parent` itself."""
+def neighbour(parent: Problem, other: Problem, random: np.random.Generator) -> Problem:
+    """`parent`'s kind of problem, with some of `other`'s sizes. Where the operation is unknown, `parent` itself."""
     if parent.op not in (*CONV_OPS, "gemm"):
         return parent
     fields = parent.to_json()
-    (_gemm if parent.op == "gemm" else _conv)(fields, donor.to_json(), random.random() < _SHAKEN, random)
+    (_gemm if parent.op == "gemm" else _conv)(fields, other.to_json(), random.random() < _JITTERED, random)
     try:
         return parse_problem(fields)
     except InputError:  # the input shrank below the filter
@@ -97,8 +99,8 @@ class Neighbourhood:
         self._rules = Model(data.catalog, {"constant": guarded(0)}, boosting.constant(0), (), data.devices)
 
     def _near(self, parent: Problem) -> Problem:
-        donor = self._data.problems[self._random.integers(len(self._data))]
-        found = neighbour(parent, donor, self._random)
+        other = self._data.problems[self._random.integers(len(self._data))]
+        found = neighbour(parent, other, self._random)
         if found is not parent and any(float(found.variables[n]) > most for n, most in self._most.items()):
             return neighbour(parent, parent, self._random)
         return found

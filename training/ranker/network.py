@@ -31,14 +31,14 @@ SLOWEST = 0.05  # a failure, or anything slower, counts as this share of the bes
 
 
 class Batch(NamedTuple):
-    """A step learns from `rows` rows of each of `cases`. The more `lean`, the more of them are near the best."""
+    """A step learns from `rows` rows of each of `cases`. The more `bias`, the more of them are near the best."""
 
     cases: int
     rows: int
-    lean: float
+    bias: float
 
 
-# Only the leaders' order decides regret. But where problems are few, the slower rows have much to teach too.
+# Only the leaders' order decides regret. But where problems are few, the slower rows are worth learning from too.
 LEADERS, BROAD = Batch(24, 16, 3), Batch(16, 32, 1.5)
 
 
@@ -85,11 +85,11 @@ def _loss_gradient(scores: Singles, target: Singles, level: Singles, present: ND
     weight = _softmax(2 * np.maximum(target, scores - leading), present)
     error = scores - target
     shift = (error * weight).sum(axis=1, keepdims=True)
-    pull = weight * np.clip((error - shift) / _HUBER_WIDTH, -1, 1)
-    pull -= weight * pull.sum(axis=1, keepdims=True)
-    lift = weight * np.clip(np.nan_to_num(shift - level[:, None]) / (2 * _HUBER_WIDTH), -1, 1)
-    surprise = _softmax(scores / _TEMPERATURE, present) - _softmax(target / _TEMPERATURE, present)
-    gradient: Singles = _WINNER_WEIGHT * surprise + _GAP_WEIGHT * pull + _LEVEL_WEIGHT * lift
+    of_gaps = weight * np.clip((error - shift) / _HUBER_WIDTH, -1, 1)
+    of_gaps -= weight * of_gaps.sum(axis=1, keepdims=True)
+    of_level = weight * np.clip(np.nan_to_num(shift - level[:, None]) / (2 * _HUBER_WIDTH), -1, 1)
+    cross_entropy = _softmax(scores / _TEMPERATURE, present) - _softmax(target / _TEMPERATURE, present)
+    gradient: Singles = _WINNER_WEIGHT * cross_entropy + _GAP_WEIGHT * of_gaps + _LEVEL_WEIGHT * of_level
     return gradient
 
 
@@ -158,7 +158,7 @@ class Network:
         draws = max(2, int(data.sizes.mean()) // 60)  # passes for each draw of rows, which sorts them all
         peak, self._trained = self._rate / (2 if self._trained else 1), True
         while step < steps:
-            priority = size.lean * target + 0.5 * self._random.gumbel(size=len(target))
+            priority = size.bias * target + 0.5 * self._random.gumbel(size=len(target))
             order = np.argsort(data.case * 100.0 - priority)
             drawn = order[data.starts[:, None] + places * present]
             cases = np.concatenate([self._random.permutation(len(data)) for _ in range(draws)])

@@ -25,12 +25,12 @@ _TRIAL_ROUNDS = 40
 _GAIN = 0.995  # a trial must lower the loss to this share of the best so far
 # Most roles only correct stand-in values, so one that does no harm is as likely right as not. Tiles and a split
 # decide the grid, and a wrong one costs more. Trials differ by 3 to 5% by chance.
-_NO_HARM = 1.1
-_BARS = {"tile_m": _GAIN, "split_k": 1.03}
+_TOLERATED = 1.1
+_THRESHOLDS = {"tile_m": _GAIN, "split_k": 1.03}
 
 
 class _Trials:
-    """Small fits on half of a sample of the problems, judged on the other half."""
+    """Small fits on half of a sample of the problems, tested on the other half."""
 
     def __init__(self, data: Dataset, seed: int) -> None:
         data = data.cases(splits.sample(data, _MOST_CASES, "search"))
@@ -66,7 +66,7 @@ def _search_roles(
         free = unnamed.typical(data.catalog, wanted[0], free)[:_MOST_TILE_KNOBS]
         options = [best | dict(zip(open_, knobs, strict=True)) for knobs in permutations(free, len(open_))]
         losses = [loss(option) for option in options] if open_ else []
-        if losses and min(losses) < least * _BARS.get(wanted[0], _NO_HARM):
+        if losses and min(losses) < least * _THRESHOLDS.get(wanted[0], _TOLERATED):
             best, least = options[int(np.argmin(losses))], min(losses)
         bar.advance()
         if not {"tile_m", "tile_n"} <= best.keys():

@@ -12,8 +12,8 @@ from kernelrank.core.records.trees import Ensemble, concatenate
 from kernelrank.models.model import Model
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
+from kernelrank.training.ranker.hyperparameters import Hyperparameters
 from kernelrank.training.ranker.network import log_speed
-from kernelrank.training.ranker.plan import Plan
 
 # Lambdarank's scores are log-odds. This many of them to one unit of log speed makes a 10% lead 1 in log-odds.
 ODDS_PER_LOG_SPEED = 10
@@ -24,10 +24,10 @@ _STAGE_CASES = 60_000
 
 
 class Student:
-    def __init__(self, features: Mapping[str, Expr], plan: Plan, seed: int) -> None:
+    def __init__(self, features: Mapping[str, Expr], hyper: Hyperparameters, seed: int) -> None:
         self.features, self.parts = features, list[Ensemble]()
         self.gains: list[Floats] = []
-        self.plan, self._seed = plan, seed
+        self.hyper, self._seed = hyper, seed
         self._random = np.random.default_rng([seed, 1])
 
     @property
@@ -53,13 +53,13 @@ class Student:
 
     def _boost(self, data: Dataset, rounds: int, settings: dict[str, Any], **columns: Any) -> Ensemble:
         parameters = boosting.parameters(len(data.case), self._seed + len(self.parts)) | {
-            "num_leaves": self.plan.leaves,
-            "feature_fraction": min(1, self.plan.tree_features / len(self.features)),
+            "num_leaves": self.hyper.leaves,
+            "feature_fraction": min(1, self.hyper.tree_features / len(self.features)),
             "min_data_in_leaf": min(20, max(1, len(data.case) // 200)),
             "min_data_in_bin": 1,
             "bin_construct_sample_cnt": 30_000,
             "feature_pre_filter": False,
-            "lambda_l2": self.plan.leaf_penalty,
+            "lambda_l2": self.hyper.leaf_penalty,
         }
         parameters |= settings
         rows = lightgbm.Dataset(data.matrix(list(self.features.values())), params=parameters, **columns)
@@ -67,29 +67,29 @@ class Student:
         self.gains.append(booster.feature_importance("gain"))
         return boosting.to_ensemble(booster)
 
-    def open(self, lessons: Dataset) -> None:
-        """A regression on log speed over all kinds of row, which puts the hopeless ones in their place."""
-        appeal = 0.1 + 0.3 * lessons.speed**2
-        keep = self._random.random(len(appeal)) < appeal * _OPENING_ROWS / appeal.sum()
-        rounds = self.plan.opening_rounds
+    def open(self, examples: Dataset) -> None:
+        """A regression on log speed over all kinds of row, which ranks the very slow ones last."""
+        priority = 0.1 + 0.3 * examples.speed**2
+        keep = self._random.random(len(priority)) < priority * _OPENING_ROWS / priority.sum()
+        rounds = self.hyper.opening_rounds
         settings = {"objective": "l2", "learning_rate": min(0.7, max(0.2, 4 / rounds))}
-        label, weight = log_speed(lessons)[keep], 0.1 + lessons.speed[keep] ** 2
-        trees = self._boost(lessons.rows(keep), rounds, settings, label=label, weight=weight)
+        label, weight = log_speed(examples)[keep], 0.1 + examples.speed[keep] ** 2
+        trees = self._boost(examples.rows(keep), rounds, settings, label=label, weight=weight)
         self.parts.append(boosting.scaled(trees, ODDS_PER_LOG_SPEED))
 
-    def stage(self, lessons: Dataset, scores: Floats) -> None:
+    def stage(self, examples: Dataset, scores: Floats) -> None:
         """Lambdarank among the true leaders and those that `scores`, by the trees so far, put first."""
-        width, random = self.plan.width, self._random
-        keep = (lessons.true_places < width) | (lessons.places(scores) < width + 2)
-        keep |= random.random(len(keep)) * lessons.sizes[lessons.case] < width / 4
-        keep &= (random.random(len(lessons)) * len(lessons) < _STAGE_CASES)[lessons.case]
-        data = lessons.rows(keep)
+        width, random = self.hyper.width, self._random
+        keep = (examples.true_places < width) | (examples.places(scores) < width + 2)
+        keep |= random.random(len(keep)) * examples.sizes[examples.case] < width / 4
+        keep &= (random.random(len(examples)) * len(examples) < _STAGE_CASES)[examples.case]
+        data = examples.rows(keep)
         settings = {
             "objective": "lambdarank",
             "label_gain": list(range(_GRADES + 1)),
             "lambdarank_truncation_level": width + 2,
-            "learning_rate": self.plan.learning_rate,
+            "learning_rate": self.hyper.learning_rate,
             "metric": "none",
         }
         columns = {"label": np.rint(_GRADES * data.speed**3), "group": data.sizes, "init_score": scores[keep]}
-        self.parts.append(self._boost(data, self.plan.stage_rounds, settings, **columns))
+        self.parts.append(self._boost(data, self.hyper.stage_rounds, settings, **columns))

@@ -1,4 +1,4 @@
-"""The lessons that the trees learn from: the timings, smoothed by a teacher, and the teacher's neighbours."""
+"""The training examples of the trees: the timings, smoothed by a teacher, and the teacher's neighbours."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Gives each row's log speed, up to a constant for each case.
-Opinion = Callable[[Dataset], Floats]
+Predictor = Callable[[Dataset], Floats]
 
 _CHUNK_ROWS = 100_000
 _SCALING_ROWS = 50_000
@@ -72,19 +72,19 @@ class Networks:
         return np.concatenate(_in_parallel(predict, data.chunks(_CHUNK_ROWS)))
 
 
-def labelled(data: Dataset, teacher: Opinion) -> Dataset:
+def labelled(data: Dataset, teacher: Predictor) -> Dataset:
     """`data` with the teacher's times. A failure stays one."""
     return replace(data, time_us=np.where(np.isinf(data.time_us), np.inf, np.exp(-teacher(data))))
 
 
-def smoothed(data: Dataset, teacher: Opinion, trust: float) -> Dataset:
-    """`data`, moved towards the teacher's opinion by the share `trust`."""
+def smoothed(data: Dataset, teacher: Predictor, trust: float) -> Dataset:
+    """`data`, moved towards the teacher's prediction by the share `trust`."""
     return labelled(data, lambda rows: trust * teacher(rows) + (1 - trust) * log_speed(rows))
 
 
-def worth_asking(nearby: Dataset, scores: Floats, random: np.random.Generator) -> Mask:
+def rows_to_label(nearby: Dataset, scores: Floats, random: np.random.Generator) -> Mask:
     """The rows that `scores` put first, those that won on the neighbour's parent, and a few at random."""
     leaders = max(_LEADERS, int(np.sqrt(nearby.sizes.mean())))
-    lucky = random.random(len(scores)) * nearby.sizes[nearby.case] < leaders / 4
+    sampled = random.random(len(scores)) * nearby.sizes[nearby.case] < leaders / 4
     is_best = np.isin(np.arange(len(scores)), nearby.picks(nearby.speed), kind="table")
-    return lucky | (nearby.places(scores) < leaders) | is_best
+    return sampled | (nearby.places(scores) < leaders) | is_best

@@ -25,7 +25,7 @@ def check(source: Model, data: Dataset) -> None:
         raise InputError(f"--warm-from ranks {source.catalog.op}, and these timings are of {data.catalog.op}")
     if not set(source.catalog.knob_names) & set(data.catalog.knob_names):
         raise InputError(
-            "--warm-from shares no knob with this catalog, so it has nothing to teach: leave it out"
+            "--warm-from shares no knob with this catalog, so its trees cannot help: leave it out"
         )
 
 

@@ -57,8 +57,8 @@ def gather(store: Store, named: Sequence[str] | None, root: Path, shipment: Ship
 
 def _regret(root: Path, shipment: Shipment, data: Dataset) -> dict[str, Any]:
     model, notes = shipment.model, []
-    unseen = data.judgeable & ~data.among(model.trained_on or ())
-    whole = data.cases(unseen if unseen.any() else data.judgeable)
+    unseen = data.testable & ~data.among(model.trained_on or ())
+    whole = data.cases(unseen if unseen.any() else data.testable)
     offered = np.isin(whole.catalog.labels, [*shipment.labels, *shipment.labels.values()])[whole.instance]
     best_left = np.zeros(len(whole))
     np.maximum.at(best_left, whole.case[offered], whole.speed[offered])

@@ -14,11 +14,11 @@ def _clip(value: float, least: int, most: int) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Hyperparameters:
     """The teacher is `networks` of `neurons` a layer, trained for `steps`, and plain trees. The networks have
     the share `networks_share` until validation says otherwise. It labels `neighbours` untimed problems a stage.
 
-    The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are watched on
+    The trees are an opening of `opening_rounds`, up to `stages` of `stage_rounds` that are checked on
     validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
     A stage learns from each problem's best `width` rows and from the `width` that the trees now put first.
     Each tree chooses among `tree_features` drawn at random, and `leaf_penalty` is LightGBM's `lambda_l2`.
@@ -49,7 +49,7 @@ class Plan:
         rounds = self.opening_rounds + (self.stages + self.closing_stages) * self.stage_rounds
         return rounds * (2 * self.leaves - 1) + max(1, self.level_rounds * (2 * self.level_leaves - 1))
 
-    def within(self, nodes: int) -> "Plan":
+    def within(self, nodes: int) -> "Hyperparameters":
         """Smaller trees and fewer of them, each taking a longer step."""
         if nodes < FEWEST_NODES:
             raise InputError(
@@ -75,20 +75,20 @@ class Plan:
         )
 
 
-def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
+def hyperparameters_for(cases: int, rows: int, quick: bool = False) -> Hyperparameters:
     """`quick` has no teacher, and fewer trees.
 
-    The largest plan fits in a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
+    The largest fit takes a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
     """
     size = math.sqrt(min(cases, 4000) / 4000)
     neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, 20_000)
     # Neighbours make room for larger trees than the timed problems alone would bear.
     room = math.sqrt(min(cases + neighbours / 4, 4000) / 4000)
-    rich = cases >= 2500 and rows >= 200_000  # wider networks pay, and plain trees add nothing to them
-    plan = Plan(
-        networks=4 if rich else 5,
-        neurons=96 if rich else 64,
-        networks_share=1.0 if rich else 0.8,
+    large = cases >= 2500 and rows >= 200_000  # wider networks pay, and plain trees add nothing to them
+    hyper = Hyperparameters(
+        networks=4 if large else 5,
+        neurons=96 if large else 64,
+        networks_share=1.0 if large else 0.8,
         steps=_clip(max(1.5 * cases, min(rows / 40, 4 * cases), rows / 400), 60, 4500),
         neighbours=neighbours,
         trust=0.6,
@@ -104,14 +104,16 @@ def plan_for(cases: int, rows: int, quick: bool = False) -> Plan:
     )
     if quick:
         return replace(
-            plan,
+            hyper,
             networks=0,
             trust=0,
             learning_rate=0.08,
-            width=2 * plan.width,
+            width=2 * hyper.width,
             stage_rounds=_clip(80 * size, 25, 80),
         )
-    if rich:
-        return plan
+    if large:
+        return hyper
     # A teacher's labels are smooth, so the trees may follow them closely. Small fits have the time for it.
-    return replace(plan, batch=BROAD, width=min(plan.width * 3 // 2, 60), tree_features=35, leaf_penalty=0.2)
+    return replace(
+        hyper, batch=BROAD, width=min(hyper.width * 3 // 2, 60), tree_features=35, leaf_penalty=0.2
+    )
