@@ -2,9 +2,9 @@
 
     python benchmarks/budget.py [--shares 2 5 10 25] [--recipe quick] [--jobs N] [--plot docs/img/budget.png]
 
-Each point replays the table into a fresh store, trains as `kernelrank train` does with no flags, and is judged
+Each point replays the table into a fresh store, trains as `kernelrank train` does with no flags, and is tested
 on the fifth of the problems that `train` holds out, by the whole table's times. The rounds pay for their own
-judges. The two baselines spend everything on problems to train on. All of it takes about half an hour of one
+test problems. The two baselines spend everything on problems to train on. All of it takes about half an hour of one
 core, or a quarter of that with `--recipe quick`. Points are kept in the cache under a hash of the code.
 The exit status is 1 if a target is missed.
 """
@@ -63,7 +63,7 @@ def point(method: str, percent: float, seed: int, recipe: str, code: str) -> dic
     kept = cache_dir() / "budget-benchmark" / f"{digest([method, percent, seed, recipe, code])}.json"
     if kept.exists():
         return json.loads(kept.read_text())
-    logging.disable(logging.WARNING)  # `train` would warn that a baseline has no judges
+    logging.disable(logging.WARNING)  # `train` would warn that a baseline has no test problems
     (recorded,) = read_timings(TABLE)
     truth, site = from_rows([(recorded.revision, conform(recorded.rows))]), Replay(recorded)
     with tempfile.TemporaryDirectory() as folder:
@@ -155,8 +155,8 @@ def main() -> int:
     for ours in (p for p in points if p["method"] == "rounds"):
         if (args.recipe, ours["percent"]) == ("default", TARGET_SHARE) and ours["mean"] > TARGET_REGRET:
             missed.append(f"{ours['mean']:.4f} at {TARGET_SHARE}% is above {TARGET_REGRET}")
-        rivals = (p for p in points if p["percent"] == ours["percent"] and p["mean"] < ours["mean"])
-        missed += [f"{p['method']} do better at {p['percent']:g}%" for p in rivals]
+        better = (p for p in points if p["percent"] == ours["percent"] and p["mean"] < ours["mean"])
+        missed += [f"{p['method']} do better at {p['percent']:g}%" for p in better]
     headings = ["method", "budget", "spent", "rows", "mean regret (95% interval)", "p95", "CPU s to choose"]
     print(table([headings, *map(cells, points)]), f"on {points[0]['problems']:,} unseen problems", sep="\n")
     print(*(f"MISSED {miss}" for miss in missed), sep="\n")

@@ -1,8 +1,8 @@
-"""Pruning on the H100 table, judged from outside, and its speed on a huge catalog.
+"""Pruning on the H100 table, measured from outside, and its speed on a huge catalog.
 
     python benchmarks/prune.py [--plot docs/img/prune.png] [--instances 10000] [--problems 5000]
 
-`prune` runs five times, each on four fifths of the problems, and is judged on the fifth that it never saw, where
+`prune` runs five times, each on four fifths of the problems, and is measured on the fifth that it never saw, where
 it may leave a problem uncovered. The huge catalog's times come from a formula, with noise: they show the speed
 of the command, not the quality of a catalog. The exit status is 1 if a target is missed.
 """
@@ -28,7 +28,7 @@ from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data import splits
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.pruning.files import write_plot
-from kernelrank.training.pruning.selection import FOLDS, Wishes, figures, losses, prune
+from kernelrank.training.pruning.selection import FOLDS, Requirements, figures, losses, prune
 from kernelrank.training.pruning.speeds import from_dataset
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -44,13 +44,13 @@ def words(loss: dict) -> str:
 def quality(plot: Path) -> list[str]:
     (recorded,) = read_timings(TABLE)
     data = from_rows([(recorded.revision, conform(recorded.rows))])
-    whole, sizes, lost = prune(from_dataset(data), Wishes()), [], []
+    whole, sizes, lost = prune(from_dataset(data), Requirements()), [], []
     write_plot(plot, whole.curve, int(whole.kept.sum()), MOST_LOSS)
     print(
         f"all problems: keeps {whole.kept.sum()} of {len(whole.kept)}; its own folds: {words(figures(whole.held_out))}"
     )
     for held in splits.folds(data, FOLDS):
-        kept = prune(from_dataset(data.cases(~held)), Wishes()).kept
+        kept = prune(from_dataset(data.cases(~held)), Requirements()).kept
         sizes.append(int(kept.sum()))
         lost.append(losses(from_dataset(data.cases(held)), kept))
     loss = figures(np.concatenate(lost))

@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py [--problems N...] [--jobs N]
 
-Sizes that the H100 table can supply are samples of it, judged on the fifth that `train` holds out. No real dense table
+Sizes that the H100 table can supply are samples of it, tested on the fifth that `train` holds out. No real dense table
 is larger, so above that the times come from a formula with noise. They show cost, and describe no GPU.
 The baseline is left out there, since it takes many times as long.
 """
@@ -28,7 +28,7 @@ from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation.text import table
 
 TABLE = Path(__file__).parent / "data/triton_conv_dgrad_bf16_h100.parquet"
-MOST_REAL, JUDGES = 3800, 2000
+MOST_REAL, TEST_PROBLEMS = 3800, 2000
 TILES = np.array(list(product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256), (32, 64))))
 
 
@@ -40,7 +40,7 @@ def real(count: int) -> tuple[Dataset, Dataset]:
 
 
 def made_up(count: int) -> tuple[Dataset, Dataset]:
-    random, total = np.random.default_rng(0), count + JUDGES
+    random, total = np.random.default_rng(0), count + TEST_PROBLEMS
     sides = np.unique(8 * np.rint(2 ** random.uniform(1, 10, (2 * total, 3))).astype(int), axis=0)
     sides = random.permutation(sides)[:total]
     problems = [
@@ -82,8 +82,8 @@ def main() -> None:
         ours = {count: pool.submit(point, count, True) for count in args.problems}
         theirs = {count: pool.submit(point, count, False) for count in args.problems if count <= MOST_REAL}
         for count in sorted(ours):
-            source, rival = ("H100", theirs[count].result()) if count in theirs else ("formula", [""] * 3)
-            rows.append([f"{count:,}", source, *ours[count].result(), *rival])
+            source, baseline = ("H100", theirs[count].result()) if count in theirs else ("formula", [""] * 3)
+            rows.append([f"{count:,}", source, *ours[count].result(), *baseline])
     print(table(rows))
 
 

@@ -28,7 +28,7 @@ _ROUND_FORMAT = "kernelrank-round"
 # Before anything is timed. On the H100 table a pair's launches take 8 times its problem's best time.
 _USUAL_PAIR_RATIO = 8.0
 _USUAL_CUS = 128
-_PRIOR_WEIGHT = 0.1  # of the usual tariff in a fitted one, where a visit weighs 1
+_PRIOR_WEIGHT = 0.1  # of the default cost model in a fitted one, where a visit weighs 1
 _PAUSE_US = 600e6  # a card that was silent this much longer than its launches explain was not ours meanwhile
 _TREES = 30
 _MOST_EXAMPLES = 3000
@@ -40,7 +40,7 @@ def launch_us(rows: pa.Table) -> Floats:
     return np.asarray(rows["time_us"].fill_null(0).to_numpy() * (samples + (samples > 1)))
 
 
-class Tariff(NamedTuple):
+class CostModel(NamedTuple):
     """What a visit to one problem costs: its launches, more for each pair, and the setting up of its tensors.
 
     `setup` is in units of one pair's launches, since filling and checking grow with the problem as they do.
@@ -61,8 +61,8 @@ class Tariff(NamedTuple):
         return pairs * self.pairs(mean_pair_us) + (pairs > 0) * self.visits(mean_pair_us)
 
 
-LAUNCHES_ONLY = Tariff()
-_USUAL_TARIFF = Tariff(1.3, 100.0, 5000.0, 5.0)
+LAUNCHES_ONLY = CostModel()
+_DEFAULT_MODEL = CostModel(1.3, 100.0, 5000.0, 5.0)
 
 
 class Visits:
@@ -82,7 +82,7 @@ class Visits:
         self._visit[order] = np.cumsum(starts) - 1
         tried = pc.not_equal(rows["status"], "skipped").to_numpy()
         launches, pairs = (np.bincount(self._visit, weights) for weights in (launch_us(rows), tried))
-        self._terms = np.stack([launches, pairs, np.ones(len(pairs)), launches / pairs.clip(1)], axis=1)
+        self._design = np.stack([launches, pairs, np.ones(len(pairs)), launches / pairs.clip(1)], axis=1)
         ended = stamps[order][starts]
         self._took_us = 1000.0 * np.diff(ended, prepend=0)
         self._clocked = (ended > 0) & ~changes[:3, starts].any(axis=0)
@@ -94,25 +94,25 @@ class Visits:
         return bool(self._took_us[self._clocked].any())
 
     @cached_property
-    def tariff(self) -> Tariff:
+    def cost_model(self) -> CostModel:
         from scipy.optimize import nnls
 
         if not self.clocked:
-            return _USUAL_TARIFF
-        terms, took = self._terms[self._clocked], self._took_us[self._clocked]
-        usual = np.array(_USUAL_TARIFF)
-        weight, scale = 1 / np.sqrt(terms @ usual), terms.mean(axis=0).clip(1e-9)
+            return _DEFAULT_MODEL
+        design, took = self._design[self._clocked], self._took_us[self._clocked]
+        usual = np.array(_DEFAULT_MODEL)
+        weight, scale = 1 / np.sqrt(design @ usual), design.mean(axis=0).clip(1e-9)
         fitted = usual
         if len(took) >= 2 * len(usual):
             # Where every visit had as many pairs, their cost and the visit's look alike. The usual split decides.
-            pull, prior = _PRIOR_WEIGHT * weight.mean(), usual * scale * took.sum() / (terms @ usual).sum()
-            matrix = np.vstack([terms * weight[:, None] / scale, pull * np.eye(len(usual))])
+            pull, prior = _PRIOR_WEIGHT * weight.mean(), usual * scale * took.sum() / (design @ usual).sum()
+            matrix = np.vstack([design * weight[:, None] / scale, pull * np.eye(len(usual))])
             fitted = nnls(matrix, np.concatenate([took * weight, pull * prior]))[0] / scale
-        return Tariff(*(fitted * took.sum() / (terms @ fitted).sum()).tolist())
+        return CostModel(*(fitted * took.sum() / (design @ fitted).sum()).tolist())
 
     def held_us(self) -> Floats:
-        """Each row's part of its visit's time. The first visit of a card has no start, so the tariff prices it."""
-        took = np.where(self._clocked, self._took_us, self._terms @ np.array(self.tariff))
+        """Each row's part of its visit's time. A card's first visit has no start, so it is estimated."""
+        took = np.where(self._clocked, self._took_us, self._design @ np.array(self.cost_model))
         return np.asarray(took / np.bincount(self._visit).clip(1))[self._visit]
 
 
@@ -191,7 +191,7 @@ def forecast(rows: pa.Table, problems: Sequence[Problem], device: DeviceInfo) ->
     )
     known, asked = inputs[: len(timed)], inputs[len(timed) :]
     best_us = guess[len(timed) :] * _regress(known, best / guess[: len(timed)], 1.0, asked)
-    # Where only contenders were timed, the pairs are dearer than the average.
+    # Where only contenders were timed, the pairs cost more than the average.
     wide = counts >= 0.6 * candidates
     pair_ratio = _regress(known[wide], ratio[wide], _USUAL_PAIR_RATIO, asked)
     place = {problem.key: i for i, problem in enumerate(timed)}

@@ -28,7 +28,7 @@ class Estimate:
     basis: str
 
 
-def _experience(collector: Collector) -> tuple[pa.Table, cost.Visits, str]:
+def _past_rows(collector: Collector) -> tuple[pa.Table, cost.Visits, str]:
     """The rows of this revision, or else of the latest that timed the operation on this kind of device."""
     store, ours = collector.store, collector.revision
     known = store.ids()
@@ -63,7 +63,7 @@ def estimate(collector: Collector, request: Request, inherited: pa.Table) -> Est
     if isinstance(site, Replay):
         pairs, total_us = site.price(left)
         return Estimate(len(left), pairs, True, total_us / 1e6, total_us / 1e6, "the table")
-    rows, visits, source = _experience(collector)
+    rows, visits, source = _past_rows(collector)
     counts = np.array([len(labels) for labels in left.values()], dtype=np.float64)
     if not catalog.checked and source:
         counts = _served_counts(collector, rows, source, left)
@@ -74,7 +74,7 @@ def estimate(collector: Collector, request: Request, inherited: pa.Table) -> Est
         pairs=round(counts.sum()),
         exact=catalog.checked or not left,
         launch_s=float(counts @ forecast.pair_us) / 1e6,
-        card_s=float(visits.tariff.problems(counts, forecast.pair_us).sum()) / 1e6,
+        card_s=float(visits.cost_model.problems(counts, forecast.pair_us).sum()) / 1e6,
         basis=basis if source else "a rule of thumb, since the store has no timings of this device",
     )
 

@@ -37,7 +37,7 @@ class Replay:
         labels, instance = numbered(rows["instance"])
         present, problem = np.unique(problem, return_inverse=True)
         parsed = [problem_from_key(keys[i]) for i in present]
-        by_id = np.argsort([p.id for p in parsed])  # the order of the file must tell the chooser nothing
+        by_id = np.argsort([p.id for p in parsed])  # the order of the file must not steer the rounds
         self.problems = [parsed[i] for i in by_id]
         self._place = {p: number for number, p in enumerate(self.problems)}
         problem = np.argsort(by_id)[problem]

@@ -1,4 +1,4 @@
-"""One training run: hold problems out, fit, judge, and keep the model."""
+"""One training run: hold problems out, fit, evaluate, and keep the model."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ from kernelrank.models.model import Model
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset, Mask
 from kernelrank.training.data.loading import load_dataset
-from kernelrank.training.evaluation.evaluation import NothingUnseen, evaluate
-from kernelrank.training.evaluation.inquiry import select
+from kernelrank.training.evaluation.evaluation import NoTestProblems, evaluate
+from kernelrank.training.evaluation.inputs import select
 from kernelrank.training.ranker.baseline import fit_baseline
 from kernelrank.training.ranker.fit import fit
-from kernelrank.training.registry import shelf
+from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Settings:
 
 
 def _held_out(data: Dataset, share: float, settings: Settings) -> Mask:
-    # A partial problem cannot judge, but it stays on its side: once completed it will.
+    # A partial problem cannot be tested on, but it stays held out, to be tested on once it is complete.
     held = splits.holdout(data, share)
     for file, region in ((settings.holdout_file, None), (None, settings.holdout_region)):
         if file is not None or region is not None:
@@ -59,7 +59,7 @@ def _older_model(store: Store, name: str, settings: Settings, share: float, held
     if Path(name).is_file() or name.endswith(SUFFIX):
         return load(name)
     if len(name) > 3 and any(path.stem.startswith(name) for path in store.root.glob(f"models/*{SUFFIX}")):
-        return load(shelf.find(store, name))
+        return load(model_store.find(store, name))
     data = load_dataset(store, [name])
     if (unseen := splits.holdout(data, share) | data.among(held)).all():
         raise InputError(f"every problem of --warm-from {brief(name)} is held out: leave it out")
@@ -100,9 +100,9 @@ def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) ->
     try:
         if np.any(held) or holdout:
             model = replace(model, evaluation=evaluate(model, data))
-    except NothingUnseen as error:
+    except NoTestProblems as error:
         log.warning("%s", error)
-    return shelf.keep(store, model)
+    return model_store.keep(store, model)
 
 
 def train(

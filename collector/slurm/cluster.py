@@ -15,7 +15,14 @@ import pyarrow.compute as pc
 from kernelrank.collector.collect import Outcome, Settings
 from kernelrank.collector.slurm import commands
 from kernelrank.collector.slurm.commands import Queued, SlurmError
-from kernelrank.collector.slurm.submission import ABANDONED, DONE, Order, Plan, Submission, submissions
+from kernelrank.collector.slurm.submission import (
+    ABANDONED,
+    DONE,
+    JobRequest,
+    Manifest,
+    Submission,
+    submissions,
+)
 from kernelrank.collector.slurm.task import MakeSetup, reclaim, run_task
 from kernelrank.collector.sweep import Job
 from kernelrank.core.errors import InputError, KernelrankError
@@ -38,10 +45,10 @@ log = logging.getLogger(__name__)
 class Cluster:
     """The site whose cards are on other machines. Those see the store, the catalog and this Python."""
 
-    def __init__(self, store: Store, order: Order, settings: Settings, make_setup: MakeSetup) -> None:
+    def __init__(self, store: Store, request: JobRequest, settings: Settings, make_setup: MakeSetup) -> None:
         commands.check_can_submit(store.root.absolute())
-        self._store, self._order, self._settings, self._make_setup = store, order, settings, make_setup
-        self._cards = order.resources.tasks * order.resources.gpus_per_task
+        self._store, self._request, self._settings, self._make_setup = store, request, settings, make_setup
+        self._cards = request.resources.tasks * request.resources.gpus_per_task
 
     def _new(self, run: str) -> Submission:
         return Submission(self._store, f"{run}.{secrets.token_hex(2)}")
@@ -50,7 +57,7 @@ class Cluster:
     def revision(self) -> Revision:
         """A login node has no GPU, or another kind, so a short job asks a node."""
         survey = self._new(self._settings.run)
-        survey.create(Plan(self._order, self._settings))
+        survey.create(Manifest(self._request, self._settings))
         with _cancelled_if_interrupted(survey):
             log.info("job %s asks a node for its device and runtime", _submit(survey, 1, self._make_setup))
             for _ in _watch(survey):
@@ -70,29 +77,33 @@ class Cluster:
     def running(self) -> Submission | None:
         """The submission that the same command made, if Slurm still has it. Others on these problems get a warning."""
         same = None
-        mine = {self._order.problems[i] for i in self._order.asked}
+        mine = {self._request.problems[i] for i in self._request.asked}
         for submission in submissions(self._store)[-_RECENT:]:
             if not any(task.live for task in commands.queued(submission)) or submission.cancelled:
                 continue
-            plan = submission.plan
-            if plan.revision and plan.order.key == self._order.key:
+            manifest = submission.manifest
+            if manifest.revision and manifest.request.key == self._request.key:
                 same = submission
-            elif plan.revision and not mine.isdisjoint(plan.order.problems[i] for i in plan.order.asked):
+            elif manifest.revision and not mine.isdisjoint(
+                manifest.request.problems[i] for i in manifest.request.asked
+            ):
                 log.warning(
                     "run %s is still timing some of these shapes, so pairs may be timed twice: end it with --cancel",
-                    plan.settings.run,
+                    manifest.settings.run,
                 )
         return same
 
     def submit(self, jobs: Sequence[Job], settings: Settings) -> Submission:
-        asked, revision = self._order.resources, self.revision
+        asked, revision = self._request.resources, self.revision
         share = math.ceil(len(jobs) / (self._cards * _CHUNKS_PER_TASK))
         size = asked.gpus_per_task * min(share, _MOST_PROBLEMS_PER_CARD)
         chunks = [jobs[start : start + size] for start in range(0, len(jobs), size)]
         pairs = [sum(len(job.task.labels) for job in chunk) for chunk in chunks]
-        plan = Plan(self._order, settings, revision.id, pairs, _timed(self._store, revision.id, settings.run))
+        manifest = Manifest(
+            self._request, settings, revision.id, pairs, _timed(self._store, revision.id, settings.run)
+        )
         submission, tasks = self._new(settings.run), min(asked.tasks, len(chunks))
-        submission.create(plan, chunks, revision.catalog)
+        submission.create(manifest, chunks, revision.catalog)
         with _cancelled_if_interrupted(submission):
             job_id = _submit(submission, tasks, self._make_setup)
         log.info(
@@ -177,13 +188,13 @@ def _describe(tasks: Sequence[Queued]) -> str:
 
 def follow(submission: Submission, make_setup: MakeSetup) -> Outcome:
     """Wait for it, and replace tasks that Slurm lost. Raises unless every chunk was done."""
-    plan, heard, shown = submission.plan, set[str](), 0
-    with Progress("timing", sum(plan.chunks), "pairs") as progress:
-        for resubmissions in range(plan.order.resources.retries + 1):
+    manifest, heard, shown = submission.manifest, set[str](), 0
+    with Progress("timing", sum(manifest.chunks), "pairs") as progress:
+        for resubmissions in range(manifest.request.resources.retries + 1):
             states: dict[str, str] = {}
             for tasks in _watch(submission):
                 states |= {task.id: task.state for task in tasks}
-                done = sum(plan.chunks[chunk.number] for chunk in submission.chunks(DONE))
+                done = sum(manifest.chunks[chunk.number] for chunk in submission.chunks(DONE))
                 progress.advance(done - shown)
                 shown = done
                 _pass_on_reports(submission, heard)
@@ -191,19 +202,26 @@ def follow(submission: Submission, make_setup: MakeSetup) -> Outcome:
                     commands.cancel(submission, only_pending=True)
             lost = bool(reclaim(submission) or _LOST.intersection(states.values()))
             stopped = submission.cancelled or "CANCELLED" in states.values()
-            if submission.settled or stopped or not lost or resubmissions == plan.order.resources.retries:
+            if (
+                submission.settled
+                or stopped
+                or not lost
+                or resubmissions == manifest.request.resources.retries
+            ):
                 break
-            left = len(plan.chunks) - len(submission.chunks(DONE, ABANDONED))
-            job_id = _submit(submission, min(plan.order.resources.tasks, left), make_setup)
+            left = len(manifest.chunks) - len(submission.chunks(DONE, ABANDONED))
+            job_id = _submit(submission, min(manifest.request.resources.tasks, left), make_setup)
             log.warning("Slurm ended the tasks with %d chunks left, so job %s takes over", left, job_id)
-    if left := len(plan.chunks) - len(submission.chunks(DONE)):
+    if left := len(manifest.chunks) - len(submission.chunks(DONE)):
         raise KernelrankError(
-            f"{left} of {len(plan.chunks)} chunks were not finished ({_why_unfinished(submission, stopped)}): "
+            f"{left} of {len(manifest.chunks)} chunks were not finished ({_why_unfinished(submission, stopped)}): "
             f"run the collection's command again to continue. Logs are in {submission.logs}"
         )
     reports = submission.reports().values()
     retired = {f"{r.host} {card}": reason for r in reports for card, reason in (r.retired or {}).items()}
-    return Outcome(_timed(submission.store, plan.revision, plan.settings.run) - plan.timed_before, retired)
+    return Outcome(
+        _timed(submission.store, manifest.revision, manifest.settings.run) - manifest.timed_before, retired
+    )
 
 
 def _pass_on_reports(submission: Submission, heard: set[str]) -> None:

@@ -102,13 +102,13 @@ def check_can_submit(folder: os.PathLike[str]) -> None:
 
 def submit(submission: Submission, tasks: int, function: Callable[..., None], *arguments: object) -> str:
     """Run `function(*arguments)` in each task of an array, and return the job's id."""
-    submitit, order = require("submitit", "slurm"), submission.plan.order
-    asked = order.resources
+    submitit, request = require("submitit", "slurm"), submission.manifest.request
+    asked = request.resources
     options: dict[str, Any] = {
         "partition": asked.partition,
         "account": asked.account,
         "constraint": asked.constraint,
-        "gres": "" if order.options["device"] == "cpu" else f"gpu:{asked.gpus_per_task}",
+        "gres": "" if request.options["device"] == "cpu" else f"gpu:{asked.gpus_per_task}",
         "cpus_per_task": asked.gpus_per_task,
         "requeue": True,
     } | {name.replace("-", "_"): value for name, value in asked.sbatch.items()}

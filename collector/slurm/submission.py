@@ -26,12 +26,12 @@ from kernelrank.ops.parse import problem_from_key
 VERSION = 1
 WAITING, TAKEN, DONE, ABANDONED = "waiting", "taken", "done", "abandoned"
 
-_PLAN, _CHUNK, _REPORT = (f"kernelrank-slurm-{kind}" for kind in ("plan", "chunk", "report"))
+_MANIFEST, _CHUNK, _REPORT = (f"kernelrank-slurm-{kind}" for kind in ("plan", "chunk", "report"))
 _CHUNK_NAME = re.compile(r"(\d+)\.(\d+)\.([a-z]+)(?:-([\w-]+))?\.json")
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     """What a `collect` command asked for. `options` describe the runner, and `key` is equal for equal commands.
 
     `problems` has the keys of all shards' problems, and `asked` the places there of this shard's.
@@ -46,13 +46,13 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Manifest:
     """`chunks` counts each one's pairs, and `timed_before` the rows that the run had measured by then.
 
     A survey, which only finds out what revision the nodes make, has no `revision` yet and no chunks.
     """
 
-    order: Order
+    request: JobRequest
     settings: Settings
     revision: str = ""
     chunks: Sequence[int] = ()
@@ -95,7 +95,7 @@ class Submission:
         self.job_name = f"kernelrank-{name}"
 
     def create(
-        self, plan: Plan, chunks: Iterable[Sequence[Job]] = (), catalog: Catalog | None = None
+        self, manifest: Manifest, chunks: Iterable[Sequence[Job]] = (), catalog: Catalog | None = None
     ) -> None:
         place = catalog.index if catalog else {}
         for number, jobs in enumerate(chunks):
@@ -111,7 +111,8 @@ class Submission:
                 for task, skipped in jobs
             ]
             self._write(self._path(Chunk(number, 0, WAITING)), _CHUNK, {"jobs": stored})
-        self._write(self.folder / "plan.json", _PLAN, asdict(plan))
+        content = {"order" if key == "request" else key: value for key, value in asdict(manifest).items()}
+        self._write(self.folder / "plan.json", _MANIFEST, content)
 
     @staticmethod
     def _write(path: Path, kind: str, content: Mapping[str, Any]) -> None:
@@ -128,17 +129,20 @@ class Submission:
             ) from error
 
     @cached_property
-    def plan(self) -> Plan:
-        def parse(stored: Mapping[str, Any]) -> Plan:
-            order = Order(**{**stored["order"], "resources": Resources(**stored["order"]["resources"])})
-            return Plan(**{**stored, "order": order, "settings": Settings(**stored["settings"])})
+    def manifest(self) -> Manifest:
+        def parse(stored: Mapping[str, Any]) -> Manifest:
+            request = JobRequest(
+                **{**stored["order"], "resources": Resources(**stored["order"]["resources"])}
+            )
+            rest = {key: value for key, value in stored.items() if key not in ("order", "settings")}
+            return Manifest(request, Settings(**stored["settings"]), **rest)
 
-        plan: Plan = self._read(self.folder / "plan.json", _PLAN, parse)
-        return plan
+        manifest: Manifest = self._read(self.folder / "plan.json", _MANIFEST, parse)
+        return manifest
 
     @cached_property
     def problems(self) -> list[Problem]:
-        return [problem_from_key(key) for key in self.plan.order.problems]
+        return [problem_from_key(key) for key in self.manifest.request.problems]
 
     def _path(self, chunk: Chunk) -> Path:
         return self.folder / "chunks" / chunk.name
@@ -160,7 +164,7 @@ class Submission:
 
     @property
     def settled(self) -> bool:
-        return len(self.chunks(DONE, ABANDONED)) == len(self.plan.chunks)
+        return len(self.chunks(DONE, ABANDONED)) == len(self.manifest.chunks)
 
     def _move(self, chunk: Chunk, moved: Chunk) -> bool:
         try:
@@ -181,7 +185,7 @@ class Submission:
 
     def give_back(self, chunk: Chunk) -> None:
         """Each interruption costs a try, or a problem that kills tasks or cards would go through them all."""
-        state = WAITING if chunk.tries < self.plan.order.resources.retries else ABANDONED
+        state = WAITING if chunk.tries < self.manifest.request.resources.retries else ABANDONED
         self._move(chunk, Chunk(chunk.number, chunk.tries + 1, state))
 
     def report(self, holder: str, report: Report) -> None:
@@ -201,8 +205,8 @@ class Submission:
 
 def submissions(store: Store) -> list[Submission]:
     """Oldest first."""
-    plans = sorted(store.root.glob("slurm/*/plan.json"), key=lambda path: (path.stat().st_mtime_ns, path))
-    return [Submission(store, path.parent.name) for path in plans]
+    paths = sorted(store.root.glob("slurm/*/plan.json"), key=lambda path: (path.stat().st_mtime_ns, path))
+    return [Submission(store, path.parent.name) for path in paths]
 
 
 def find_submission(store: Store, run: str) -> Submission:

@@ -23,7 +23,7 @@ from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 
-# Makes the runner on a node, from `Order.options`. It is pickled by name.
+# Makes the runner on a node, from `JobRequest.options`. It is pickled by name.
 MakeSetup = Callable[[Mapping[str, Any], Sequence[Problem]], Setup]
 
 _WARNINGS = (signal.SIGTERM, signal.SIGUSR2)  # of pre-emption or cancelling, and of the time limit
@@ -102,7 +102,7 @@ class _Task:
             raise SystemExit(1)
 
     def _all_done(self) -> bool:
-        return bool(self._submission.plan.revision) and self._submission.settled
+        return bool(self._submission.manifest.revision) and self._submission.settled
 
     def _give_back(self) -> None:
         for chunk in self._submission.chunks(TAKEN):
@@ -113,7 +113,7 @@ class _Task:
         """Each finished chunk earns one, so a long collection outlasts any number of time limits."""
         earned = sum(chunk.task == self._id for chunk in self._submission.chunks(DONE))
         return (
-            self._submission.plan.order.resources.retries
+            self._submission.manifest.request.resources.retries
             + earned
             - int(os.environ.get("SLURM_RESTART_COUNT", 0))
         )
@@ -128,29 +128,29 @@ class _Task:
             commands.requeue(self._id)
 
     def _setup(self) -> Setup:
-        order = self._submission.plan.order
+        request = self._submission.manifest.request
         _keep_to_granted_cards()
-        setup = self._make_setup(order.options, self._submission.problems)
-        if setup.cards[0].kind == "cpu" and order.options["device"] != "cpu":
+        setup = self._make_setup(request.options, self._submission.problems)
+        if setup.cards[0].kind == "cpu" and request.options["device"] != "cpu":
             raise KernelrankError("it found no GPU: load ROCm with --setup, or use --device cpu")
-        if len(setup.cards) > order.resources.gpus_per_task:
+        if len(setup.cards) > request.resources.gpus_per_task:
             raise KernelrankError(
-                f"it sees {len(setup.cards)} cards and was granted {order.resources.gpus_per_task}, so it cannot "
+                f"it sees {len(setup.cards)} cards and was granted {request.resources.gpus_per_task}, so it cannot "
                 "tell which are its own: check that no --setup line changes the masks, or raise --gpus-per-task"
             )
         return setup
 
     def _work(self, setup: Setup) -> None:
-        submission, plan, store = self._submission, self._submission.plan, self._submission.store
-        if not plan.revision:
+        submission, manifest, store = self._submission, self._submission.manifest, self._submission.store
+        if not manifest.revision:
             self._report = replace(self._report, revision=setup.revision.to_json())
             return
-        if setup.revision.id != plan.revision:
-            changes = differences(store.revision(plan.revision), setup.revision)
+        if setup.revision.id != manifest.revision:
+            changes = differences(store.revision(manifest.revision), setup.revision)
             raise KernelrankError(
                 f"its timings would belong to another revision ({changes}): use --constraint"
             )
-        with Sweep(setup, store, plan.settings.run, plan.settings.timeout_s) as sweep:
+        with Sweep(setup, store, manifest.settings.run, manifest.settings.timeout_s) as sweep:
             self._report = replace(self._report, retired=sweep.retired)
             sweep.probe()  # first, so that a broken card costs no chunk a try
             while not submission.cancelled and (chunk := self._next_chunk()):
@@ -171,9 +171,11 @@ class _Task:
 
     def _unfinished(self, jobs: Sequence[Job]) -> list[Job]:
         """A job's rows are stored all at once, so one that this run has measured shows that the job is done."""
-        plan, by_key = self._submission.plan, {job.task.problem.key: job for job in jobs}
-        rows = self._submission.store.read(plan.revision, ["problem", "instance", "status", "run"])
-        rows = rows.filter((pc.field("run") == plan.settings.run) & pc.field("problem").isin(list(by_key)))
+        manifest, by_key = self._submission.manifest, {job.task.problem.key: job for job in jobs}
+        rows = self._submission.store.read(manifest.revision, ["problem", "instance", "status", "run"])
+        rows = rows.filter(
+            (pc.field("run") == manifest.settings.run) & pc.field("problem").isin(list(by_key))
+        )
         found: dict[str, dict[bool, set[str]]] = {key: {False: set(), True: set()} for key in by_key}
         for row in rows.to_pylist():
             found[row["problem"]][row["status"] == Status.SKIPPED].add(row["instance"])

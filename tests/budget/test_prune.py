@@ -16,11 +16,11 @@ from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.rows import to_table
 from kernelrank.core.store.store import Store
 from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.pruning.constraints import units
 from kernelrank.training.pruning.files import read_names, read_patterns
 from kernelrank.training.pruning.roofline import far_from_roofline
-from kernelrank.training.pruning.selection import Wishes, figures, losses, prune, reasons
+from kernelrank.training.pruning.selection import Requirements, figures, losses, prune, reasons
 from kernelrank.training.pruning.speeds import Speeds, from_dataset, load_speeds
-from kernelrank.training.pruning.terms import units
 
 PROBLEMS = gemms(300)
 
@@ -36,10 +36,12 @@ def speeds_of(rows, knobs=None, engine=None):
     return Speeds(catalog, PROBLEMS[:count], [0] * count, speed, ones, ones > 0, speed.any(axis=1))
 
 
-def kept(speeds, **wishes):
+def kept(speeds, **requirements):
     return {
         x
-        for x, stays in zip(speeds.catalog.labels, prune(speeds, Wishes(**wishes)).kept, strict=True)
+        for x, stays in zip(
+            speeds.catalog.labels, prune(speeds, Requirements(**requirements)).kept, strict=True
+        )
         if stays
     }
 
@@ -71,10 +73,10 @@ def test_a_limit_on_the_worst_keeps_what_the_mean_would_drop():
     assert kept(speeds_of(rows), mean=0.01, worst=0.1) == {"usual", "niche"}
 
 
-def test_the_loss_is_judged_on_problems_that_did_not_choose():
+def test_the_loss_is_measured_on_problems_that_did_not_choose():
     """Each problem has a winner of its own, so no choice carries over to another."""
     rows = {f"own{i:02}": np.where(np.arange(30) == i, 1, 0.5) for i in range(30)}
-    found = prune(speeds := speeds_of(rows), Wishes(size=15))
+    found = prune(speeds := speeds_of(rows), Requirements(size=15))
     assert losses(speeds, found.kept).mean() == 0.25
     assert found.held_out.mean() == 0.5
 
@@ -118,7 +120,7 @@ def test_twins_are_known_by_their_values_where_labels_say_nothing():
 def test_an_instance_that_was_never_timed_stays_unless_asked():
     speeds = speeds_of(SPECIALISTS | {"new": [0] * 40})
     assert kept(speeds) == {"left", "right", "new"}
-    found = prune(speeds, Wishes(drop_untimed=True))
+    found = prune(speeds, Requirements(drop_untimed=True))
     assert reasons(speeds, found.kept) == {
         "fair": "a kept instance is at least as fast on all 40 of its problems",
         "new": "it was never timed",
@@ -133,7 +135,7 @@ def test_any_table_is_pruned_within_its_limits(seed, mean, worst, density):
     speed = random.random((12, 25)) * (random.random((12, 25)) < density)
     speed[random.integers(12, size=25), np.arange(25)] = 1
     speeds = speeds_of({f"i{n:02}": row for n, row in enumerate(speed)})
-    found = prune(speeds, Wishes(mean, worst, keep=["i03"]))
+    found = prune(speeds, Requirements(mean, worst, keep=["i03"]))
     assert found.kept[3]
     for loss in (figures(found.held_out), figures(losses(speeds, found.kept))):
         assert loss["uncovered"] == 0 and loss["mean"] <= mean + 1e-6 and loss["worst"] <= worst + 1e-6
@@ -143,7 +145,7 @@ def test_the_search_comes_close_to_the_best_subset():
     rows = {i.label: [1 / formula_us(problem, i) for problem in PROBLEMS] for i in tiles()[:16]}
     speeds = speeds_of(rows)
     best = min((1 - speeds.speed[list(some)].max(axis=0)).mean() for some in combinations(range(16), 4))
-    assert losses(speeds, prune(speeds, Wishes(size=4)).kept).mean() <= 1.15 * best
+    assert losses(speeds, prune(speeds, Requirements(size=4)).kept).mean() <= 1.15 * best
 
 
 @pytest.mark.parametrize("checked", [False, True])
@@ -168,10 +170,10 @@ def test_the_quick_loader_agrees_with_the_trainers(tmp_path, checked):
 
 
 @pytest.mark.exhaustive
-def test_a_budgeted_revision_is_judged_on_its_whole_problems(tmp_path):
+def test_a_budgeted_revision_is_measured_on_its_whole_problems(tmp_path):
     result = collect(Formula(tiles()), store := Store(tmp_path), PROBLEMS[:150], "30%")
     speeds = load_speeds(store, ["latest"])
-    found = prune(speeds, Wishes(mean=0.02))
+    found = prune(speeds, Requirements(mean=0.02))
     assert len(found.held_out) == result["budget"]["complete"] < len(speeds.problems)
     assert found.kept.sum() < 15
 

@@ -67,7 +67,7 @@ def test_a_replay_spends_its_share_and_no_more(table, replayed):
     assert result["timed"] == result["rows"] == len(set(pairs(rows))) == result["requested"].measured
 
 
-def test_only_random_whole_problems_can_judge(replayed):
+def test_only_random_whole_problems_are_test_problems(replayed):
     store, result, _ = replayed
     data = load_dataset(store, ["latest"])
     held = splits.holdout(data, splits.HOLDOUT)
@@ -204,23 +204,26 @@ def test_the_dry_run_learns_its_prices_from_the_store(store):
     assert blind["pairs"] == 200 * 50 and "rule of thumb" in blind["basis"] and not store.root.exists()
     collect(Formula(INSTANCES, overhead_ms=5), store, PROBLEMS[:60])
     site = Formula(INSTANCES, overhead_ms=5)
-    plan = collect(site, store, PROBLEMS, "10%", dry_run=True)
-    assert (plan["problems"], plan["budget"]["card_s"]) == (140, pytest.approx(plan["card_s"] / 10))
+    estimate = collect(site, store, PROBLEMS, "10%", dry_run=True)
+    assert (estimate["problems"], estimate["budget"]["card_s"]) == (
+        140,
+        pytest.approx(estimate["card_s"] / 10),
+    )
     collect(site, store, PROBLEMS)
-    assert plan["card_s"] == pytest.approx(site.held_ms / 1000, rel=0.2)
+    assert estimate["card_s"] == pytest.approx(site.held_ms / 1000, rel=0.2)
 
 
 @pytest.mark.exhaustive
 def test_the_commands_replay_beside_an_import_of_the_same_table(kernelrank, table):
     whole = kernelrank.json("import", table)["revision"]
-    plan = kernelrank.json("collect", "--replay", table, "--dry-run")
-    assert plan["launch_s"] == pytest.approx(cost_us(recorded(table)) / 1e6)
+    estimate = kernelrank.json("collect", "--replay", table, "--dry-run")
+    assert estimate["launch_s"] == pytest.approx(cost_us(recorded(table)) / 1e6)
     result = kernelrank.json("collect", "--replay", table, "--budget", "20%")
     assert result["revision"] != whole and result["rows"] < 0.25 * 200 * 50
     trained = kernelrank.json("train", "--revision", result["revision"], "--no-mlflow")
     assert trained["problems"] == result["budget"]["judges"]
-    judged = kernelrank.json("evaluate", trained["model"], "--revision", whole)
-    assert judged["regret"]["mean"] < judged["beside"]["fixed_order"]["regret"]["mean"] / 3
+    tested = kernelrank.json("evaluate", trained["model"], "--revision", whole)
+    assert tested["regret"]["mean"] < tested["beside"]["fixed_order"]["regret"]["mean"] / 3
 
 
 @pytest.mark.exhaustive

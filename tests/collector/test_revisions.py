@@ -5,7 +5,7 @@ import pytest
 from helpers.faults import Bench, write_catalog
 from kernelrank.cli.main import main
 from kernelrank.core.store.store import Store
-from kernelrank.training.registry import shelf
+from kernelrank.training.registry import model_store
 from kernelrank.training.train import train
 
 THREE = {"a": ("good", 20), "b": ("good", 30), "wrong": ("bad_row", 0)}
@@ -62,8 +62,8 @@ def test_a_withdrawn_run_names_its_models_and_is_timed_again(cpu, say):
     clean, _ = train(store, ["latest"], holdout=0)[:2]
     bad = cpu.collect(THREE, shapes=15)["run"]
     fed, path = train(store, ["latest"], holdout=0)[:2]
-    shelf.promoted_path(store, "slot").parent.mkdir()
-    shelf.promoted_path(store, "slot").write_bytes(path.read_bytes())
+    model_store.promoted_path(store, "slot").parent.mkdir()
+    model_store.promoted_path(store, "slot").write_bytes(path.read_bytes())
     assert "ambiguous run" in say("revisions", "withdraw", "2", code=2)
     assert "no rows from that host" in say("revisions", "withdraw", bad, "--host", "other", code=2)
 

@@ -13,7 +13,7 @@ from helpers.faults import Bench, pairs, processes_in, stored_rows, wait_until
 from helpers.slurm import local_slurm
 from kernelrank.collector.collect import Settings
 from kernelrank.collector.slurm.resources import Resources, read_resources
-from kernelrank.collector.slurm.submission import ABANDONED, Order, Plan, Submission
+from kernelrank.collector.slurm.submission import ABANDONED, JobRequest, Manifest, Submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.store.store import Store
 
@@ -187,8 +187,8 @@ def test_the_bench_runner_collects_through_slurm(kernelrank, slurm, tmp_path):
 
 
 def test_a_chunk_has_one_holder_and_a_bounded_number_of_tries(tmp_path):
-    order = Order("key", {}, Resources(retries=2), [], [], None)
-    Submission(Store(tmp_path), "run").create(Plan(order, Settings(), "revision", [0]), [[]])
+    request = JobRequest("key", {}, Resources(retries=2), [], [], None)
+    Submission(Store(tmp_path), "run").create(Manifest(request, Settings(), "revision", [0]), [[]])
     submission = Submission(Store(tmp_path), "run")
     for tries in range(3):
         chunk = submission.take("1_0-aa")

@@ -56,9 +56,9 @@ def test_train_and_evaluate_agree_and_show_the_baseline(run, tmp_path):
     assert result["regret"].keys() == {"mean", "p95", "max", "interval"}
     assert load(out).training["runs"] == ["sweep-1"]
     first = run("evaluate", out, "--revision", "latest", "--json")
-    judged = json.loads(first.out)
-    assert judged["regret"] == result["regret"]
-    assert judged["beside"].keys() == {"fixed_order", "baseline"}
+    tested = json.loads(first.out)
+    assert tested["regret"] == result["regret"]
+    assert tested["beside"].keys() == {"fixed_order", "baseline"}
     again = run("evaluate", result["id"][:6])
     assert "uhd_gen's recipe" in again.out
     assert ("fitting" in first.err, "fitting" in again.err) == (True, False)
@@ -79,10 +79,10 @@ def test_a_region_and_a_file_can_be_held_out(run, tmp_path):
     assert model.ranges["m"][1] <= 1000
     assert not model.trained_on & {problem.id for problem in gemms(60)[:5]}
     assert any("held-out region m > 1000" in note for note in result["notes"])
-    judged = run.json(
+    tested = run.json(
         "evaluate", result["model"], "--holdout-file", named, "--shapes", named, "--no-baseline"
     )
-    assert judged["problems"] == 5
+    assert tested["problems"] == 5
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def test_the_pipeline_runs_in_a_fresh_checkout_and_then_has_nothing_to_do(tmp_pa
 
     out = tmp_path / "build/pipeline"
     metrics = json.loads((out / "metrics.json").read_text())
-    judging = (out / "model.krm", "--store", out / "store", "--against", out / "descriptors")
+    testing = (out / "model.krm", "--store", out / "store", "--against", out / "descriptors")
     assert (
-        kernelrank.json("evaluate", *judging)["beside"]["shipped"]["regret"]["mean"] == metrics["regret_mean"]
+        kernelrank.json("evaluate", *testing)["beside"]["shipped"]["regret"]["mean"] == metrics["regret_mean"]
     )
-    assert kernelrank.json("promote", *judging, "--no-mlflow")["promoted"]
+    assert kernelrank.json("promote", *testing, "--no-mlflow")["promoted"]

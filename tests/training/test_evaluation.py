@@ -10,7 +10,7 @@ from kernelrank.core.records.measurement import Status
 from kernelrank.models.policy import load_policy
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.evaluation import metrics
-from kernelrank.training.evaluation.evaluation import evaluate, hold_contest, results
+from kernelrank.training.evaluation.evaluation import compare, evaluate, results
 
 CATALOG = lettered()
 PICKS_A = picking(CATALOG, "kernel.number == 0")
@@ -33,7 +33,7 @@ def test_figures_by_hand():
         ("a", "c", 3),
         ("a", "b", 2),
     ]
-    weighted = results(hold_contest(PICKS_A, data), {gemm(1): 10, gemm(2): 1})
+    weighted = results(compare(PICKS_A, data), {gemm(1): 10, gemm(2): 1})
     assert weighted["workload_regret"] == pytest.approx(1 - 150 / 200)
 
 
@@ -70,12 +70,12 @@ def test_failures_are_charged_and_every_problem_and_row_is_counted():
     assert result["rows"] == {"ok": 8, "wrong": 1, "refused": 1, "crashed": 1, "skipped": 1}
 
 
-def test_a_trained_on_problem_never_judges():
+def test_a_trained_on_problem_is_never_tested():
     data = data_of({"a": 1, "b": 2}, {"a": 2, "b": 1})
     with pytest.raises(InputError, match="2 trained on"):
         evaluate(picking(CATALOG, "true", trained_on=data.problems), data)
-    rival = picking(CATALOG, "kernel.number == 1", trained_on=[gemm(2)])
-    beside = evaluate(PICKS_A, data, {"promoted": rival})["beside"]["promoted"]
+    other = picking(CATALOG, "kernel.number == 1", trained_on=[gemm(2)])
+    beside = evaluate(PICKS_A, data, {"promoted": other})["beside"]["promoted"]
     assert (beside["problems"], beside["behind"]["mean"]) == (1, 0.5)
     notes = evaluate(PICKS_A, data, {"shipped": picking(CATALOG, "true", trained_on=None)})["notes"]
     assert any("overlap with the shipped model's training problems is unknown" in note for note in notes)
@@ -100,13 +100,13 @@ def test_a_new_instance_is_scored_from_its_knobs():
 
 def test_a_ban_shows_its_cost(tmp_path):
     (tmp_path / "policy.toml").write_text('[[ban]]\ninstance = "a"\nwhen = "m == 2"\n')
-    contest = hold_contest(
+    comparison = compare(
         PICKS_A, data_of(*[{"a": 1, "b": 2}] * 2), policy=load_policy(tmp_path / "policy.toml")
     )
-    assert results(contest)["beside"]["with_policy"]["behind"]["mean"] == 0.25
+    assert results(comparison)["beside"]["with_policy"]["behind"]["mean"] == 0.25
 
 
-def test_the_noise_floor_is_one_timings_winner_judged_by_the_other():
+def test_the_noise_floor_is_one_timings_winner_measured_by_the_other():
     assert metrics.noise_floor(data_of(*[{"a": [10, 10], "b": [20, 21]}] * 12))["mean"] == 0
     flipping = metrics.noise_floor(data_of(*[{"a": [10, 10], "b": [8, 12.5]}] * 12))
     assert flipping == {"mean": pytest.approx(0.2), "problems": 12}

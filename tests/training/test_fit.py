@@ -25,7 +25,7 @@ from kernelrank.core.store.rows import to_table
 from kernelrank.models.file import encode
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import from_rows
-from kernelrank.training.evaluation.evaluation import evaluate, hold_contest
+from kernelrank.training.evaluation.evaluation import compare, evaluate
 from kernelrank.training.ranker import boosting, network, teacher
 from kernelrank.training.ranker.baseline import fit_baseline
 from kernelrank.training.ranker.fit import fit
@@ -119,10 +119,12 @@ def test_max_nodes_is_kept(learning, unseen, limit):
 def test_every_plan_keeps_its_limit():
     for cases in (1, 20, 500, 5000, 200_000):
         for quick in (False, True):
-            plan = hyperparameters_for(cases, cases * 100, quick)
-            assert all(plan.within(limit).nodes <= limit for limit in [*range(100, 400), 1000, 12_345, 10**5])
+            hyper = hyperparameters_for(cases, cases * 100, quick)
+            assert all(
+                hyper.within(limit).nodes <= limit for limit in [*range(100, 400), 1000, 12_345, 10**5]
+            )
     with pytest.raises(InputError, match="--max-nodes"):
-        plan.within(99)
+        hyper.within(99)
 
 
 def test_a_warm_start_helps_a_new_device_with_few_problems(model):
@@ -168,16 +170,16 @@ def test_failures_and_partial_problems_train_and_a_cheat_is_shunned():
     assert model.shortlist_gap is None
 
 
-def test_12000_candidates_and_one_both_train_and_all_are_judged():
+def test_12000_candidates_and_one_both_train_and_all_are_scored():
     catalog = tiled(sizes=range(8, 118))
     rows = [*swept(catalog, [gemm(700, 900, 512), gemm(2000, 90, 512)]), *listed({gemm(1): {"t8x8": 3}})]
     random.Random(0).shuffle(rows)
     model = fit(dataset(catalog, rows), quick=True)
     problem = gemm(800, 800, 512)
-    contest = hold_contest(model, dataset(catalog, swept(catalog, [problem])))
-    assert len(contest.scores["model"]) == len(catalog.instances) > 12_000
-    assert contest.test.best_us == [min(formula_us(problem, instance) for instance in catalog.instances)]
-    assert contest.regret() < 0.3
+    comparison = compare(model, dataset(catalog, swept(catalog, [problem])))
+    assert len(comparison.scores["model"]) == len(catalog.instances) > 12_000
+    assert comparison.test.best_us == [min(formula_us(problem, instance) for instance in catalog.instances)]
+    assert comparison.regret() < 0.3
 
 
 def test_labels_tell_a_small_loss_from_a_large_one():

@@ -20,8 +20,8 @@ _WORST_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
-    """The cases that can judge a model, and each ranker's score for their rows. The model's is `model`.
+class Comparison:
+    """A model's test cases, and each ranker's score for their rows. The model's is `model`.
 
     `unseen` has, for each ranker, the cases that it did not train on.
     """
@@ -40,8 +40,8 @@ class Contest:
         return self.test.regret(self.scores[name])[self.unseen[name]]
 
 
-class NothingUnseen(InputError):
-    """No problem is left to judge on."""
+class NoTestProblems(InputError):
+    """No test problem is left."""
 
 
 def _left_out(data: Dataset, seen: Mask, only: Mask) -> dict[str, int]:
@@ -66,26 +66,26 @@ def describe_left_out(left_out: Mapping[str, int]) -> str:
     return ", ".join(f"{left_out[key]:,} {text}" for key, text in words.items() if left_out[key])
 
 
-def hold_contest(
+def compare(
     model: Model,
     data: Dataset,
-    rivals: Mapping[str, Model] | None = None,
+    baselines: Mapping[str, Model] | None = None,
     only: Mask | None = None,
     policy: Policy | None = None,
-) -> Contest:
-    """Score `model`, the best fixed order and `rivals` on the unseen, fully timed cases among `only`."""
+) -> Comparison:
+    """Score `model`, the best fixed order and `baselines` on the unseen, fully timed cases among `only`."""
     if model.catalog.op != data.catalog.op:
         raise InputError(
             f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
         )
     seen, only = data.among(model.trained_on or ()), np.ones(len(data), bool) if only is None else only
-    left_out, judged = _left_out(data, seen, only), only & ~seen & data.testable
-    if not judged.any():
-        raise NothingUnseen(
-            f"no unseen problem is left to judge on ({describe_left_out(left_out)}): "
+    left_out, tested = _left_out(data, seen, only), only & ~seen & data.testable
+    if not tested.any():
+        raise NoTestProblems(
+            f"no unseen problem is left to test on ({describe_left_out(left_out)}): "
             "time other problems in full, or train with --holdout above 0"
         )
-    test, notes = data.cases(judged), []
+    test, notes = data.cases(tested), []
     everywhere = np.ones(len(test), bool)
     if not (earlier := seen & data.testable).any():
         notes.append("the fixed order was chosen on these very problems, which flatters it")
@@ -93,9 +93,11 @@ def hold_contest(
     scores = {"model": test.scores(model), "fixed_order": fixed[test.instance]}
     if policy is not None:
         scores["with_policy"] = test.scores(model, policy)
-    contest = Contest(model, data, test, scores, dict.fromkeys(scores, everywhere), left_out, notes=notes)
+    comparison = Comparison(
+        model, data, test, scores, dict.fromkeys(scores, everywhere), left_out, notes=notes
+    )
     notes += filter(None, (resolve(device, model.devices)[2] for device in test.devices))
-    for name, ranker in {"model": model, **(rivals or {})}.items():
+    for name, ranker in {"model": model, **(baselines or {})}.items():
         title = "the model" if name == "model" else f"the {name} model"
         if ranker.trained_on is None:
             notes.append(f"the overlap with {title}'s training problems is unknown: it may have seen these")
@@ -107,8 +109,8 @@ def hold_contest(
             continue
         if not unseen.all():
             notes.append(f"{title} trained on {(~unseen).sum():,} of these, so it is compared on the others")
-        scores[name], contest.unseen[name], contest.ids[name] = test.scores(ranker), unseen, ranker.id
-    return contest
+        scores[name], comparison.unseen[name], comparison.ids[name] = test.scores(ranker), unseen, ranker.id
+    return comparison
 
 
 def _figures(test: Dataset, scores: Floats, workload: Mapping[Problem, int] | None) -> dict[str, Any]:
@@ -166,21 +168,21 @@ def _worst(test: Dataset, scores: Floats) -> list[dict[str, Any]]:
     ]
 
 
-def results(contest: Contest, workload: Mapping[Problem, int] | None = None) -> dict[str, Any]:
+def results(comparison: Comparison, workload: Mapping[Problem, int] | None = None) -> dict[str, Any]:
     """What `evaluate --json` prints. `workload` gives the calls of each problem, or each counts once."""
-    model, test, scores = contest.model, contest.test, contest.scores["model"]
-    regret, beside, notes = test.regret(scores), {}, list(contest.notes)
-    for name, theirs in contest.scores.items():
+    model, test, scores = comparison.model, comparison.test, comparison.scores["model"]
+    regret, beside, notes = test.regret(scores), {}, list(comparison.notes)
+    for name, theirs in comparison.scores.items():
         if name != "model":
-            unseen = contest.unseen[name]
-            lead = contest.regret(name) - regret[unseen]
+            unseen = comparison.unseen[name]
+            lead = comparison.regret(name) - regret[unseen]
             beside[name] = _figures(test.cases(unseen), theirs[unseen[test.case]], workload) | {
-                "id": contest.ids.get(name),
+                "id": comparison.ids.get(name),
                 "behind": {"mean": float(lead.mean()), "interval": metrics.interval(lead)},
             }
     if workload is not None:
         found = sum(problem in workload for problem in set(test.problems))
-        notes.append(f"{found:,} of the workload's {len(workload):,} problems are among those judged")
+        notes.append(f"{found:,} of the workload's {len(workload):,} problems are among the test problems")
     if (region := model.training.get("holdout_region")) and (
         inside := splits.region(test, region, False)
     ).any():
@@ -189,11 +191,11 @@ def results(contest: Contest, workload: Mapping[Problem, int] | None = None) -> 
         )
     return _figures(test, scores, workload) | {
         "beside": beside,
-        "noise_floor": metrics.noise_floor(contest.data),
+        "noise_floor": metrics.noise_floor(comparison.data),
         "calibration": _calibration(model, test, scores),
         "shortlist": _shortlist(model, test, scores),
         "worst": _worst(test, scores),
-        "left_out": dict(contest.left_out),
+        "left_out": dict(comparison.left_out),
         "rows": dict(test.counts.get("rows", {})),
         "revisions": list(test.revisions),
         "notes": notes,
@@ -208,6 +210,6 @@ def headline(result: Mapping[str, Any]) -> dict[str, float]:
 
 
 def evaluate(
-    model: Model, data: Dataset, rivals: Mapping[str, Model] | None = None, only: Mask | None = None
+    model: Model, data: Dataset, baselines: Mapping[str, Model] | None = None, only: Mask | None = None
 ) -> dict[str, Any]:
-    return results(hold_contest(model, data, rivals, only))
+    return results(compare(model, data, baselines, only))

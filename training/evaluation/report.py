@@ -11,7 +11,7 @@ from kernelrank.models.model import Model
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.evaluation import plots, text
-from kernelrank.training.evaluation.evaluation import Contest, hold_contest
+from kernelrank.training.evaluation.evaluation import Comparison, compare
 
 
 def _about(model: Model) -> text.Rows:
@@ -42,12 +42,12 @@ def _worst(result: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def page(model: Model, contest: Contest | None, result: Mapping[str, Any]) -> str:
-    """`result` is the contest's figures, and may also hold `learning_curve` and `held_out_regions`."""
+def page(model: Model, comparison: Comparison | None, result: Mapping[str, Any]) -> str:
+    """`result` is the comparison's figures, and may also hold `learning_curve` and `held_out_regions`."""
     figures, tables = dict[str, str](), dict[str, Any]()
-    if contest is not None:
+    if comparison is not None:
         regrets = {
-            title: contest.regret(name) for name, title in text.TITLES.items() if name in contest.scores
+            title: comparison.regret(name) for name, title in text.TITLES.items() if name in comparison.scores
         }
         figures |= {
             "Regret distribution": plots.distribution(regrets),
@@ -80,4 +80,4 @@ def page(model: Model, contest: Contest | None, result: Mapping[str, Any]) -> st
 
 def training_page(model: Model, data: Dataset) -> str:
     """The page for a run that has just ended, with no further fits."""
-    return page(model, hold_contest(model, data) if model.evaluation else None, model.evaluation)
+    return page(model, compare(model, data) if model.evaluation else None, model.evaluation)

@@ -113,7 +113,7 @@ def evaluation(result: Mapping[str, Any]) -> str:
     pairs = facts(result)
     width = max(len(heading) for heading, _ in pairs)
     parts = [
-        f"Judged on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
+        f"Tested on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
         table(regret_rows(result)),
         table(regime_rows(result)) if result["regimes"] else "",
         "\n".join(f"{heading.ljust(width)}  {printable(text)}" for heading, text in pairs),
@@ -170,7 +170,7 @@ def explanation(result: Mapping[str, Any], shown: int) -> str:
     return "\n\n".join(parts)
 
 
-def verdict(name: str, result: Mapping[str, Any]) -> str:
+def gate_result(name: str, result: Mapping[str, Any]) -> str:
     lines = [f"{name}: compared on {result['problems']:,} unseen problems" if result["problems"] else name]
     if result["problems"]:
         current = f"{result['against']} {result['current']}" if result["current"] else TITLES["fixed_order"]
@@ -188,7 +188,7 @@ def training(result: Mapping[str, Any], problems: int) -> str:
     if roles := result["training"].get("roles"):
         named = (role if role == knob else f"{role}={knob}" for role, knob in sorted(roles.items()))
         lines.append(printable(f"Knob roles: {', '.join(named)}."))
-    judged = (
+    tested = (
         evaluation(result) if result["regret"] else "No problem was held out, so its regret is not known."
     )
-    return "\n".join([*lines, "", judged])
+    return "\n".join([*lines, "", tested])

@@ -74,13 +74,13 @@ def read_patterns(path: Path) -> list[str]:
     return list(map(str, labels))
 
 
-def write_exclusions(path: Path, reasons: Mapping[str, str], judged: set[str]) -> int:
-    """Entries already in the file stay, unless they name one of the `judged`. Returns how many stayed.
+def write_exclusions(path: Path, reasons: Mapping[str, str], considered: set[str]) -> int:
+    """Entries already in the file stay, unless they name one of the `considered`. Returns how many stayed.
 
     A catalog that was built with this file lacks them, and writing over it would bring them back.
     """
     earlier = read_exclusions(path) if path.is_file() and path.stat().st_size else {}
-    earlier = {label: reason for label, reason in earlier.items() if label not in judged}
+    earlier = {label: reason for label, reason in earlier.items() if label not in considered}
     entries = [{"label": label, "reason": reason} for label, reason in sorted({**earlier, **reasons}.items())]
     write_bytes(path, json.dumps(entries, indent=2).encode() + b"\n")
     return len(earlier)

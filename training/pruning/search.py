@@ -19,7 +19,7 @@ _CLEARLY = 1.05
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class Constraints:
     """`size` counts each unit's instances. `forced` units stay, and so does a unit of each column of `needs`."""
 
     size: Indices
@@ -27,7 +27,7 @@ class Terms:
     needs: Mask
     worst: float = 1.0
 
-    def pain(self, speed: Singles) -> Singles:
+    def penalty(self, speed: Singles) -> Singles:
         """Convex in the loss, so a unit's worth can only fall as others are added."""
         loss = 1 - speed
         if self.worst >= 1:
@@ -37,15 +37,15 @@ class Terms:
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
-    """Every unit. The first `floor` are the fewest that serve every problem and meet the terms."""
+class KeepOrder:
+    """Every unit. The first `floor` are the fewest that serve every problem and meet the constraints."""
 
     units: Indices
     floor: int
 
-    def lengths(self, terms: Terms) -> Indices:
+    def lengths(self, constraints: Constraints) -> Indices:
         """For each number of instances from 0, how many units that allows."""
-        running = np.cumsum(terms.size[self.units])
+        running = np.cumsum(constraints.size[self.units])
         return np.maximum(np.searchsorted(running, np.arange(running[-1] + 1), "right"), self.floor)
 
     def speeds(self, speed: Singles) -> Singles:
@@ -56,15 +56,15 @@ class Order:
         return result
 
 
-def _cover(speed: Singles, terms: Terms) -> list[int]:
+def _cover(speed: Singles, constraints: Constraints) -> list[int]:
     """The forced units, then each time the one that serves most of what is left, and of those the fastest."""
-    chosen = np.flatnonzero(terms.forced).tolist()
-    merit = speed.mean(axis=1)
-    for matrix in (speed > 0, terms.needs):
+    chosen = np.flatnonzero(constraints.forced).tolist()
+    mean_speed = speed.mean(axis=1)
+    for matrix in (speed > 0, constraints.needs):
         open_ = matrix.any(axis=0) & ~matrix[chosen].any(axis=0)
         counts = np.count_nonzero(matrix & open_, axis=1)
         while open_.any():
-            unit = int(np.argmax(counts / terms.size + 1e-3 * merit))
+            unit = int(np.argmax(counts / constraints.size + 1e-3 * mean_speed))
             chosen.append(unit)
             met = open_ & matrix[unit]
             counts -= np.count_nonzero(matrix[:, met], axis=1)
@@ -72,13 +72,15 @@ def _cover(speed: Singles, terms: Terms) -> list[int]:
     return chosen
 
 
-def _grow(speed: Singles, terms: Terms, start: list[int]) -> list[int]:
+def _grow(speed: Singles, constraints: Constraints, start: list[int]) -> list[int]:
     """Add the unit that helps most for its size, until none helps. A stale gain is an upper bound."""
-    chosen, pain = list(start), terms.pain(speed[start].max(axis=0))
+    chosen, penalty = list(start), constraints.penalty(speed[start].max(axis=0))
 
     def gains(units: slice) -> Floats:
-        relief: Floats = np.maximum(pain - terms.pain(speed[units]), 0).sum(axis=1) / terms.size[units]
-        return relief
+        reduction: Floats = (
+            np.maximum(penalty - constraints.penalty(speed[units]), 0).sum(axis=1) / constraints.size[units]
+        )
+        return reduction
 
     first = np.concatenate([gains(slice(at, at + _BLOCK)) for at in range(0, len(speed), _BLOCK)])
     heap = [(-gain, unit) for unit, gain in enumerate(first.tolist()) if gain > 0]
@@ -90,16 +92,16 @@ def _grow(speed: Singles, terms: Terms, start: list[int]) -> list[int]:
             heapq.heappush(heap, (-gain, unit))
         elif gain > 0:
             chosen.append(unit)
-            np.minimum(pain, terms.pain(speed[unit]), out=pain)
+            np.minimum(penalty, constraints.penalty(speed[unit]), out=penalty)
     return chosen
 
 
-def _shrink(speed: Singles, terms: Terms, units: Indices) -> tuple[list[int], list[int]]:
+def _shrink(speed: Singles, constraints: Constraints, units: Indices) -> tuple[list[int], list[int]]:
     """Drop the unit that is missed least, until none may go. Returns those left, and the others, last first.
 
     This undoes the mistake of growing, which takes all-rounders early that later specialists make needless.
     """
-    own, needs = np.ascontiguousarray(speed[units].T), terms.needs[units]
+    own, needs = np.ascontiguousarray(speed[units].T), constraints.needs[units]
     alive, count = np.ones(len(units), bool), len(units)
 
     def leaders(problems: Indices) -> tuple[Indices, Indices, Singles, Mask]:
@@ -108,15 +110,20 @@ def _shrink(speed: Singles, terms: Terms, units: Indices) -> tuple[list[int], li
         first = part.argmax(axis=1)
         best, part[rows, first] = part[rows, first], 0
         second = part.argmax(axis=1)
-        return first, second, terms.pain(part[rows, second]) - terms.pain(best), part[rows, second] == 0
+        return (
+            first,
+            second,
+            constraints.penalty(part[rows, second]) - constraints.penalty(best),
+            part[rows, second] == 0,
+        )
 
     first, second, loss, last = leaders(np.arange(len(own)))
-    bound, spare = terms.forced[units].copy(), needs.sum(axis=0)
+    bound, spare = constraints.forced[units].copy(), needs.sum(axis=0)
     bound |= needs[:, spare == 1].any(axis=1)
     dropped: list[int] = []
     while True:
         bound[first[last]] = True
-        cost = np.where(alive & ~bound, np.bincount(first, loss, count) / terms.size[units], np.inf)
+        cost = np.where(alive & ~bound, np.bincount(first, loss, count) / constraints.size[units], np.inf)
         unit = count - 1 - int(np.argmin(cost[::-1]))  # of equals, the one that came last
         if np.isinf(cost[unit]):
             return units[alive].tolist(), dropped[::-1]
@@ -128,29 +135,34 @@ def _shrink(speed: Singles, terms: Terms, units: Indices) -> tuple[list[int], li
         first[hit], second[hit], loss[hit], last[hit] = leaders(hit)
 
 
-def orders(speed: Singles, terms: Terms) -> list[Order]:
+def orders(speed: Singles, constraints: Constraints) -> list[KeepOrder]:
     """One by growing and one by shrinking. Units that no problem needs follow, the nearest to winning first."""
-    start = _cover(speed, terms)
-    grown = _grow(speed, terms, start)
-    left, dropped = _shrink(speed, terms, np.array(grown))
-    promise = np.concatenate([speed[at : at + _BLOCK].max(axis=1) for at in range(0, len(speed), _BLOCK)])
-    rest = np.argsort(-promise, kind="stable")
+    start = _cover(speed, constraints)
+    grown = _grow(speed, constraints, start)
+    left, dropped = _shrink(speed, constraints, np.array(grown))
+    top_speed = np.concatenate([speed[at : at + _BLOCK].max(axis=1) for at in range(0, len(speed), _BLOCK)])
+    rest = np.argsort(-top_speed, kind="stable")
     rest = rest[~np.isin(rest, grown)].tolist()
-    return [Order(np.array(left + dropped + rest), len(left)), Order(np.array(grown + rest), len(start))]
+    return [
+        KeepOrder(np.array(left + dropped + rest), len(left)),
+        KeepOrder(np.array(grown + rest), len(start)),
+    ]
 
 
-class Ladder:
+class SubsetsBySize:
     """For each number of instances, the better of the two orders on the problems that it was given."""
 
-    def __init__(self, speed: Singles, terms: Terms) -> None:
-        self._orders = orders(speed, terms)
-        self._lengths = np.stack([order.lengths(terms) for order in self._orders])
-        sizes = np.stack([np.cumsum(terms.size[order.units]) for order in self._orders])
+    def __init__(self, speed: Singles, constraints: Constraints) -> None:
+        self._orders = orders(speed, constraints)
+        self._lengths = np.stack([order.lengths(constraints) for order in self._orders])
+        sizes = np.stack([np.cumsum(constraints.size[order.units]) for order in self._orders])
         sizes = np.take_along_axis(sizes, self._lengths - 1, axis=1)
-        pains = np.stack([_pains(speed, order, terms) for order in self._orders])
-        pains[1] *= _CLEARLY  # changing orders for a trifle would only make the sizes disagree
+        penalties = np.stack([_penalties(speed, order, constraints) for order in self._orders])
+        penalties[1] *= _CLEARLY  # changing orders for a small gain would only make the sizes disagree
         excess = np.maximum(sizes - np.arange(sizes.shape[1]), 0)
-        self._choice = np.lexsort((np.take_along_axis(pains, self._lengths - 1, axis=1), excess), axis=0)[0]
+        self._choice = np.lexsort((np.take_along_axis(penalties, self._lengths - 1, axis=1), excess), axis=0)[
+            0
+        ]
         self.fewest = int(sizes[:, 0].min())
 
     def units(self, size: int) -> Indices:
@@ -166,11 +178,11 @@ class Ladder:
         return np.subtract(1, result, out=result)
 
 
-def _pains(speed: Singles, order: Order, terms: Terms) -> Floats:
-    """The summed pain after each unit."""
+def _penalties(speed: Singles, order: KeepOrder, constraints: Constraints) -> Floats:
+    """The summed penalty after each unit."""
     best, result = np.zeros(speed.shape[1], np.float32), np.zeros(len(order.units))
     for place, unit in enumerate(order.units):
-        result[place] = terms.pain(np.maximum(best, speed[unit], out=best)).sum(dtype=np.float64)
+        result[place] = constraints.penalty(np.maximum(best, speed[unit], out=best)).sum(dtype=np.float64)
         if not result[place]:
             break
     return result

@@ -1,4 +1,4 @@
-"""The smallest catalog within a limit on its loss, judged on problems that did not choose it.
+"""The smallest catalog within a limit on its loss, measured on problems that did not choose it.
 
 A problem's loss is 1 - its best time / its best time among the instances kept.
 """
@@ -14,9 +14,9 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.progress import Progress
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Mask, Singles
-from kernelrank.training.pruning.search import Ladder, Terms
+from kernelrank.training.pruning.constraints import kinds, matching, units
+from kernelrank.training.pruning.search import Constraints, SubsetsBySize
 from kernelrank.training.pruning.speeds import Speeds
-from kernelrank.training.pruning.terms import kinds, matching, units
 
 FOLDS = 5
 
@@ -25,7 +25,7 @@ _ROUNDING = 1e-6  # speeds are in single precision
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Requirements:
     """`names` gives the user's own label for an instance. `size` overrides the limits `mean` and `worst`."""
 
     mean: float = 0.003
@@ -39,9 +39,9 @@ class Wishes:
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
-    """`kept` marks instances. `held_out` has each judging problem's loss in the fold that left it out.
+    """`kept` marks instances. `held_out` has each test problem's loss in the fold that left it out.
 
-    `curve` has the held-out figures by `size`. `untimed` instances were kept for want of evidence.
+    `curve` has the held-out figures by `size`. `untimed` instances were kept because nothing is known of them.
     """
 
     kept: Mask
@@ -76,68 +76,74 @@ def _by_unit(speed: Singles, unit: Indices) -> Singles:
     return merged
 
 
-def _terms(speeds: Speeds, wishes: Wishes, unit: Indices) -> tuple[Terms, int]:
+def _constraints(speeds: Speeds, requirements: Requirements, unit: Indices) -> tuple[Constraints, int]:
     size = np.bincount(unit)
     # An instance that never ran may be the only one for shapes that were not collected.
-    untimed = (np.bincount(unit, speeds.timed) == 0) & (not wishes.drop_untimed)
-    forced = np.bincount(unit, matching(speeds.catalog, wishes.keep, wishes.names)) > 0
-    groups = kinds(speeds.catalog, wishes.keep_each)
+    untimed = (np.bincount(unit, speeds.timed) == 0) & (not requirements.drop_untimed)
+    forced = np.bincount(unit, matching(speeds.catalog, requirements.keep, requirements.names)) > 0
+    groups = kinds(speeds.catalog, requirements.keep_each)
     needs = np.zeros((len(size), len(groups)), bool)
     for column, members in enumerate(groups):
         needs[unit[members], column] = True
-    return Terms(size, forced | untimed, needs, wishes.worst), int(size[untimed & ~forced].sum())
+    return Constraints(size, forced | untimed, needs, requirements.worst), int(size[untimed & ~forced].sum())
 
 
 def _folds(speeds: Speeds) -> Indices:
-    """Each judging problem's fold, the same on every device, and -1 for the partly timed."""
+    """Each test problem's fold, the same on every device, and -1 for the partly timed."""
     draws = np.array([splits.draw(problem, "prune") for problem in speeds.problems])
     distinct, place = np.unique(draws[speeds.complete], return_inverse=True)
     if len(distinct) < 2:
         raise InputError(
-            f"pruning is judged on fully timed problems, and there are {len(distinct)}: collect more in full"
+            f"pruning is measured on fully timed problems, and there are {len(distinct)}: collect more in full"
         )
     fold = np.full(len(draws), -1)
     fold[speeds.complete] = place % FOLDS
     return fold
 
 
-def prune(speeds: Speeds, wishes: Wishes) -> Pruning:
+def prune(speeds: Speeds, requirements: Requirements) -> Pruning:
     """Cross-validation finds how many instances the limits need, and all the problems then choose which."""
-    unit = units(speeds.catalog, wishes.names)
-    speed, (terms, untimed), fold = _by_unit(speeds.speed, unit), _terms(speeds, wishes, unit), _folds(speeds)
-    judges = fold[speeds.complete]
-    held_out = np.empty((len(unit) + 1, len(judges)), np.float32)
+    unit = units(speeds.catalog, requirements.names)
+    speed, (constraints, untimed), fold = (
+        _by_unit(speeds.speed, unit),
+        _constraints(speeds, requirements, unit),
+        _folds(speeds),
+    )
+    test_fold = fold[speeds.complete]
+    held_out = np.empty((len(unit) + 1, len(test_fold)), np.float32)
     with Progress("pruning", fold.max() + 2, "folds") as bar:
         for number in range(fold.max() + 1):
             seen, unseen = (np.compress(side, speed, axis=1) for side in (fold != number, fold == number))
             # The final list serves every known problem, so a fold knows what serves the others, but not how fast.
-            ladder = Ladder(seen, replace(terms, needs=np.hstack([terms.needs, unseen > 0])))
-            held_out[:, judges == number] = ladder.losses(unseen)
+            subsets = SubsetsBySize(
+                seen, replace(constraints, needs=np.hstack([constraints.needs, unseen > 0]))
+            )
+            held_out[:, test_fold == number] = subsets.losses(unseen)
             bar.advance()
-        ladder = Ladder(speed, terms)
-    if wishes.size is not None and wishes.size < ladder.fewest:
+        subsets = SubsetsBySize(speed, constraints)
+    if requirements.size is not None and requirements.size < subsets.fewest:
         raise InputError(
-            f"it takes {ladder.fewest} instances to serve every problem and keep what must stay: raise --size"
+            f"it takes {subsets.fewest} instances to serve every problem and keep what must stay: raise --size"
         )
 
     def kept_at(size: int) -> Mask:
-        return np.isin(unit, ladder.units(size))
+        return np.isin(unit, subsets.units(size))
 
     def within(loss: Floats | Singles, errors: int) -> bool:
         mean = loss.mean(dtype=np.float64) + errors * loss.std(dtype=np.float64) / np.sqrt(len(loss))
-        return bool(mean <= wishes.mean + _ROUNDING and loss.max() <= wishes.worst + _ROUNDING)
+        return bool(mean <= requirements.mean + _ROUNDING and loss.max() <= requirements.worst + _ROUNDING)
 
-    if wishes.size is not None:
-        size = min(wishes.size, len(unit))
+    if requirements.size is not None:
+        size = min(requirements.size, len(unit))
     else:
         # A standard error is to spare, or new problems would exceed the limit half of the time. The whole
         # catalog loses nothing, so some size is always within it.
         size = next(
             size
-            for size in range(ladder.fewest, len(unit) + 1)
+            for size in range(subsets.fewest, len(unit) + 1)
             if within(held_out[size], 1) and within(losses(speeds, kept_at(size))[speeds.complete], 0)
         )
-    shown = np.unique([size, *np.rint(np.geomspace(ladder.fewest, len(unit), _CURVE_POINTS)).astype(int)])
+    shown = np.unique([size, *np.rint(np.geomspace(subsets.fewest, len(unit), _CURVE_POINTS)).astype(int)])
     points = [figures(held_out[at]) for at in shown]
     curve = {name: [point[name] for point in points] for name in ("mean", "median", "p90", "worst")}
     return Pruning(

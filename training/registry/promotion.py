@@ -18,10 +18,10 @@ from kernelrank.models.file import SUFFIX
 from kernelrank.models.model import Model
 from kernelrank.models.targets import resolve
 from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.evaluation import metrics, rivals
-from kernelrank.training.evaluation.evaluation import NothingUnseen, hold_contest
-from kernelrank.training.evaluation.inquiry import Inquiry
-from kernelrank.training.registry import shelf
+from kernelrank.training.evaluation import baselines, metrics
+from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
+from kernelrank.training.evaluation.inputs import EvaluationInputs
+from kernelrank.training.registry import model_store
 
 _FORMAT = "kernelrank-promotions"
 
@@ -53,10 +53,10 @@ def objections(ours: Floats, theirs: Floats) -> list[str]:
     return found
 
 
-def judge(model: Model, current: Model | None, data: Dataset, only: Mask | None = None) -> dict[str, Any]:
+def gate(model: Model, current: Model | None, data: Dataset, only: Mask | None = None) -> dict[str, Any]:
     """Both models on the problems that neither trained on. With no `current` there is nothing to object to."""
     only = np.ones(len(data), bool) if only is None else only
-    verdict: dict[str, Any] = {
+    outcome: dict[str, Any] = {
         "current": current and current.id,
         "problems": 0,
         "objections": [],
@@ -64,19 +64,19 @@ def judge(model: Model, current: Model | None, data: Dataset, only: Mask | None 
     }
     try:
         fresh = ~data.among(current.trained_on or ()) if current else True
-        contest = hold_contest(model, data, {"current": current} if current else {}, only & fresh)
-    except NothingUnseen:
+        comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
+    except NoTestProblems:
         if current is None or current.id == model.id:
-            return verdict | {"notes": ["no unseen problem is here, so its regret was not checked"]}
+            return outcome | {"notes": ["no unseen problem is here, so its regret was not checked"]}
         reason = (
             "every fully timed problem here was trained on by one of the two, so nothing can compare them"
         )
-        return verdict | {"objections": [reason]}
-    ours, theirs = contest.regret(), contest.regret("current" if current else "fixed_order")
-    notes = [note for note in contest.notes if current is None or "fixed order" not in note]
+        return outcome | {"objections": [reason]}
+    ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
+    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
     if current is None and ours.mean() > theirs.mean():
         notes.append("it does worse than one fixed order")
-    return verdict | {
+    return outcome | {
         "problems": len(ours),
         "regret": metrics.summary(ours),
         "current_regret": metrics.summary(theirs),
@@ -85,26 +85,28 @@ def judge(model: Model, current: Model | None, data: Dataset, only: Mask | None 
     }
 
 
-def judge_all(asked: Inquiry, against: Path | None) -> dict[str, dict[str, Any]]:
-    """A verdict for each device of the timings, by slot. `against` is a hipDNN descriptor tree."""
-    model, verdicts = asked.model, dict[str, dict[str, Any]]()
-    for number, device in enumerate(asked.data.devices):
+def gate_all(inputs: EvaluationInputs, against: Path | None) -> dict[str, dict[str, Any]]:
+    """The gate's outcome for each device of the timings, by slot. `against` is a hipDNN descriptor tree."""
+    model, outcomes = inputs.model, dict[str, dict[str, Any]]()
+    for number, device in enumerate(inputs.data.devices):
         if mismatch := resolve(device, model.devices)[2]:
             raise InputError(f"{mismatch}: train one for it, with --warm-from to start from this one")
-        slot, here = shelf.slot(model.catalog.op, device), asked.data.device == number
-        data = asked.data.cases(here)
+        slot, here = model_store.slot(model.catalog.op, device), inputs.data.device == number
+        data = inputs.data.cases(here)
         try:
-            current = None if against else shelf.promoted(asked.store, model.catalog.op, device)
+            current = None if against else model_store.promoted(inputs.store, model.catalog.op, device)
             current = current and current.with_catalog(data.catalog)
         except InputError as error:
             unusable = f"the promoted model cannot be compared ({error})"
-            verdicts[slot] = {"current": None, "problems": 0, "objections": [unusable], "notes": []}
+            outcomes[slot] = {"current": None, "problems": 0, "objections": [unusable], "notes": []}
             continue
-        verdict = judge(model, rivals.shipped(against, data) if against else current, data, asked.only[here])
+        outcome = gate(
+            model, baselines.shipped(against, data) if against else current, data, inputs.only[here]
+        )
         if current and (lost := set(current.choices.get("dtype", ())) - set(model.choices.get("dtype", ()))):
-            verdict["objections"].append(f"the promoted model also covers {', '.join(sorted(lost))}")
-        verdicts[slot] = verdict | {"against": "shipped" if against else "promoted"}
-    return verdicts
+            outcome["objections"].append(f"the promoted model also covers {', '.join(sorted(lost))}")
+        outcomes[slot] = outcome | {"against": "shipped" if against else "promoted"}
+    return outcomes
 
 
 def _history_path(store: Store, slot: str) -> Path:
@@ -130,7 +132,7 @@ def _record(store: Store, slot: str, entries: list[dict[str, Any]]) -> None:
 
 @contextmanager
 def exclusive(store: Store) -> Iterator[None]:
-    """Two promotions at once would each be judged against a model that the other replaces."""
+    """Two promotions at once would each be compared with a model that the other replaces."""
     folder = store.root / "promotions"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
@@ -141,14 +143,14 @@ def exclusive(store: Store) -> Iterator[None]:
 
 def _settled_history(store: Store, slot: str) -> list[dict[str, Any]]:
     """The history, ending with the model that is really in place: one may have been copied there."""
-    entries, path = history(store, slot), shelf.promoted_path(store, slot)
+    entries, path = history(store, slot), model_store.promoted_path(store, slot)
     content = path.read_bytes() if path.exists() else None
     if content is not None and (not entries or entries[-1]["model"] != digest(content)):
         try:
             load(path)
         except InputError:  # a damaged file is nothing to go back to
             return entries
-        write_bytes(shelf.model_path(store, digest(content)), content)
+        write_bytes(model_store.model_path(store, digest(content)), content)
         entries.append({"model": digest(content)})
     return entries
 
@@ -156,9 +158,9 @@ def _settled_history(store: Store, slot: str) -> list[dict[str, Any]]:
 def install(store: Store, slot: str, content: bytes, forced: bool) -> None:
     """Make the model file `content` the promoted one."""
     entries, model_id = _settled_history(store, slot), digest(content)
-    if not (kept := shelf.model_path(store, model_id)).exists():
+    if not (kept := model_store.model_path(store, model_id)).exists():
         write_bytes(kept, content)
-    write_bytes(shelf.promoted_path(store, slot), content)
+    write_bytes(model_store.promoted_path(store, slot), content)
     if not entries or entries[-1]["model"] != model_id:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         _record(store, slot, [*entries, {"model": model_id, "at": now, "forced": forced}])
@@ -181,9 +183,9 @@ def roll_back(store: Store, slot: str, dry_run: bool = False) -> tuple[Model, st
     entries = _settled_history(store, slot)
     if len(entries) < 2:
         raise InputError(f"{slot} has no earlier model to roll back to: promote another with --force")
-    path = shelf.model_path(store, entries[-2]["model"])
+    path = model_store.model_path(store, entries[-2]["model"])
     previous = load(path)
     if not dry_run:
-        write_bytes(shelf.promoted_path(store, slot), read_bytes(path))
+        write_bytes(model_store.promoted_path(store, slot), read_bytes(path))
         _record(store, slot, entries[:-1])
     return previous, entries[-1]["model"]

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from kernelrank.core.store.store import Store
 from kernelrank.models.model import Model
-from kernelrank.training.registry import shelf
+from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ def record_run(store: Store, model: Model, path: Path, report: str | None) -> st
     with _or_warn("the run"):
         tracker = _Tracker(store)
         run = tracker.run(model, path, report)
-        for slot in (shelf.slot(model.catalog.op, device) for device in model.devices):
+        for slot in (model_store.slot(model.catalog.op, device) for device in model.devices):
             if tracker.find_version(slot, model) is None:
                 tracker.register(slot, model, run)
         return str(run.run_id)
@@ -146,7 +146,9 @@ def move_alias(store: Store, slot: str, model: Model) -> str | None:
     with _or_warn("the promotion"):
         tracker = _Tracker(store)
         if (version := tracker.find_version(slot, model)) is None:
-            version = tracker.register(slot, model, tracker.run(model, shelf.model_path(store, model.id)))
+            version = tracker.register(
+                slot, model, tracker.run(model, model_store.model_path(store, model.id))
+            )
         tracker.client.set_registered_model_alias(slot, ALIAS, version)
         return version
     return None

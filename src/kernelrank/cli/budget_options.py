@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--inherit",
         default="auto",
         metavar="FROM",
-        help="auto (the default) keeps the rows of unchanged binaries; none; or a revision that you vouch for",
+        help="auto (the default) keeps the rows of unchanged binaries; none; or a revision whose rows you know to hold",
     )
 
 

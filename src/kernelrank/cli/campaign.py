@@ -45,13 +45,13 @@ class Campaign:
         elif inherit == "auto" and not donors and revision.id not in store.ids():
             carry_over.warn_of_protocol(store, revision)
         self._offer = carry_over.estate(store, revision, donors, within, self._vouched)
-        self._doubt = self._offer.mixes or self._vouched
+        self._confirm = self._offer.mixes or self._vouched
         self._inheritance: Inheritance | None = None
         collector.on_open = self._inherit
 
     def _inherit(self) -> None:
         if len(self._offer.rows):
-            self._inheritance = carry_over.inherit(self._collector, self._offer, self._request, self._doubt)
+            self._inheritance = carry_over.inherit(self._collector, self._offer, self._request, self._confirm)
 
     def run(self, budget: "Budget | None" = None, seed: int = 0) -> tuple[Summary, Notes]:
         fields: dict[str, object] = {}
@@ -61,8 +61,9 @@ class Campaign:
 
             rounds = Rounds(self._collector, list(self._request), budget, seed)
             report = rounds.run()
-            summary = self._collector.summary(rounds.bought)
-            fields["budget"], lines = asdict(report), _budget_lines(report)
+            summary = self._collector.summary(rounds.requested)
+            figures = {"judges" if k == "test_problems" else k: v for k, v in asdict(report).items()}
+            fields["budget"], lines = figures, _budget_lines(report)
         else:
             summary = self._collector(self._request)
         fields["inherited"] = self._inheritance.rows if self._inheritance else 0
@@ -75,7 +76,7 @@ class Campaign:
         self._collector.check(self._request)
         offer, revision = self._offer, self._collector.revision
         cost = estimate(self._collector, self._request, offer.rows)
-        sample = confirming.sample(offer.rows, self._request, revision.id) if self._doubt else {}
+        sample = confirming.sample(offer.rows, self._request, revision.id) if self._confirm else {}
         fields: dict[str, object] = {"revision": revision.id, "dry_run": True, "timed": 0, **asdict(cost)}
         fields |= {"inherited": len(offer.rows), "sample": len(sample)}
         lines = [
@@ -118,6 +119,6 @@ def _budget_lines(report: "Report") -> list[str]:
     return [
         f"spent {_duration(report.spent_s)} of {_duration(report.budget_s)} ({report.counts}): "
         f"{about}{report.share:.1%} of the exhaustive {_duration(report.exhaustive_s)}",
-        f"{report.complete:,} problems are timed in full, {report.judges:,} of them to judge by; "
+        f"{report.complete:,} problems are timed in full, {report.test_problems:,} of them as test problems; "
         f"{report.partial:,} in part and {report.untimed:,} not at all",
     ]

@@ -14,7 +14,7 @@ from kernelrank.collector.replay import Replay
 from kernelrank.collector.rerun import Rerun, options_of, rerun
 from kernelrank.collector.slurm import cluster
 from kernelrank.collector.slurm.resources import Resources
-from kernelrank.collector.slurm.submission import Order, Submission, find_submission
+from kernelrank.collector.slurm.submission import JobRequest, Submission, find_submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest
 from kernelrank.core.records.problem import Problem
@@ -47,12 +47,12 @@ def run(args: argparse.Namespace) -> int:
     else:
         runner_options.check(stated)
         site = cluster.Cluster(
-            store, _order(args, stated, resources, problems), settings, runner_options.make_setup
+            store, _job_request(args, stated, resources, problems), settings, runner_options.make_setup
         )
         if (running := site.running()) and not args.dry_run:
-            log.info("run %s of this command is still in Slurm", running.plan.settings.run)
+            log.info("run %s of this command is still in Slurm", running.manifest.settings.run)
             # A budget's round, or the sample that confirms inherited rows, is only a step of the command.
-            if not args.budget and running.plan.settings.again == args.again:
+            if not args.budget and running.manifest.settings.again == args.again:
                 return _detached(args, running) if args.detach else _attach(args, running)
             cluster.follow(running, runner_options.make_setup)
 
@@ -114,31 +114,31 @@ def _in_shard(args: argparse.Namespace, problem: Problem) -> bool:
     return not args.shard or bool(int(problem.id, 16) % args.shard[1] == args.shard[0])
 
 
-def _order(
+def _job_request(
     args: argparse.Namespace, stated: Mapping[str, object], resources: Resources, problems: Sequence[Problem]
-) -> Order:
+) -> JobRequest:
     keys = [problem.key for problem in problems]
     asked = [i for i, problem in enumerate(problems) if _in_shard(args, problem)]
     where = [resources.partition, resources.constraint]
     key = digest(
         [stated, where, sorted(keys[i] for i in asked), args.instance, args.again, bool(args.budget)]
     )
-    return Order(key, stated, resources, keys, asked, args.instance)
+    return JobRequest(key, stated, resources, keys, asked, args.instance)
 
 
 def _detached(args: argparse.Namespace, submission: Submission) -> int:
-    plan = submission.plan
-    run, where = plan.settings.run, f" --store {shlex.quote(args.store)}" if args.store else ""
+    manifest = submission.manifest
+    run, where = manifest.settings.run, f" --store {shlex.quote(args.store)}" if args.store else ""
     result = {
-        "revision": plan.revision,
+        "revision": manifest.revision,
         "run": run,
-        "pairs": sum(plan.chunks),
+        "pairs": sum(manifest.chunks),
         "job_name": submission.job_name,
     }
     options.emit(
         args,
         result | {"logs": str(submission.logs)},
-        f"run {run} is in Slurm, with {sum(plan.chunks):,} pairs of revision {plan.revision}\n"
+        f"run {run} is in Slurm, with {sum(manifest.chunks):,} pairs of revision {manifest.revision}\n"
         f"  follow it: kernelrank collect --attach {run}{where}\n"
         f"  end it:    kernelrank collect --cancel {run}{where}",
     )
@@ -146,25 +146,25 @@ def _detached(args: argparse.Namespace, submission: Submission) -> int:
 
 
 def _attach(args: argparse.Namespace, submission: Submission) -> int:
-    plan, store, started = submission.plan, submission.store, time.monotonic()
-    if not plan.revision:
+    manifest, store, started = submission.manifest, submission.store, time.monotonic()
+    if not manifest.revision:
         raise InputError(
-            f"run {plan.settings.run} has submitted no array: run its command again, or --cancel it"
+            f"run {manifest.settings.run} has submitted no array: run its command again, or --cancel it"
         )
     try:
         outcome = cluster.follow(submission, runner_options.make_setup)
     except KeyboardInterrupt:
-        log.info("the jobs go on: end them with --cancel %s", plan.settings.run)
+        log.info("the jobs go on: end them with --cancel %s", manifest.settings.run)
         raise
-    request: Request = {submission.problems[i]: plan.order.instances for i in plan.order.asked}
-    revision, seconds = store.revision(plan.revision), time.monotonic() - started
+    request: Request = {submission.problems[i]: manifest.request.instances for i in manifest.request.asked}
+    revision, seconds = store.revision(manifest.revision), time.monotonic() - started
     return _finish(
-        args, summarise(store, revision, request, plan.settings.run, outcome, seconds), Notes({}, [])
+        args, summarise(store, revision, request, manifest.settings.run, outcome, seconds), Notes({}, [])
     )
 
 
 def _cancel(args: argparse.Namespace, submission: Submission) -> int:
-    run, count = submission.plan.settings.run, cluster.cancel(submission)
+    run, count = submission.manifest.settings.run, cluster.cancel(submission)
     text = f"cancelled {count} tasks of run {run}: what they timed is kept, and the same command continues"
     options.emit(args, {"run": run, "cancelled": count}, text if count else f"run {run} has no task in Slurm")
     return 0

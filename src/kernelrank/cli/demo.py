@@ -163,9 +163,9 @@ class _Dispatched:
 
 
 def _dispatch(
-    runner: DeviceRunner, dispatcher: Dispatcher, problem: Problem, rival: str
+    runner: DeviceRunner, dispatcher: Dispatcher, problem: Problem, other: str
 ) -> tuple[str, float]:
-    """The pick, once its result is checked, and its speed-up over `rival` when the two take turns."""
+    """The pick, once its result is checked, and its speed-up over `other` when the two take turns."""
     built, values, dispatched = dispatcher.built, Values(problem.variables), _Dispatched(dispatcher, problem)
     runner.rig.stage(problem, 0, 1)
     dispatched.run(runner.rig.buffers, 0)  # asks the endpoint, which must not happen behind the timer's gate
@@ -173,9 +173,9 @@ def _dispatch(
     ((reading, fault),) = runner.rig.check([(dispatched, 0)])
     if fault or isinstance(reading, Exception):
         raise KernelrankError(f"{dispatched.instance} failed on {problem}: {fault or reading}")
-    if dispatched.instance == rival:
-        return rival, 1.0
-    both = (rival, dispatched.instance)
+    if dispatched.instance == other:
+        return other, 1.0
+    both = (other, dispatched.instance)
     runner.rig.stage(problem, max(built.workspace_bytes(label, values) for label in both), 1)
     readings = runner.rig.repeat([runner.launcher.prepare(built.plans[x], values) for x in both] * _REPEATS)
     theirs, ours = (median(r for r in readings[i::2] if isinstance(r, float) and r > 0) for i in range(2))

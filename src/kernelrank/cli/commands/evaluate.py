@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 from kernelrank.cli import options
 
 if TYPE_CHECKING:
-    from kernelrank.training.evaluation.inquiry import Inquiry
+    from kernelrank.training.evaluation.inputs import EvaluationInputs
 
 EXAMPLE = """kernelrank evaluate model.krm --revision latest
 kernelrank evaluate model.krm --revision latest --against descriptors/ --holdout-file holdout.jsonl"""
 
 
-def add_judging(parser: argparse.ArgumentParser) -> None:
-    """The flags that say which problems judge a model, and against what."""
+def add_test_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that say which problems test a model, and what it is compared with."""
     parser.add_argument(
         "--revision", nargs="+", action="extend", metavar="R", help="the timings (default: the model's own)"
     )
     parser.add_argument(
         "--pool", action="store_true", help="allow revisions of different devices or protocols"
     )
-    parser.add_argument("--holdout-file", type=Path, metavar="FILE", help="judge only on this shape list")
-    parser.add_argument("--region", metavar="EXPR", help="judge only where this holds, such as 'n >= 128'")
+    parser.add_argument("--holdout-file", type=Path, metavar="FILE", help="test only on this shape list")
+    parser.add_argument("--region", metavar="EXPR", help="test only where this holds, such as 'n >= 128'")
     parser.add_argument(
         "--against", type=Path, metavar="DIR", help="the model shipped in this descriptor tree"
     )
@@ -33,7 +33,7 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
 
 def add_comparing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a file, or an id in the store, or latest")
-    add_judging(parser)
+    add_test_options(parser)
     parser.add_argument(
         "--shapes", type=Path, metavar="FILE", help="a workload, whose counts weigh `by time`"
     )
@@ -41,11 +41,11 @@ def add_comparing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-baseline", action="store_true", help="do not fit uhd_gen's recipe")
 
 
-def inquiry(args: argparse.Namespace) -> "Inquiry":
+def read_inputs(args: argparse.Namespace) -> "EvaluationInputs":
     from kernelrank.core.store.store import Store
-    from kernelrank.training.evaluation.inquiry import Inquiry
+    from kernelrank.training.evaluation.inputs import EvaluationInputs
 
-    return Inquiry.open(
+    return EvaluationInputs.open(
         Store(args.store), args.model, args.revision, args.pool, args.holdout_file, args.region
     )
 
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.training.evaluation import text
     from kernelrank.training.evaluation.evaluation import results
 
-    asked = inquiry(args)
-    workload = asked.workload(args.shapes)
-    result = results(asked.contest(args.against, args.policy, not args.no_baseline), workload)
-    options.emit(args, {"model": asked.model.id, **result}, text.evaluation(result))
+    inputs = read_inputs(args)
+    workload = inputs.workload(args.shapes)
+    result = results(inputs.compare(args.against, args.policy, not args.no_baseline), workload)
+    options.emit(args, {"model": inputs.model.id, **result}, text.evaluation(result))

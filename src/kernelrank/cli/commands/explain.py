@@ -65,10 +65,10 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.training.data.loading import load_dataset
     from kernelrank.training.evaluation import text
     from kernelrank.training.evaluation.explanation import explain
-    from kernelrank.training.registry import shelf
+    from kernelrank.training.registry import model_store
 
     store = Store(args.store)
-    model = load(shelf.find(store, args.model))
+    model = load(model_store.find(store, args.model))
     problem = _problem(args.problem, model.catalog.op)
     data = load_dataset(store, [args.revision]) if args.revision else None
     if data is not None and problem not in data.problems:

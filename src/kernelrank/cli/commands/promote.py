@@ -1,12 +1,12 @@
 """Make a model the one that `serve STORE` uses, unless it is worse than the current one.
 
-Both are judged on the same problems, which neither trained on. A worse mean or a worse tail is refused.
+Both are tested on the same problems, which neither trained on. A worse mean or a worse tail is refused.
 """
 
 import argparse
 
 from kernelrank.cli import options
-from kernelrank.cli.commands.evaluate import add_judging, inquiry
+from kernelrank.cli.commands.evaluate import add_test_options, read_inputs
 from kernelrank.core.errors import InputError, KernelrankError
 
 EXAMPLE = """kernelrank promote model.krm --revision latest
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="put the previous model back; if several are promoted, part of the name of one",
     )
     action.add_argument("--list", action="store_true", help="show what is promoted, and what came before")
-    add_judging(parser)
+    add_test_options(parser)
     parser.add_argument("--force", action="store_true", help="promote whatever the comparison says")
     parser.add_argument("--dry-run", action="store_true", help="compare, and change nothing")
     parser.add_argument("--no-mlflow", action="store_true", help="do not move the alias in MLflow's registry")
@@ -66,30 +66,30 @@ def _roll_back(args: argparse.Namespace) -> None:
 def _promote(args: argparse.Namespace) -> None:
     from kernelrank.core.files import digest, read_bytes
     from kernelrank.training.evaluation import text
-    from kernelrank.training.registry import promotion, shelf, tracking
+    from kernelrank.training.registry import model_store, promotion, tracking
 
-    asked = inquiry(args)
-    store, model, content = asked.store, asked.model, read_bytes(asked.path)
+    inputs = read_inputs(args)
+    store, model, content = inputs.store, inputs.model, read_bytes(inputs.path)
     if digest(content) != model.id:
-        raise InputError(f"{asked.path} changed while it was being read: run the command again")
+        raise InputError(f"{inputs.path} changed while it was being read: run the command again")
     with promotion.exclusive(store):
-        verdicts = promotion.judge_all(asked, args.against)
-        objections = [objection for verdict in verdicts.values() for objection in verdict["objections"]]
+        outcomes = promotion.gate_all(inputs, args.against)
+        objections = [objection for outcome in outcomes.values() for objection in outcome["objections"]]
         goes_ahead = (args.force or not objections) and not args.dry_run
-        slots = list(verdicts) if goes_ahead else []
+        slots = list(outcomes) if goes_ahead else []
         for slot in slots:
             promotion.install(store, slot, content, forced=bool(objections))
         if not args.no_mlflow:  # last, because it is slow and the files are what `serve` follows
             for slot in slots:
                 tracking.move_alias(store, slot, model)
-    files = [str(shelf.promoted_path(store, slot)) for slot in slots]
-    lines = [text.verdict(slot, verdict) for slot, verdict in verdicts.items()]
+    files = [str(model_store.promoted_path(store, slot)) for slot in slots]
+    lines = [text.gate_result(slot, outcome) for slot, outcome in outcomes.items()]
     lines += [f"overruled by --force: {objection}" for objection in objections if args.force]
     lines += [f"promoted {model.id} to {file}" for file in files]
     if args.dry_run and (args.force or not objections):
         lines.append(f"{model.id} would be promoted")
     result = {"promoted": goes_ahead, "model": model.id, "files": files, "objections": objections}
-    options.emit(args, result | {"comparisons": verdicts}, "\n".join(lines))
+    options.emit(args, result | {"comparisons": outcomes}, "\n".join(lines))
     if objections and not args.force:
         raise KernelrankError(f"not promoted: {'; '.join(objections)}. --force promotes it all the same")
 

@@ -1,6 +1,6 @@
 """Find the smallest catalog that loses no more than a limit, and write the list of instances to exclude.
 
-The loss is judged on held-out problems, 5-fold. No problem is left without an instance, and fp16 and bf16
+The loss is measured on held-out problems, 5-fold. No problem is left without an instance, and fp16 and bf16
 twins stay or go together. It needs no GPU.
 """
 
@@ -45,7 +45,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     limits.add_argument(
         "--size", type=options.positive, metavar="N", help="instead of limits: keep N at most"
     )
-    limits.add_argument("--exclude", type=Path, metavar="FILE", help="instead of searching: judge this list")
+    limits.add_argument(
+        "--exclude", type=Path, metavar="FILE", help="instead of searching: measure this list"
+    )
 
     stay = parser.add_argument_group("what must stay")
     stay.add_argument("--keep", action="append", default=[], metavar="LABEL", help="or a glob (repeatable)")
@@ -99,17 +101,17 @@ def _search(
     from kernelrank.training.pruning import files, selection
 
     keep = args.keep + (files.read_patterns(args.keep_list) if args.keep_list else [])
-    mean = selection.Wishes.mean if args.loss is None else args.loss
-    worst = selection.Wishes.worst if args.worst is None else args.worst
+    mean = selection.Requirements.mean if args.loss is None else args.loss
+    worst = selection.Requirements.worst if args.worst is None else args.worst
     found = selection.prune(
-        speeds, selection.Wishes(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
+        speeds, selection.Requirements(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
     )
     if found.untimed:
         log.warning("kept %d instances that were never timed: --drop-untimed drops them", found.untimed)
     out, plot = args.out or folder / "exclude.json", args.plot or folder / "loss.png"
     reasons = {names.get(label, label): why for label, why in selection.reasons(speeds, found.kept).items()}
-    judged = {names.get(label, label) for label in speeds.catalog.labels}
-    if earlier := files.write_exclusions(out, reasons, judged):
+    considered = {names.get(label, label) for label in speeds.catalog.labels}
+    if earlier := files.write_exclusions(out, reasons, considered):
         log.info("%s also keeps its %d entries for instances that this catalog lacks", out, earlier)
     files.write_plot(plot, found.curve, int(found.kept.sum()), None if args.size else mean)
     return found.kept, {
@@ -148,7 +150,7 @@ def run(args: argparse.Namespace) -> None:
     labels, names = speeds.catalog.labels, read_names(args.labels, speeds.catalog) if args.labels else {}
     if partial := int((~speeds.complete).sum()):
         log.warning(
-            "%d problems are timed only in part: they keep an instance, but cannot judge the loss", partial
+            "%d problems are timed only in part: they keep an instance, but cannot measure the loss", partial
         )
     if args.exclude:
         kept, found = _listed(args.exclude, speeds, names), dict[str, Any]()

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from kernelrank.cli import options
-from kernelrank.cli.commands.evaluate import add_comparing, inquiry
+from kernelrank.cli.commands.evaluate import add_comparing, read_inputs
 
 EXAMPLE = "kernelrank report model.krm --revision latest --out report.html"
 
@@ -30,25 +30,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kernelrank.core.errors import InputError
     from kernelrank.core.files import write_bytes, write_json
-    from kernelrank.training.evaluation import rivals, studies
+    from kernelrank.training.evaluation import baselines, studies
     from kernelrank.training.evaluation.evaluation import headline, results
     from kernelrank.training.evaluation.report import page
 
-    asked = inquiry(args)
-    if args.out.is_dir() or args.out.resolve() == asked.path.resolve():
+    inputs = read_inputs(args)
+    if args.out.is_dir() or args.out.resolve() == inputs.path.resolve():
         raise InputError(f"--out {args.out} is a folder or the model itself: name a file such as report.html")
-    workload = asked.workload(args.shapes)
-    contest = asked.contest(args.against, args.policy, not args.no_baseline)
-    result = results(contest, workload)
+    workload = inputs.workload(args.shapes)
+    comparison = inputs.compare(args.against, args.policy, not args.no_baseline)
+    result = results(comparison, workload)
     if not args.no_refits:
-        if (learned := rivals.training_data(asked.store, asked.model, asked.data)) is None:
+        if (learned := baselines.training_data(inputs.store, inputs.model, inputs.data)) is None:
             message = "no learning curve or held-out regions: the model's training timings are not in %s"
-            log.warning(message, asked.store.root)
+            log.warning(message, inputs.store.root)
         else:
             log.info("fitting the learning curve and the held-out regions; --no-refits skips them")
-            result["learning_curve"] = studies.learning_curve(learned, contest.test)
-            result["held_out_regions"] = studies.held_out_regions(learned, contest.test)
-    write_bytes(args.out, page(asked.model, contest, result).encode())
+            result["learning_curve"] = studies.learning_curve(learned, comparison.test)
+            result["held_out_regions"] = studies.held_out_regions(learned, comparison.test)
+    write_bytes(args.out, page(inputs.model, comparison, result).encode())
     if args.metrics:
         write_json(args.metrics, headline(result))
-    options.emit(args, {"report": str(args.out), "model": asked.model.id, **result}, f"wrote {args.out}")
+    options.emit(args, {"report": str(args.out), "model": inputs.model.id, **result}, f"wrote {args.out}")

@@ -71,10 +71,10 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.hipdnn.shipping import report, ship
     from kernelrank.hipdnn.shipping.evidence import gather
     from kernelrank.models import load
-    from kernelrank.training.registry import shelf
+    from kernelrank.training.registry import model_store
 
     store = Store(args.store)
-    model = load(shelf.find(store, args.model))
+    model = load(model_store.find(store, args.model))
     shipment = ship.prepare(model, args.descriptors, args.engine, args.arch, problems)
     evidence = gather(store, args.revision, args.descriptors, shipment)
     changed, diff = shipment.changes, report.diff(shipment) if args.dry_run else ""

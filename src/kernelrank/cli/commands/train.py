@@ -1,6 +1,6 @@
 """Fit a ranker to the timings of one or more revisions.
 
-A share of the problems is held out and judges it. The model goes into the store, and the run into MLflow:
+A share of the problems is held out to test it. The model goes into the store, and the run into MLflow:
 $MLFLOW_TRACKING_URI, or else a database in the store.
 """
 

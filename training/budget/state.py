@@ -17,7 +17,7 @@ from kernelrank.training.data import loading
 from kernelrank.training.data.dataset import Mask
 
 
-class Holdings:
+class CollectionState:
     """Everything is read from the store, so an interrupted collection finds itself where it stopped.
 
     The matrices have a row for each problem and a column for each instance. `listed` pairs have a row of any
@@ -46,10 +46,10 @@ class Holdings:
         np.maximum.at(self.candidates, problem[ours], rows["candidates"].to_numpy()[ours])
 
         launches = charges = cost.launch_us(rows)
-        self.tariff = cost.LAUNCHES_ONLY
+        self.cost_model = cost.LAUNCHES_ONLY
         if clocked:
             visits = cost.Visits(rows, list(rounds))
-            self.tariff, charges = visits.tariff, visits.held_us()
+            self.cost_model, charges = visits.cost_model, visits.held_us()
         paid = ours & (lookup("run", dict.fromkeys(rounds.values(), 0)) == 0) & ~flagged(rows, INHERITED)
         self.spent_us = np.bincount(problem[paid], charges[paid], len(problems))
         self._launched_us = np.bincount(problem[ours], launches[ours], len(problems))
@@ -63,4 +63,4 @@ class Holdings:
         missing, mean_us = (served & ~self.tried).sum(axis=1), self.forecast.pair_us
         # The pairs that were timed first are the contenders, which take more launches than the rest will.
         left_us = (served.sum(axis=1) * mean_us - self._launched_us) / missing.clip(1)
-        return self.tariff.problems(missing, left_us.clip(mean_us / 2, mean_us * 1.5))
+        return self.cost_model.problems(missing, left_us.clip(mean_us / 2, mean_us * 1.5))

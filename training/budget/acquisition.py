@@ -1,6 +1,6 @@
 """Which untimed pairs are worth their cost.
 
-A few small networks learn from what has been paid for. A pair is worth the chance that it beats its
+A few small networks learn from the rows so far. A pair is worth the chance that it beats its
 problem's leader, times the margin, and that chance grows where the networks disagree or an instance has
 rarely been timed.
 """
@@ -24,31 +24,31 @@ from kernelrank.training.ranker.roofline import fit_roofline
 from kernelrank.training.ranker.search import choose_features
 
 _NETWORKS = 3
-_DOUBT = 0.06  # in log time: the error that remains where the networks agree
+_LEAST_UNCERTAINTY = 0.06  # in log time: the error that remains where the networks agree
 _DISAGREEMENT = 1.5
 _NOVELTY = 0.5  # the error for an instance that was never timed. It falls with the root of its rows
-# The power of cost in a pair's worth. Regret counts as much on a dear problem as on a cheap one, so it is below 1.
-_THRIFT = 0.5
-_EXPLORATION = 0.1  # of each round's money
+# The power of cost in a pair's worth. It is below 1, since regret counts as much on expensive problems.
+_COST_POWER = 0.5
+_EXPLORATION = 0.1  # of each round's budget
 _MOST_LISTED, _MOST_SAMPLED = 400_000, 40_000  # pairs, for the scaling of the networks' inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Offers:
+class UntimedPairs:
     """Untimed pairs. `gap` is how far behind its problem's leader each is expected to be, in log time.
 
-    `merit` is the improvement to expect from timing it. `leader` marks the pair that a problem with no
+    `improvement` is the expected improvement from timing it. `leader` marks the pair that a problem with no
     time yet must have timed too, since one time alone ranks nothing.
     """
 
     problem: Indices
     instance: Indices
     gap: Floats
-    merit: Floats
+    improvement: Floats
     leader: NDArray[np.bool_]
 
 
-class Adviser:
+class Surrogate:
     """Keeps its networks from round to round, so that each round only continues their training."""
 
     def __init__(
@@ -90,15 +90,17 @@ class Adviser:
             for network in self._networks:
                 network.learn(data, inputs, steps, lambda: True)
 
-    def offers(self, chosen: Indices, tried: NDArray[np.bool_], time_us: NDArray[np.float32]) -> Offers:
+    def untimed(
+        self, chosen: Indices, tried: NDArray[np.bool_], time_us: NDArray[np.float32]
+    ) -> UntimedPairs:
         """For the `chosen` problems. `time_us` is infinite where a pair failed or was not `tried`."""
         case, instance = np.nonzero(self._served[chosen])
         pairs = self._pairs([self._problems[i] for i in chosen], case, instance)
         if self._cached is None or not np.array_equal(self._cached[0], chosen):
             self._cached = chosen, self._scaling(pairs.matrix(self._features))
         with threadpool_limits(1, "blas"):
-            opinions = np.stack([network.predict(self._cached[1], instance) for network in self._networks])
-        problem, score = chosen[case], opinions.mean(axis=0)
+            predictions = np.stack([network.predict(self._cached[1], instance) for network in self._networks])
+        problem, score = chosen[case], predictions.mean(axis=0)
         done, measured = tried[problem, instance], -np.log(time_us[problem, instance])
         ran = np.isfinite(measured)
         counts = np.bincount(case, ran, len(chosen))
@@ -108,14 +110,16 @@ class Adviser:
         speed = np.where(done, measured, score + level[case])
         leaders = pairs.picks(np.where(started & ~done, -np.inf, speed))
         gap = speed[leaders][case] - speed
-        spread = (opinions - opinions[:, leaders][:, case]).std(axis=0, ddof=1)
+        spread = (predictions - predictions[:, leaders][:, case]).std(axis=0, ddof=1)
         rows = tried.sum(axis=0)[instance]
-        doubt = np.sqrt(_DOUBT**2 + (_DISAGREEMENT * spread) ** 2 + _NOVELTY**2 / (1 + rows))
+        uncertainty = np.sqrt(
+            _LEAST_UNCERTAINTY**2 + (_DISAGREEMENT * spread) ** 2 + _NOVELTY**2 / (1 + rows)
+        )
         leader = np.zeros(len(case), bool)
         leader[leaders] = True
-        z = -gap[~done] / doubt[~done]
-        merit = doubt[~done] * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
-        return Offers(problem[~done], instance[~done], gap[~done], merit, leader[~done])
+        z = -gap[~done] / uncertainty[~done]
+        improvement = uncertainty[~done] * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        return UntimedPairs(problem[~done], instance[~done], gap[~done], improvement, leader[~done])
 
 
 def _affordable(order: Indices, cost_us: Floats, allowance_us: float) -> Indices:
@@ -125,36 +129,40 @@ def _affordable(order: Indices, cost_us: Floats, allowance_us: float) -> Indices
 
 
 def choose(
-    offers: Offers,
+    untimed: UntimedPairs,
     pair_us: Floats,
     visit_us: Floats,
     allowance_us: float,
     rows: Indices,
     random: np.random.Generator,
 ) -> Indices:
-    """Which of the `offers` to buy, the most wanted first.
+    """Which of the `untimed` to time, the most wanted first.
 
     `pair_us` is for each offer, `visit_us` for each problem, and `rows` counts each instance's timings.
     """
-    problem, leader = offers.problem, offers.leader
+    problem, leader = untimed.problem, untimed.leader
     entry_us = visit_us + np.bincount(problem, pair_us * leader, len(visit_us))
     # A problem's entry is paid once, and about three pairs share it.
     ceiling = np.zeros(len(visit_us))
-    np.maximum.at(ceiling, problem, ~leader * offers.merit / (pair_us + entry_us[problem] / 3) ** _THRIFT)
-    worth = np.where(leader, ceiling[problem], np.minimum(offers.merit / pair_us**_THRIFT, ceiling[problem]))
+    np.maximum.at(
+        ceiling, problem, ~leader * untimed.improvement / (pair_us + entry_us[problem] / 3) ** _COST_POWER
+    )
+    worth = np.where(
+        leader, ceiling[problem], np.minimum(untimed.improvement / pair_us**_COST_POWER, ceiling[problem])
+    )
     order = np.lexsort((~leader, problem, -worth))
     cost_us = pair_us.copy()
     firsts = order[np.unique(problem[order], return_index=True)[1]]
     cost_us[firsts] += visit_us[problem[firsts]]
     wanted = _affordable(order, cost_us, (1 - _EXPLORATION) * allowance_us)
 
-    # The networks may be sure of an instance and wrong. So some pairs are drawn blind, on problems that are
+    # The networks may be sure of an instance and wrong. So some pairs are drawn at random, on problems that are
     # being visited anyway, and the instances with the fewest timings are the likeliest.
     open_ = np.isin(problem, problem[wanted], kind="table")
     open_[wanted] = False
     others = np.flatnonzero(open_)
-    instance = offers.instance[others]
+    instance = untimed.instance[others]
     chance = 1 / (np.bincount(instance, minlength=len(rows))[instance] * np.sqrt(1 + rows[instance]))
     drawn = others[np.argsort(random.exponential(size=len(others)) / chance)]
-    blind = _affordable(drawn, pair_us, allowance_us - cost_us[wanted].sum())
-    return np.concatenate([wanted, blind])
+    exploring = _affordable(drawn, pair_us, allowance_us - cost_us[wanted].sum())
+    return np.concatenate([wanted, exploring])

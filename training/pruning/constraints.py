@@ -1,4 +1,4 @@
-"""What pruning must respect: instances to keep, instances that go together, and kinds that must not die out."""
+"""What pruning must respect: instances to keep, instances that go together, and kinds of which one must stay."""
 
 import fnmatch
 import re

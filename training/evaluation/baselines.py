@@ -11,7 +11,7 @@ from kernelrank.models.file import SUFFIX, save
 from kernelrank.models.model import Model
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import load_dataset
-from kernelrank.training.registry import shelf
+from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +63,11 @@ def gather(
     """Those that exist, by name. `against` is a hipDNN descriptor tree."""
     found = {"shipped": shipped(against, data) if against else None}
     try:
-        if (current := shelf.promoted(store, data.catalog.op, data.devices[0])) and current.id != model.id:
+        if (
+            current := model_store.promoted(store, data.catalog.op, data.devices[0])
+        ) and current.id != model.id:
             found["promoted"] = current.with_catalog(data.catalog)
     except KernelrankError as error:
         log.warning("not comparing with the promoted model: %s", error)
     found["baseline"] = _baseline(store, model, data, fit_baseline)
-    return {name: rival for name, rival in found.items() if rival is not None}
+    return {name: other for name, other in found.items() if other is not None}

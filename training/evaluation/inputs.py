@@ -1,4 +1,4 @@
-"""What `evaluate`, `report` and `promote` start from: a model, timings, and the problems chosen to judge it."""
+"""What `evaluate`, `report` and `promote` start from: a model, timings, and its test problems."""
 
 import logging
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from kernelrank.models.policy import load_policy
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset, Mask
 from kernelrank.training.data.loading import load_dataset
-from kernelrank.training.evaluation import rivals
-from kernelrank.training.evaluation.evaluation import Contest, hold_contest
-from kernelrank.training.registry import shelf
+from kernelrank.training.evaluation import baselines
+from kernelrank.training.evaluation.evaluation import Comparison, compare
+from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def select(data: Dataset, file: Path | None, region: str | None) -> Mask:
 
 
 @dataclass(frozen=True, eq=False)
-class Inquiry:
+class EvaluationInputs:
     store: Store
     path: Path
     model: Model
@@ -66,8 +66,8 @@ class Inquiry:
         pool: bool = False,
         file: Path | None = None,
         region: str | None = None,
-    ) -> "Inquiry":
-        model = load(path := shelf.find(store, model_name))
+    ) -> "EvaluationInputs":
+        model = load(path := model_store.find(store, model_name))
         if not revisions and not (model.revisions and set(model.revisions) <= set(store.ids())):
             raise InputError(f"the model's own timings are not in {store.root}: name some with --revision")
         data = load_dataset(store, revisions or model.revisions, pool or not revisions)
@@ -80,8 +80,8 @@ class Inquiry:
     def workload(self, file: Path | None) -> dict[Problem, int] | None:
         return None if file is None else _listed(self.data, file)
 
-    def contest(self, against: Path | None, policy: Path | None, fit_baseline: bool) -> Contest:
+    def compare(self, against: Path | None, policy: Path | None, fit_baseline: bool) -> Comparison:
         bans = None if policy is None else load_policy(policy)
-        hold_contest(self.model, self.data, only=self.only)  # any refusal comes before the baseline's fit
-        others = rivals.gather(self.store, self.model, self.data, against, fit_baseline)
-        return hold_contest(self.model, self.data, others, self.only, bans)
+        compare(self.model, self.data, only=self.only)  # any refusal comes before the baseline's fit
+        others = baselines.gather(self.store, self.model, self.data, against, fit_baseline)
+        return compare(self.model, self.data, others, self.only, bans)
