@@ -3,6 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from kernelrank.training.data.dataset import Dataset, Mask
 from kernelrank.training.evaluation import baselines, metrics
 from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
 from kernelrank.training.evaluation.inputs import EvaluationInputs
-from kernelrank.training.registry import model_store
+from kernelrank.training.registry import model_store, tracking
 
 _FORMAT = "kernelrank-promotions"
 
@@ -166,6 +167,42 @@ def install(store: Store, slot: str, content: bytes, forced: bool) -> None:
         _record(store, slot, [*entries, {"model": model_id, "at": now, "forced": forced}])
 
 
+@dataclass(frozen=True)
+class Promotion:
+    """`files` are those that now hold the model, and `comparisons` has the gate's outcome for each slot."""
+
+    promoted: bool
+    model: str
+    files: list[str]
+    objections: list[str]
+    comparisons: dict[str, dict[str, Any]]
+
+
+def promote(
+    inputs: EvaluationInputs,
+    against: Path | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    mlflow: bool = True,
+) -> Promotion:
+    """Promote the model for every device of the timings, or for none if the gate objects to one."""
+    store, model, content = inputs.store, inputs.model, read_bytes(inputs.path)
+    if digest(content) != model.id:
+        raise InputError(f"{inputs.path} changed while it was being read: run the command again")
+    with exclusive(store):
+        outcomes = gate_all(inputs, against)
+        found = [objection for outcome in outcomes.values() for objection in outcome["objections"]]
+        goes_ahead = (force or not found) and not dry_run
+        chosen = list(outcomes) if goes_ahead else []
+        for slot in chosen:
+            install(store, slot, content, forced=bool(found))
+        if mlflow:  # last, because it is slow and the files are what `serve` follows
+            for slot in chosen:
+                tracking.move_alias(store, slot, model)
+    files = [str(model_store.promoted_path(store, slot)) for slot in chosen]
+    return Promotion(goes_ahead, model.id, files, found, outcomes)
+
+
 def choose_slot(store: Store, name: str) -> str:
     """The one slot whose name holds `name`."""
     known = slots(store)
@@ -178,14 +215,17 @@ def choose_slot(store: Store, name: str) -> str:
     return found[0]
 
 
-def roll_back(store: Store, slot: str, dry_run: bool = False) -> tuple[Model, str]:
+def roll_back(store: Store, slot: str, dry_run: bool = False, mlflow: bool = True) -> tuple[Model, str]:
     """Put the previous model back. Returns it, and the id of the one that it replaces."""
-    entries = _settled_history(store, slot)
-    if len(entries) < 2:
-        raise InputError(f"{slot} has no earlier model to roll back to: promote another with --force")
-    path = model_store.model_path(store, entries[-2]["model"])
-    previous = load(path)
-    if not dry_run:
-        write_bytes(model_store.promoted_path(store, slot), read_bytes(path))
-        _record(store, slot, entries[:-1])
+    with exclusive(store):
+        entries = _settled_history(store, slot)
+        if len(entries) < 2:
+            raise InputError(f"{slot} has no earlier model to roll back to: promote another with --force")
+        path = model_store.model_path(store, entries[-2]["model"])
+        previous = load(path)
+        if not dry_run:
+            write_bytes(model_store.promoted_path(store, slot), read_bytes(path))
+            _record(store, slot, entries[:-1])
+            if mlflow:
+                tracking.move_alias(store, slot, previous)
     return previous, entries[-1]["model"]

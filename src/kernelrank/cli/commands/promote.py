@@ -7,7 +7,7 @@ import argparse
 
 from kernelrank.cli import options
 from kernelrank.cli.commands.evaluate import add_test_options, read_inputs
-from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.errors import KernelrankError
 
 EXAMPLE = """kernelrank promote model.krm --revision latest
 kernelrank promote --rollback"""
@@ -49,14 +49,11 @@ def _list(args: argparse.Namespace) -> None:
 
 def _roll_back(args: argparse.Namespace) -> None:
     from kernelrank.core.store.store import Store
-    from kernelrank.training.registry import promotion, tracking
+    from kernelrank.training.registry import promotion
 
     store = Store(args.store)
     slot = promotion.choose_slot(store, args.rollback)
-    with promotion.exclusive(store):
-        model, replaced = promotion.roll_back(store, slot, args.dry_run)
-        if not (args.dry_run or args.no_mlflow):
-            tracking.move_alias(store, slot, model)
+    model, replaced = promotion.roll_back(store, slot, args.dry_run, not args.no_mlflow)
     result = {"promoted": not args.dry_run, "name": slot, "model": model.id, "replaced": replaced}
     options.emit(
         args, result, f"{slot} {'would go' if args.dry_run else 'is'} back to {model.id}, from {replaced}"
@@ -64,32 +61,17 @@ def _roll_back(args: argparse.Namespace) -> None:
 
 
 def _promote(args: argparse.Namespace) -> None:
-    from kernelrank.core.files import digest, read_bytes
     from kernelrank.training.evaluation import text
-    from kernelrank.training.registry import model_store, promotion, tracking
+    from kernelrank.training.registry import promotion
 
-    inputs = read_inputs(args)
-    store, model, content = inputs.store, inputs.model, read_bytes(inputs.path)
-    if digest(content) != model.id:
-        raise InputError(f"{inputs.path} changed while it was being read: run the command again")
-    with promotion.exclusive(store):
-        outcomes = promotion.gate_all(inputs, args.against)
-        objections = [objection for outcome in outcomes.values() for objection in outcome["objections"]]
-        goes_ahead = (args.force or not objections) and not args.dry_run
-        slots = list(outcomes) if goes_ahead else []
-        for slot in slots:
-            promotion.install(store, slot, content, forced=bool(objections))
-        if not args.no_mlflow:  # last, because it is slow and the files are what `serve` follows
-            for slot in slots:
-                tracking.move_alias(store, slot, model)
-    files = [str(model_store.promoted_path(store, slot)) for slot in slots]
-    lines = [text.gate_result(slot, outcome) for slot, outcome in outcomes.items()]
+    done = promotion.promote(read_inputs(args), args.against, args.force, args.dry_run, not args.no_mlflow)
+    objections = done.objections
+    lines = [text.gate_result(slot, outcome) for slot, outcome in done.comparisons.items()]
     lines += [f"overruled by --force: {objection}" for objection in objections if args.force]
-    lines += [f"promoted {model.id} to {file}" for file in files]
+    lines += [f"promoted {done.model} to {file}" for file in done.files]
     if args.dry_run and (args.force or not objections):
-        lines.append(f"{model.id} would be promoted")
-    result = {"promoted": goes_ahead, "model": model.id, "files": files, "objections": objections}
-    options.emit(args, result | {"comparisons": outcomes}, "\n".join(lines))
+        lines.append(f"{done.model} would be promoted")
+    options.emit(args, vars(done), "\n".join(lines))
     if objections and not args.force:
         raise KernelrankError(f"not promoted: {'; '.join(objections)}. --force promotes it all the same")
 
