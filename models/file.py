@@ -53,6 +53,8 @@ def encode(model: Model) -> bytes:
 
 def save(model: Model, path: Path) -> Model:
     """Write the file, and return the model with its id."""
+    if type(model) is not Model:
+        raise InputError("a model file cannot hold a ranker read from descriptors: copy the descriptors")
     data = encode(model)
     write_bytes(path, data)
     return replace(model, id=digest(data))

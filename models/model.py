@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -99,6 +101,12 @@ class Model:
     def scorer(self) -> str:
         """The path that scores this model here, such as `avx2`. Asking prepares it."""
         return self._native[0]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model's file, which `kernelrank.load` and every command read."""
+        from kernelrank.models import file  # which imports this module
+
+        file.save(self, Path(path))
 
     def with_catalog(self, catalog: Catalog) -> "Model":
         """This model over another catalog's instances and rules. New and rebuilt ones count as unmeasured."""
