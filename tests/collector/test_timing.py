@@ -1,30 +1,16 @@
 """Timings that can be trusted: host delay, drift, caches and a timer that lies."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from helpers.faults import Bench, matvec, stored_rows, write_catalog
+from helpers.faults import Bench, stored_rows
 from kernelrank.collector.rig import INPUTS
 from kernelrank.core.errors import InputError
 from kernelrank.core.store.store import Store
 from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation import metrics
-
-
-def test_short_kernels_keep_their_order_under_host_delay(bench, tmp_path):
-    catalog = write_catalog(tmp_path / "c.toml", {"a": ("good", 3), "b": ("good", 4)}, bench.device != "cpu")
-    script = Path(__file__).parents[1] / "helpers" / "delayed_host.py"
-    command = [sys.executable, script, catalog, bench.device, json.dumps(matvec(rows=1))]
-    times = json.loads(subprocess.check_output(command, env=os.environ | bench.env))
-    print(times)
-    assert times["a"] < times["b"] < 25
 
 
 @pytest.mark.parametrize("order", [1, -1])

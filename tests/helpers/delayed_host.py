@@ -28,6 +28,8 @@ def late_launch(*args):
 
 
 runner.launcher.device.launch = late_launch
+if "--no-gate" in sys.argv:
+    runner.launcher.device.synchronous = True  # the timer queues no gate on such a device
 launches = [runner.launcher.prepare(plan, Values(problem.variables)) for plan in built.plans.values()]
 readings = runner.rig.repeat(launches * 101)
 print(

@@ -1,6 +1,10 @@
 /* A stand-in for libamdhip64. It takes real gfx950 code objects, holds each launch against the object's own
  * metadata, and runs the kernel's host twin on a queue thread, so that launches are as asynchronous as a GPU's.
  *
+ * The card has a clock of its own, which a busy machine does not disturb. A faulty kernel takes its stated time, and
+ * any other a time that follows from its grid. As on a GPU, work starts no earlier than the host queued it, so the
+ * host's delays get into every reading that is not queued behind a gate.
+ *
  * Settings, from the environment:
  *   STANDIN_CARDS          how many cards there are (1); ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES mask them
  *   STANDIN_CUS            CUs of each card (256)
@@ -21,10 +25,14 @@ enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_DEVICE, INVALI
        NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 #define MEMORY_BYTES (4LL << 30)
 #define LDS_BYTES 163840
+#define LEAST_NS 1000
+#define BLOCK_NS 20
+#define BYTES_PER_NS 1000
 
 static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
-static int cards[64], card_count = -1, card;
+static int cards[64], card_count = -1;
+static __thread int current;
 
 static void apply_mask(const char *name) {
     if (!getenv(name)) return;
@@ -48,7 +56,13 @@ int hipGetDeviceCount(int *count) {
     return (*count = card_count) ? OK : NO_DEVICE;
 }
 
-int hipSetDevice(int ordinal) { return ordinal < card_count ? card = cards[ordinal], OK : INVALID_DEVICE; }
+int hipSetDevice(int ordinal) {
+    int count;
+    hipGetDeviceCount(&count);
+    return ordinal >= 0 && ordinal < count ? current = ordinal, OK : INVALID_DEVICE;
+}
+
+int hipGetDevice(int *ordinal) { return *ordinal = current, OK; }
 int hipRuntimeGetVersion(int *version) { return *version = setting("STANDIN_VERSION", 70226015), OK; }
 int hipDeviceGetPCIBusId(char *text, int size, int ordinal) {
     return snprintf(text, size, "0000:%02X:00.0", 0xA0 + cards[ordinal]), OK;
@@ -174,25 +188,38 @@ typedef struct Work {
     char *target;
     int byte;
     size_t size;
+    int card;
+    int64_t queued_ns;
 } Work;
 
 static Work *head, *tail;
 static int sticky;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 
+/* The card's clock, and the host's, which skips ahead when the host has waited for the card. */
+static int64_t card_ns;
+static _Atomic int64_t skipped_ns;
+static int64_t host_ns(void) { return wall_ns() + skipped_ns; }
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
 static void perform(Work *work) {
     char flag[4096];
-    int64_t start = now_ns();
-    if (work->event) *work->event = start;
-    if (work->target) memset(work->target, work->byte, work->size);
+    int card = work->card;
+    card_ns = larger(card_ns, work->queued_ns);
+    if (work->event) *work->event = card_ns;
+    if (work->target) memset(work->target, work->byte, work->size), card_ns += LEAST_NS + work->size / BYTES_PER_NS;
     if (!work->module) return;
     snprintf(flag, sizeof flag, "%s%d", getenv("STANDIN_BROKEN") ?: "", card);
     if (getenv("STANDIN_BROKEN") && !access(flag, F_OK)) return;
-    int outcome = work->module->twin(&work->call);
+    Twin twin = work->module->twin;
+    kernel_ns = -TICK_NS;
+    int outcome = twin(&work->call);
     if (outcome == BREAK_CARD && card == 0) fclose(fopen(flag, "w"));
     if (outcome == STICKY || (outcome == BREAK_CARD && card == 0)) sticky = ILLEGAL_ADDRESS;
-    if (card == setting("STANDIN_SLOW_CARD", -1))
-        for (int64_t end = start + 4 * (now_ns() - start); now_ns() < end;) {}
+    const unsigned *grid = work->call.grid;
+    int64_t spent_ns = twin == faulty ? larger(kernel_ns, LEAST_NS) : LEAST_NS + (int64_t)BLOCK_NS * grid[0] * grid[1] * grid[2];
+    card_ns += spent_ns * (card == setting("STANDIN_SLOW_CARD", -1) ? 4 : 1);
+    if (twin == gate) card_ns = larger(card_ns, host_ns());
 }
 
 static void *drain(void *unused) {
@@ -209,6 +236,7 @@ static void *drain(void *unused) {
 
 static int enqueue(Work work) {
     static pthread_t thread;
+    work.card = cards[current], work.queued_ns = host_ns();
     Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
     pthread_mutex_lock(&lock);
     if (!thread) pthread_create(&thread, 0, drain, 0);
@@ -222,7 +250,9 @@ int hipStreamCreateWithFlags(void **stream, unsigned flags) { return *stream = m
 
 int hipStreamSynchronize(void *stream) {
     pthread_mutex_lock(&lock);
-    while (head) pthread_cond_wait(&changed, &lock);
+    for (waiting_threads++; head;) pthread_cond_wait(&changed, &lock);
+    waiting_threads--;
+    skipped_ns += larger(card_ns - host_ns(), 0);
     pthread_mutex_unlock(&lock);
     return sticky;
 }

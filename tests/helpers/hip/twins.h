@@ -1,5 +1,25 @@
 /* Host twins of the GPU kernels. Each computes only what its grid covers, so a wrong grid leaves a wrong result. */
+#include <stdint.h>
+#include <time.h>
+
+static int64_t wall_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* A faulty kernel watches a clock until its stated time is spent. Here that clock moves only when it is read. */
+#define TICK_NS 10
+static int64_t kernel_ns;
+
+static int kernel_clock(clockid_t clock, struct timespec *now) {
+    kernel_ns += TICK_NS;
+    return *now = (struct timespec){kernel_ns / 1000000000, kernel_ns % 1000000000}, 0;
+}
+
+#define clock_gettime kernel_clock
 #include "../faulty/matvec.c"
+#undef clock_gettime
 
 typedef union {
     void *pointer;
@@ -84,10 +104,14 @@ static int checksum(const Call *call) {
     return 0;
 }
 
+static _Atomic int waiting_threads;
+
+/* It gives up soon only if it holds a thread up, so that a host which is merely slow loses no reading. */
 static int gate(const Call *call) {
     volatile int *flags = call->args[0].pointer;
-    for (int64_t start = now_ns(); flags[0] < call->args[1].i32; usleep(20))
-        if (now_ns() - start > 1000000000) return flags[1] = call->args[1].i32, 0;
+    for (int64_t start = wall_ns(); flags[0] < call->args[1].i32; usleep(20))
+        if (wall_ns() - start > (waiting_threads ? 1 : 60) * 1000000000LL && flags[0] < call->args[1].i32)
+            return flags[1] = call->args[1].i32, 0;
     return 0;
 }
 
