@@ -50,13 +50,21 @@ class Function(NamedTuple):
 
 
 class Device(Protocol):
-    """Calls that take a stream (0 is the default one) only queue work, unless the device is `synchronous`."""
+    """Calls that take a stream (0 is the default one) only queue work, unless the device is `synchronous`.
+
+    Each call acts on this card, and leaves the calling thread's current card, which is also PyTorch's, as it was.
+    """
 
     card: Card
     synchronous: bool
 
-    def activate(self) -> None:
-        """Make this the calling thread's device. Opening it does so for that thread."""
+    def activate(self) -> Any:
+        """Make this the calling thread's current card, which saves later calls the switch.
+
+        It returns what `restore` needs, or None if there is nothing to restore.
+        """
+
+    def restore(self, previous: Any) -> None: ...
 
     def load(self, path: Path, kernel: Kernel) -> Function: ...
 

@@ -45,6 +45,10 @@ def cards() -> list[Card]:
     return [Card("cpu", 0, "cpu", info, " ".join(platform.libc_ver()), cache_bytes or _ASSUMED_CACHE_BYTES)]
 
 
+def current_ordinal() -> int:
+    return 0
+
+
 class CpuDevice:
     """Events read a clock that runs only inside kernels and fills, as a GPU's would with its queue full."""
 
@@ -56,6 +60,9 @@ class CpuDevice:
         self._blocks: dict[int, mmap.mmap] = {}
 
     def activate(self) -> None:
+        pass
+
+    def restore(self, previous: None) -> None:
         pass
 
     def load(self, path: Path, kernel: Kernel) -> Function:

@@ -69,6 +69,15 @@ def cards() -> list[Card]:
     return [_card(cu, i) for i in range(check(cu.cuDeviceGetCount(), "counting cards"))]
 
 
+def current_ordinal() -> int:
+    """A thread without a context is on card 0, as CUDA's runtime sees it."""
+    cu, doing = _driver(), "asking for the current card"
+    if not int(check(cu.cuCtxGetCurrent(), doing)):
+        return 0
+    handles = [int(check(cu.cuDeviceGet(i), doing)) for i in range(check(cu.cuDeviceGetCount(), doing))]
+    return handles.index(int(check(cu.cuCtxGetDevice(), doing)))
+
+
 def open_card(card: Card) -> GpuDevice:
     cu = _driver()
     # The primary context is the one that PyTorch uses, so its pointers and streams are valid here.
@@ -76,7 +85,9 @@ def open_card(card: Card) -> GpuDevice:
     context = check(cu.cuDevicePrimaryCtxRetain(handle), "opening the card")
     dynamic_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     calls = Calls(
-        activate=lambda: cu.cuCtxSetCurrent(context),
+        context=int(context),
+        get_context=cu.cuCtxGetCurrent,
+        set_context=cu.cuCtxSetCurrent,
         load_module=cu.cuModuleLoadData,
         get_function=cu.cuModuleGetFunction,
         allow_shared=lambda function, size: cu.cuFuncSetAttribute(function, dynamic_shared, size),

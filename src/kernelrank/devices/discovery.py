@@ -28,6 +28,12 @@ def find_cards(choice: str = "auto") -> list[Card]:
     return [cards[i] for i in wanted]
 
 
+def find_card(choice: str = "auto") -> Card:
+    """The first card that `choice` numbers, or the calling thread's current card if it numbers none."""
+    cards = find_cards(choice)
+    return cards[0 if ":" in choice else _BACKENDS[cards[0].kind].current_ordinal()]
+
+
 def _automatic() -> list[Card]:
     for backend in (hip, cuda):
         try:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ _OUT_OF_MEMORY = 2  # the same code in both drivers
 class Calls:
     """Each returns `(error, *results)`, as both bindings do. The comments give the arguments."""
 
-    activate: Call  # ()
+    context: int  # what makes this card current: its ordinal in HIP, and its primary context in CUDA
+    get_context: Call  # ()
+    set_context: Call  # (context)
     load_module: Call  # (image)
     get_function: Call  # (module, name)
     allow_shared: Call  # (function, bytes)
@@ -52,64 +55,90 @@ class GpuDevice:
 
     def __init__(self, card: Card, calls: Calls) -> None:
         self.card, self._calls = card, calls
-        self.activate()
 
-    def activate(self) -> None:
-        check(self._calls.activate(), "opening the card")
+    def activate(self) -> int | None:
+        calls = self._calls
+        result = calls.get_context()
+        if result[0]:
+            check(result, "asking for the current card")
+        if (previous := int(result[1])) == calls.context:
+            return None
+        check(calls.set_context(calls.context), "opening the card")
+        # A CUDA thread without a context is on card 0 already, and CUDA's runtime would give it this one.
+        return previous if previous or self.card.ordinal else None
+
+    def restore(self, previous: int | None) -> None:
+        if previous is not None:
+            check(self._calls.set_context(previous), "returning to the caller's card")
+
+    def _call(self, doing: str, call: Call, *arguments: Any) -> Any:
+        previous = self.activate()
+        try:
+            return check(call(*arguments), doing)
+        finally:
+            self.restore(previous)
 
     def load(self, path: Path, kernel: Kernel) -> Function:
-        module = check(self._calls.load_module(path.read_bytes()), "loading a code object")
+        calls = self._calls
+        module = self._call("loading a code object", calls.load_module, path.read_bytes())
         try:
-            handle = check(self._calls.get_function(module, kernel.symbol.encode()), "finding the kernel")
-            check(self._calls.allow_shared(handle, kernel.shared_bytes), "reserving shared memory")
+            handle = self._call("finding the kernel", calls.get_function, module, kernel.symbol.encode())
+            self._call("reserving shared memory", calls.allow_shared, handle, kernel.shared_bytes)
         except DeviceError:
-            self._calls.unload_module(module)
+            with suppress(DeviceError):
+                self._call("unloading a code object", calls.unload_module, module)
             raise
         return Function(handle, kernel)
 
     def launch(self, function: Function, grid: tuple[int, int, int], params: int, stream: int) -> None:
+        """This is `_call` written out, since every dispatch pays for it."""
         calls, kernel = self._calls, function.kernel
         block = kernel.block, kernel.block_y, kernel.block_z
-        result = calls.launch(
-            function.handle, *grid, *block, kernel.shared_bytes, stream, params, calls.no_extra
-        )
-        if result[0]:
-            check(result, "launching")
+        previous = self.activate()
+        try:
+            result = calls.launch(
+                function.handle, *grid, *block, kernel.shared_bytes, stream, params, calls.no_extra
+            )
+            if result[0]:
+                check(result, "launching")
+        finally:
+            if previous is not None:
+                self.restore(previous)
 
     def allocate(self, size: int) -> int:
-        return int(check(self._calls.allocate(size), f"allocating {size:,} bytes"))
+        return int(self._call(f"allocating {size:,} bytes", self._calls.allocate, size))
 
     def free(self, address: int) -> None:
-        check(self._calls.free(address), "freeing memory")
+        self._call("freeing memory", self._calls.free, address)
 
     def allocate_shared(self, size: int) -> tuple[int, int]:
-        host = int(check(self._calls.allocate_host(size), "allocating host memory"))
-        return host, int(check(self._calls.map_host(host, 0), "mapping host memory"))
+        host = int(self._call("allocating host memory", self._calls.allocate_host, size))
+        return host, int(self._call("mapping host memory", self._calls.map_host, host, 0))
 
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
-        check(self._calls.fill(address, byte, size, stream), "filling memory")
+        self._call("filling memory", self._calls.fill, address, byte, size, stream)
 
     def write(self, address: int, data: bytes) -> None:
         host = ctypes.create_string_buffer(data, len(data))
-        check(self._calls.write(address, ctypes.addressof(host), len(data)), "copying to the device")
+        self._call("copying to the device", self._calls.write, address, ctypes.addressof(host), len(data))
         self.synchronize(0)  # a copy from pageable memory may return before it lands
 
     def read(self, address: int, size: int) -> bytes:
         host = ctypes.create_string_buffer(size)
-        check(self._calls.read(ctypes.addressof(host), address, size), "copying from the device")
+        self._call("copying from the device", self._calls.read, ctypes.addressof(host), address, size)
         return host.raw
 
     def create_stream(self) -> int:
-        return int(check(self._calls.create_stream(), "creating a stream"))
+        return int(self._call("creating a stream", self._calls.create_stream))
 
     def synchronize(self, stream: int) -> None:
-        check(self._calls.synchronize(stream), "waiting for the device")
+        self._call("waiting for the device", self._calls.synchronize, stream)
 
     def create_event(self) -> Any:
-        return check(self._calls.create_event(), "creating an event")
+        return self._call("creating an event", self._calls.create_event)
 
     def record(self, event: Any, stream: int) -> None:
-        check(self._calls.record(event, stream), "recording an event")
+        self._call("recording an event", self._calls.record, event, stream)
 
     def elapsed_us(self, start: Any, end: Any) -> float:
-        return 1000 * float(check(self._calls.elapsed_ms(start, end), "reading an event"))
+        return 1000 * float(self._call("reading an event", self._calls.elapsed_ms, start, end))

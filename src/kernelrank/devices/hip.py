@@ -79,10 +79,16 @@ def cards() -> list[Card]:
     return [_card(hip, ordinal) for ordinal in range(count)]
 
 
+def current_ordinal() -> int:
+    return int(check(_runtime()[0].hipGetDevice(), "asking for the current card"))
+
+
 def open_card(card: Card) -> GpuDevice:
     hip, _ = _runtime()
     calls = Calls(
-        activate=lambda: hip.hipSetDevice(card.ordinal),
+        context=card.ordinal,
+        get_context=hip.hipGetDevice,
+        set_context=hip.hipSetDevice,
         load_module=hip.hipModuleLoadData,
         get_function=hip.hipModuleGetFunction,
         allow_shared=lambda function, size: (0,),  # HIP grants the whole LDS unasked
