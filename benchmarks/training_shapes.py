@@ -10,7 +10,7 @@ from real_layers import LAYERS, OPERATIONS, depthwise_7x7, fits, layer_of, real_
 from table_shapes import table_shapes
 
 from kernelrank.backends.compiled.lookup import read_catalog
-from kernelrank.collector.corpus.generator import Recipe, generate
+from kernelrank.collector.corpus import Recipe, generate
 
 
 def main() -> None:

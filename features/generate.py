@@ -11,10 +11,10 @@ from kernelrank.core.expr.program import Program
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem, Scalar
-from kernelrank.features import cross
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks
 from kernelrank.features.views import view
+from kernelrank.ops import tiling
 from kernelrank.ops.conv.problem import CONV_OPS
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
@@ -89,15 +89,15 @@ def generate(
     features = plain_features(rows) | plain_features(cards)
     features |= plain_features(instance.variables for instance in catalog.instances)
     derived = names.define(view(catalog.op))
-    names.define(cross.assumed(devices[0].arch))
+    names.define(tiling.assumed(devices[0].arch))
     time = "1"
     if roofline:
         launch, flops, traffic = roofline
         time = f"{launch} + flops * 1000 / {flops} + bytes * 1000 / {traffic}"
-    derived |= names.define({"roofline_ns": (time, "1")} | cross.PROBLEM | cross.TILE | cross.GRID)
+    derived |= names.define({"roofline_ns": (time, "1")} | tiling.PROBLEM | tiling.TILE | tiling.GRID)
     if (blocks := launched_blocks(catalog, problems, derived.get("blocks"))) is not None:
         derived["blocks"] = names.known["blocks"] = blocks
-    derived |= names.define(cross.PAIR)
+    derived |= names.define(tiling.PAIR)
     features |= {name: guarded(expr) for name, expr in derived.items()}
     # Many say the same on these problems, such as both paddings, and would crowd out the others.
     return _distinct(features, [{**row, **card} for row in rows for card in cards])

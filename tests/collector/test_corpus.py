@@ -6,10 +6,10 @@ import pytest
 
 from helpers.hipdnn_tree import NAME, Bench, Descriptors
 from kernelrank.backends.compiled.lookup import read_catalog
-from kernelrank.collector.corpus.generator import Recipe, generate
-from kernelrank.collector.corpus.networks import conv_layers, network_layers
+from kernelrank.collector.corpus import Recipe, generate
 from kernelrank.core.errors import InputError
 from kernelrank.formats.shapes import read_shapes
+from kernelrank.ops.conv.networks import conv_layers, network_layers
 from kernelrank.ops.parse import parse_problem
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from helpers.shapes import conv_shapes
-from kernelrank.collector.corpus.networks import conv_layers
 from kernelrank.models import load
+from kernelrank.ops.conv.networks import conv_layers
 from kernelrank.serving import Dispatcher
 
 MODEL = Path(__file__).parents[2] / "examples" / "models" / "conv_dgrad-h100.krm"

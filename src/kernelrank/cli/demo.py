@@ -17,7 +17,6 @@ import numpy as np
 from kernelrank.backends.compiled.built import BuiltCatalog
 from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.collector.collect import collect
-from kernelrank.collector.corpus.networks import network_layers
 from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.records.plan import Values
@@ -25,6 +24,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
+from kernelrank.ops.conv.networks import network_layers
 from kernelrank.serving import Dispatcher
 from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation.metrics import fixed_order, summary

@@ -17,7 +17,7 @@ from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import write_bytes
 
 if TYPE_CHECKING:
-    from kernelrank.collector.corpus.generator import Corpus, Serves
+    from kernelrank.collector.corpus import Corpus, Serves
     from kernelrank.core.records.catalog import Catalog
 
 EXAMPLE = """kernelrank corpus --catalog conv_dgrad --count 2000 --out shapes.jsonl
@@ -66,7 +66,7 @@ def _rules(catalog: "Catalog | None") -> "Serves":
 def run(args: argparse.Namespace) -> None:
     from kernelrank.backends.compiled.built import load_built
     from kernelrank.backends.compiled.lookup import is_built, read_catalog
-    from kernelrank.collector.corpus.generator import Recipe, generate
+    from kernelrank.collector.corpus import Recipe, generate
     from kernelrank.core.store.store import Store
     from kernelrank.devices.cpu import CPU_ARCHES
     from kernelrank.formats.shapes import read_shapes

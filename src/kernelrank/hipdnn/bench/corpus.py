@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from kernelrank.collector.corpus.generator import Recipe
-from kernelrank.collector.corpus.sampling import BAKED
+from kernelrank.collector.corpus import Recipe
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.engine import Engine
 from kernelrank.hipdnn.timings.binding import baked_values, could_serve
 from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.sampling import BAKED
 
 
 def for_engine(recipe: Recipe, engine: Engine, arch: str) -> Recipe:

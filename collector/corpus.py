@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from kernelrank.collector.corpus import sampling
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
 from kernelrank.core.progress import Progress
 from kernelrank.core.records.problem import Problem
+from kernelrank.ops import sampling
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import parse_problem
 

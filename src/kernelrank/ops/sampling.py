@@ -9,8 +9,8 @@ from functools import cache
 from random import Random
 from typing import Any
 
-from kernelrank.collector.corpus.networks import NETWORKS, linear_layers, network_layers
 from kernelrank.core.records.problem import Problem
+from kernelrank.ops.conv.networks import NETWORKS, linear_layers, network_layers
 from kernelrank.ops.conv.problem import CONV_OPS
 
 Fields = dict[str, Any]
