@@ -14,12 +14,12 @@ from kernelrank.backends.compiled.compilers.compile_pool import (
     compile_all,
     compiler_version,
 )
-from kernelrank.backends.compiled.compilers.object_cache import object_path
+from kernelrank.backends.compiled.compilers.object_cache import object_path, write_if_changed
 from kernelrank.backends.compiled.spec.catalog_file import CatalogFile, read_catalog_file
-from kernelrank.backends.compiled.spec.lint import doubts, unwritten
+from kernelrank.backends.compiled.spec.lint import file_warnings, unwritten
 from kernelrank.backends.compiled.targets import Target
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.core.files import digest, write_bytes
+from kernelrank.core.files import digest
 from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.plan import Kernel, Plan
 
@@ -47,8 +47,8 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     file = _with_references(file, target)
     assert file.references is not None
     _warn_of(unwritten(file))
-    for doubt in doubts(file):
-        log.warning("%s", doubt)
+    for warning in file_warnings(file):
+        log.warning("%s", warning)
     checks = read_catalog_file(builtin_path("checks", target))
     ranked = (step.kernel for label in file.catalog.labels for step in file.plans[label] if step.kernel)
     compiler = ", ".join(map(compiler_version, sorted({file.sources[key].language for key in ranked})))
@@ -101,9 +101,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
         dropped=dropped,
     )
     for kernel in kernels.values():
-        path, image = folder / OBJECTS / kernel.file, object_path(kernel.file).read_bytes()
-        if not path.is_file() or path.read_bytes() != image:
-            write_bytes(path, image)
+        write_if_changed(folder / OBJECTS / kernel.file, object_path(kernel.file).read_bytes())
     built.save()  # last, so that an interrupted build leaves the old catalog whole
     return Build(built, compiled.fresh, failed)
 

@@ -1,14 +1,14 @@
 """Finding the catalog that a user means: a built-in name, a catalog file or a built folder."""
 
 import logging
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from kernelrank.backends.compiled import built as built_format
-from kernelrank.backends.compiled.built import MANIFEST, BuiltCatalog, load_built
+from kernelrank.backends.compiled.built import BuiltCatalog, load_built
 from kernelrank.backends.compiled.builtin import KERNELS, builtin_names, builtin_path
 from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
-from kernelrank.backends.compiled.targets import find_target
+from kernelrank.backends.compiled.targets import Target, find_target
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir, digest
 from kernelrank.core.records.catalog import Catalog
@@ -55,23 +55,33 @@ def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
         return built
     # A built folder needs none of the compilers' code, which keeps the dispatcher light.
     from kernelrank.backends.compiled.build import build
-    from kernelrank.backends.compiled.compilers.compile_pool import compiler_version
+    from kernelrank.backends.compiled.compilers.triton_settings import warn_of_ignored_variables
 
     path, target = catalog_file(name, arch).resolve(), find_target(arch)
     if path.parent == KERNELS.resolve():
-        # Every ingredient of a built-in catalog is in this package, so a finished build can be trusted.
-        files = sorted(p for p in KERNELS.parent.rglob("*") if p.suffix in (".py", ".c", ".h", ".toml"))
-        key = digest(
-            [
-                built_format.VERSION,
-                compiler_version("c" if target.kind == "cpu" else "triton"),
-                [digest(p.read_bytes()) for p in files],
-            ]
-        )
-        folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{key}"
-        if (folder / MANIFEST).is_file():
-            return load_built(folder)
+        folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{_builtin_key(target)}"
+        with suppress(InputError):  # a folder that is missing or damaged is built again
+            built = load_built(folder)
+            for kernel in built.kernels.values():
+                built.code_object(kernel)
+            if target.kind != "cpu":
+                warn_of_ignored_variables()
+            return built
         log.info("building %s for %s, once", name, target.arch)
     else:
         folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{digest(str(path))}"
     return build(read_catalog_file(path), target, folder).built
+
+
+def _builtin_key(target: Target) -> str:
+    """A hash of all that a built-in catalog is made from: the compiler, its files, and the code that reads them."""
+    from kernelrank.backends.compiled.compilers import compile_c, triton_settings
+
+    package = KERNELS.parents[2]
+    files = {
+        str(path.relative_to(package)): digest(path.read_bytes())
+        for folder in (KERNELS.parent, package / "core", package / "ops")
+        for path in folder.rglob("*")
+        if path.suffix in (".py", ".c", ".h", ".toml")
+    }
+    return digest([compile_c.identity() if target.kind == "cpu" else triton_settings.identity(), files])

@@ -2,11 +2,16 @@
 
 import re
 import tempfile
-from functools import cache
 from pathlib import Path
 
-from kernelrank.backends.compiled.compilers.object_cache import CompileError, cached, keep
-from kernelrank.backends.compiled.compilers.tools import defines, find_tool, run_tool
+from kernelrank.backends.compiled.compilers.object_cache import Binary, CompileError, cached, keep
+from kernelrank.backends.compiled.compilers.tools import (
+    defines,
+    find_tool,
+    run_tool,
+    tool_identity,
+    version_text,
+)
 from kernelrank.backends.compiled.spec.catalog_kernels import Source
 from kernelrank.backends.compiled.targets import Target
 from kernelrank.core.errors import InputError
@@ -56,13 +61,20 @@ void {entry}(void **args) {{ {function}({arguments}); }}
 """
 
 
+def _compiler() -> tuple[str, ...]:
+    return find_tool("CC", ["cc", "gcc", "clang"], "gcc or clang")
+
+
 def _cc(*args: str, text: str = "") -> str:
-    return run_tool(*find_tool("CC", ["cc", "gcc", "clang"], "gcc or clang"), *args, text=text)
+    return run_tool(*_compiler(), *args, text=text)
 
 
-@cache
 def version() -> str:
-    return _cc("--version").partition("\n")[0]
+    return version_text(_compiler()).partition("\n")[0]
+
+
+def identity() -> list[object]:
+    return tool_identity(_compiler())
 
 
 def _arguments(source: Source) -> str:
@@ -88,18 +100,19 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
     original = [*flags, *defines(source), "-include", source.path, "-x", "c", "-"]
     # The preprocessed text is the key, so that a changed header counts and a changed comment does not.
     text = _cc("-E", "-P", *original, text=wrapper)
+    command = [*flags, *_STRICT, "-shared", "-s", "-Wl,--no-undefined", "-x", "cpp-output", "-", "-lm"]
 
-    def compile_it() -> Kernel:
+    def compile_it() -> Binary:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder) / "kernel.so"
-            link = ("-shared", "-s", "-Wl,--no-undefined", "-o", str(library))
-            _cc(*flags, *_STRICT, *link, "-x", "cpp-output", "-", "-lm", text=text)
-            return Kernel(keep(library.read_bytes(), target.suffix), _ENTRY)
+            _cc(*command, "-o", str(library), text=text)
+            return keep(library.read_bytes(), target.suffix)
 
     try:
-        return cached([version(), flags, text], compile_it)
+        binary, fresh = cached([identity(), target.arch, command, text], compile_it)
     except CompileError as error:
         raise CompileError(_placed(original, wrapper) or str(error)) from None
+    return Kernel(binary.file, _ENTRY), fresh
 
 
 def _placed(original: list[str], wrapper: str) -> str | None:

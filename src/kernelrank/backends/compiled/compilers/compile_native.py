@@ -4,12 +4,17 @@ import os
 import re
 import tempfile
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from kernelrank.backends.compiled.compilers.code_objects import for_arch, read_facts
-from kernelrank.backends.compiled.compilers.object_cache import cached, keep
-from kernelrank.backends.compiled.compilers.tools import defines, find_tool, run_tool
+from kernelrank.backends.compiled.compilers.object_cache import Binary, cached, keep
+from kernelrank.backends.compiled.compilers.tools import (
+    defines,
+    find_tool,
+    run_tool,
+    tool_identity,
+    version_text,
+)
 from kernelrank.backends.compiled.spec.catalog_kernels import Source
 from kernelrank.backends.compiled.targets import Target
 from kernelrank.core.errors import InputError, brief
@@ -29,14 +34,10 @@ def _compiler(language: str) -> tuple[str, ...]:
     return find_tool("HIPCC", ["hipcc", f"{rocm}/bin/hipcc", *clangs], "ROCm, or clang and lld 20 or newer")
 
 
-@cache
-def _version(command: tuple[str, ...]) -> str:
-    lines = run_tool(*command, "--version").splitlines()
-    return next((line for line in lines if re.search(r"\d+\.\d+", line)), command[0]).strip()
-
-
 def version(language: str) -> str:
-    return _version(_compiler(language))
+    command = _compiler(language)
+    lines = version_text(command).splitlines()
+    return next((line for line in lines if re.search(r"\d+\.\d+", line)), command[0]).strip()
 
 
 def _flags(language: str, target: Target) -> list[str]:
@@ -54,14 +55,15 @@ def _compiled(source: Source, target: Target) -> tuple[Kernel, bool]:
     command = [*_compiler(source.language), *flags, *defines(source), source.path]
     text = re.sub(r"(?m)^#( \d+ .*)?\n", "", run_tool(*command, "-E"))  # line markers hold paths
 
-    def compile_it() -> Kernel:
+    def compile_it() -> Binary:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder) / "kernel"
             run_tool(*command, *(["-cubin"] if source.language == "cuda" else []), "-o", str(output))
-            return _inspected(output.read_bytes(), source, target)
+            return keep(output.read_bytes(), target.suffix)
 
-    launch = [source.function, source.types, source.options]
-    return cached([version(source.language), flags, digest(text.encode()), launch], compile_it)
+    ingredients = [tool_identity(_compiler(source.language)), flags, digest(text.encode())]
+    binary, fresh = cached(ingredients, compile_it)
+    return _inspected(binary.image, source, target), fresh
 
 
 def _inspected(image: bytes, source: Source, target: Target) -> Kernel:
@@ -95,7 +97,7 @@ def _inspected(image: bytes, source: Source, target: Target) -> Kernel:
         raise InputError(f"a block of {threads} threads is over the code object's limit of {most}")
     return replace(
         kernel,
-        file=keep(image, target.suffix),
+        file=keep(image, target.suffix).file,
         static_shared_bytes=facts.shared_bytes,
         registers=facts.registers,
         spill_bytes=facts.spill_bytes,
@@ -107,6 +109,4 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
     with within(f"{Path(path).name}:{source.function}"):
         if source.language != "object":
             return _compiled(source, target)
-        image = read_bytes(Path(path))
-        ingredients = [digest(image), target.arch, source.function, source.types, source.options]
-        return cached(ingredients, lambda: _inspected(image, source, target))[0], False
+        return _inspected(read_bytes(Path(path)), source, target), False

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kernelrank.backends.compiled.compilers import compile_c, compile_native
+from kernelrank.backends.compiled.compilers import compile_c, compile_native, triton_settings
 from kernelrank.backends.compiled.compilers.object_cache import CompileError
 from kernelrank.backends.compiled.compilers.tools import COMPILE_SECONDS
 from kernelrank.backends.compiled.spec.catalog_kernels import Source
@@ -64,20 +64,24 @@ class _Compiler:
             return compile_native.compile_kernel(source, self._target)
         if self._uses >= _KERNELS_PER_CHILD:
             self.close()
-        if self._child is None:
-            self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            # Line tables would put this machine's paths in the binary, and so in the revision.
-            env = {"TRITON_CACHE_DIR": self._scratch.name, "TRITON_DISABLE_LINE_INFO": "1"}
-            self._child = Child(f"{__package__}.compile_triton", env | {"TRITON_INTERPRET": "0"})
-        self._child.send((source, self._target))
-        try:
-            reply: tuple[Kernel, bool] | Exception = self._child.receive(COMPILE_SECONDS)
-        except (ChildDied, ChildTimedOut) as error:
+        while (reply := self._ask_triton(source)) is None:
             self.close()
-            raise CompileError(f"the compiler stopped: {str(error) or 'it ran out of time'}") from error
         if isinstance(reply, Exception):
             raise reply
         self._uses += reply[1]
+        return reply
+
+    def _ask_triton(self, source: Source) -> tuple[Kernel, bool] | Exception | None:
+        if self._child is None:
+            self._identity = triton_settings.identity()
+            self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            self._child = Child(f"{__package__}.compile_triton", {"TRITON_CACHE_DIR": self._scratch.name})
+        self._child.send((source, self._target, self._identity))
+        try:
+            reply: tuple[Kernel, bool] | Exception | None = self._child.receive(COMPILE_SECONDS)
+        except (ChildDied, ChildTimedOut) as error:
+            self.close()
+            raise CompileError(f"the compiler stopped: {str(error) or 'it ran out of time'}") from error
         return reply
 
     def close(self) -> None:
@@ -97,7 +101,10 @@ def check_languages(sources: Iterable[Source], target: Target) -> None:
 
 
 def compile_all(sources: Iterable[Source], target: Target, jobs: int | None = None) -> Compiled:
-    pending, result, lock = deque(sources), Compiled(), threading.Lock()
+    pending = deque(sorted(sources, key=lambda source: source.path))  # a new file may need a new process
+    result, lock = Compiled(), threading.Lock()
+    if any(source.language == "triton" for source in pending):
+        triton_settings.warn_of_ignored_variables()
 
     def work(progress: Progress) -> None:
         compiler = _Compiler(target)

@@ -6,12 +6,21 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+from functools import cache
 
 from kernelrank.backends.compiled.compilers.object_cache import CompileError
 from kernelrank.backends.compiled.spec.catalog_kernels import Source
 from kernelrank.core.errors import KernelrankError
 
 COMPILE_SECONDS = 600
+
+# What gcc, clang, hipcc and nvcc read that can change a binary.
+_VARIABLES = (
+    "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH", "COMPILER_PATH",
+    "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "HIPCC_COMPILE_FLAGS_APPEND", "HIPCC_LINK_FLAGS_APPEND",
+    "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "DEVICE_LIB_PATH", "HIP_PATH", "HIP_PLATFORM", "ROCM_PATH",
+    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS", "NVVM_FLAGS",
+)  # fmt: skip
 
 _COMPLAINT = re.compile(
     r"\berror\s*[:#]|undefined (reference|symbol)"
@@ -39,6 +48,16 @@ def run_tool(*command: str, text: str = "") -> str:
         lines = done.stderr.splitlines() or [f"{command[0]} failed"]
         raise CompileError(next((line for line in lines if _COMPLAINT.search(line)), lines[0]))
     return done.stdout
+
+
+@cache
+def version_text(command: tuple[str, ...]) -> str:
+    return run_tool(*command, "--version")
+
+
+def tool_identity(command: tuple[str, ...]) -> list[object]:
+    """For cache keys. `command` may hold flags, as with CC="gcc -ffast-math"."""
+    return [command, version_text(command), {name: os.environ.get(name) for name in _VARIABLES}]
 
 
 def defines(source: Source) -> list[str]:

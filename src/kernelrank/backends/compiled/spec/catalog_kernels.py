@@ -35,6 +35,11 @@ class Source:
         return digest(vars(self))
 
     @property
+    def buffer_loads(self) -> bool:
+        """Whether Triton is promised that every buffer is under 2 GiB."""
+        return self.language == "triton" and bool(self.options.get("buffer_loads"))
+
+    @property
     def argument_types(self) -> list[str]:
         return [POINTER if kind.startswith("*") else kind for kind in self.types]
 

@@ -52,6 +52,6 @@ def _narrowed(file: CatalogFile) -> Iterator[str]:
             yield f"{source.function} takes other numbers than its args list: make them agree ({change})"
 
 
-def doubts(file: CatalogFile) -> list[str]:
-    """Those that concern no one plan."""
+def file_warnings(file: CatalogFile) -> list[str]:
+    """The warnings about the file as a whole, where `unwritten` has those about single plans."""
     return [*_misspelt_types(file), *_narrowed(file)]
