@@ -29,12 +29,13 @@ from kernelrank.collector.replay import Replay
 from kernelrank.core.files import cache_dir, digest, write_json
 from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
+from kernelrank.core.terminal import table
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.training.budget.rounds import Budget, Rounds
+from kernelrank.training.budget.amount import Budget
+from kernelrank.training.budget.rounds import Rounds
 from kernelrank.training.data import splits
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation import metrics
-from kernelrank.training.evaluation.text import table
 from kernelrank.training.train import Settings, train
 
 ROOT = Path(__file__).resolve().parents[1]

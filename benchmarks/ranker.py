@@ -24,12 +24,12 @@ import numpy as np
 
 from kernelrank.core.files import cache_dir, digest, write_json
 from kernelrank.core.store.rows import conform
+from kernelrank.core.terminal import table
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation import metrics
-from kernelrank.training.evaluation.text import table
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDS = 5

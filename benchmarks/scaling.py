@@ -20,12 +20,12 @@ import numpy as np
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.store.rows import conform
+from kernelrank.core.terminal import table
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import from_rows
-from kernelrank.training.evaluation.text import table
 
 TABLE = Path(__file__).parent / "data/triton_conv_dgrad_bf16_h100.parquet"
 MOST_REAL, TEST_PROBLEMS = 3800, 2000

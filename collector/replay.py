@@ -1,8 +1,10 @@
 """A recorded table that stands in for the GPU: its rows reach the store only as they are paid for."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from time import time_ns
 
 import numpy as np
@@ -20,8 +22,11 @@ from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.columns import numbered, with_columns
 from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
-from kernelrank.formats.timings.record import Imported
+from kernelrank.formats.timings.read import read_timings
+from kernelrank.formats.timings.record import Imported, Options, report
 from kernelrank.ops.parse import problem_from_key
+
+log = logging.getLogger(__name__)
 
 
 class Replay:
@@ -87,3 +92,20 @@ class Replay:
             rows = with_columns(self._rows.take(taken), run=[settings.run] * len(taken), measured_at=stamps)
             store.append(self.revision.id, rows)
         return Outcome(len(taken), {})
+
+
+def open_replay(path: Path, options: Options, wanted: Sequence[Problem]) -> tuple[Replay, list[Problem]]:
+    """The table as a site, and those of the `wanted` problems that it holds. With none wanted, all of its own."""
+    tables = read_timings(path, options)
+    report(tables)
+    tables = [table for table in tables if table.revision.catalog.op == options.op] or tables
+    if len(tables) > 1:
+        kinds = ", ".join(f"{t.revision.catalog.op} on {t.revision.conditions.device}" for t in tables)
+        raise InputError(f"{path} holds {kinds}: choose one with --op, or split the table by device")
+    site = Replay(tables[0])
+    recorded = set(site.problems)
+    if not (found := [problem for problem in wanted or site.problems if problem in recorded]):
+        raise InputError(f"{path} has none of the {len(wanted):,} shapes: leave out --shapes")
+    if len(found) < len(wanted):
+        log.warning("%d of the shapes are not in %s, and are left out", len(wanted) - len(found), path)
+    return site, found

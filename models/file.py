@@ -51,6 +51,11 @@ def encode(model: Model) -> bytes:
     return buffer.getvalue()
 
 
+def with_id(model: Model) -> Model:
+    """The model with the id that its file would have."""
+    return replace(model, id=digest(encode(model)))
+
+
 def save(model: Model, path: Path) -> Model:
     """Write the file, and return the model with its id."""
     if type(model) is not Model:

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.files import digest
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
-from kernelrank.models.file import SUFFIX, encode
+from kernelrank.models.file import SUFFIX, with_id
 from kernelrank.models.model import Model
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset, Mask
@@ -66,7 +65,7 @@ def _older_model(store: Store, name: str, settings: Settings, share: float, held
     log.info("fitting to revision %s first", data.revisions[0])
     nodes = settings.max_nodes and settings.max_nodes * 2 // 3
     model = fit(data.cases(~unseen), settings.seed, settings.recipe == "quick", nodes)
-    return replace(model, id=digest(encode(model)))
+    return with_id(model)
 
 
 def _warn_of_limits(data: Dataset, learning: Dataset) -> None:
@@ -78,8 +77,8 @@ def _warn_of_limits(data: Dataset, learning: Dataset) -> None:
         log.warning("no stated number tells these devices apart, so the model will rank alike on them")
 
 
-def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) -> tuple[Model, Path]:
-    """The model, with its held-out figures in `evaluation`, and its file in the store."""
+def fit_model(data: Dataset, holdout: float, settings: Settings, older: Model | None = None) -> Model:
+    """The model, with its id and its held-out figures, started from `older` if that is given. No file is written."""
     held = _held_out(data, holdout, settings)
     learning = data.cases(~held)
     learning = replace(
@@ -87,13 +86,10 @@ def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) ->
     )
     _warn_of_limits(data, learning)
     if settings.recipe == "uhd_gen":
-        if settings.max_nodes or settings.warm_from or settings.roles:
+        if settings.max_nodes or settings.warm_from or older or settings.roles:
             raise InputError("uhd_gen's recipe has no --max-nodes, --warm-from or --role: leave them out")
         model = fit_baseline(learning, settings.seed)
     else:
-        older = None
-        if settings.warm_from is not None:
-            older = _older_model(store, settings.warm_from, settings, holdout, data.ids[held].tolist())
         model = fit(learning, settings.seed, settings.recipe == "quick", settings.max_nodes, older)
     kept_out = {"holdout": holdout, "holdout_region": settings.holdout_region, "runs": list(data.runs)}
     model = replace(model, training={**model.training, **kept_out})
@@ -102,7 +98,18 @@ def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) ->
             model = replace(model, evaluation=evaluate(model, data))
     except NoTestProblems as error:
         log.warning("%s", error)
-    return model_store.keep(store, model)
+    return with_id(model)
+
+
+def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) -> tuple[Model, Path]:
+    """The model and its file in the store."""
+    older = None
+    if settings.warm_from is not None and settings.recipe != "uhd_gen":
+        held = data.ids[_held_out(data, holdout, settings)].tolist()
+        older = _older_model(store, settings.warm_from, settings, holdout, held)
+    model = fit_model(data, holdout, settings, older)
+    model.save(path := model_store.model_path(store, model.id))
+    return model, path
 
 
 def train(

@@ -108,7 +108,7 @@ def submit(submission: Submission, tasks: int, function: Callable[..., None], *a
         "partition": asked.partition,
         "account": asked.account,
         "constraint": asked.constraint,
-        "gres": "" if request.options["device"] == "cpu" else f"gpu:{asked.gpus_per_task}",
+        "gres": "" if request.options.device == "cpu" else f"gpu:{asked.gpus_per_task}",
         "cpus_per_task": asked.gpus_per_task,
         "requeue": True,
     } | {name.replace("-", "_"): value for name, value in asked.sbatch.items()}

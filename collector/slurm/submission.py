@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelrank.collector.collect import Settings
+from kernelrank.collector.options import RunnerOptions
 from kernelrank.collector.runner import Task
 from kernelrank.collector.slurm.resources import Resources
 from kernelrank.collector.sweep import Job
@@ -38,7 +39,7 @@ class JobRequest:
     """
 
     key: str
-    options: Mapping[str, Any]
+    options: RunnerOptions
     resources: Resources
     problems: Sequence[str]
     asked: Sequence[int]
@@ -131,9 +132,9 @@ class Submission:
     @cached_property
     def manifest(self) -> Manifest:
         def parse(stored: Mapping[str, Any]) -> Manifest:
-            request = JobRequest(
-                **{**stored["order"], "resources": Resources(**stored["order"]["resources"])}
-            )
+            asked = stored["order"]
+            options, resources = RunnerOptions.from_json(asked["options"]), Resources(**asked["resources"])
+            request = JobRequest(**{**asked, "options": options, "resources": resources})
             rest = {key: value for key, value in stored.items() if key not in ("order", "settings")}
             return Manifest(request, Settings(**stored["settings"]), **rest)
 

@@ -5,13 +5,13 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import pyarrow.compute as pc
 
+from kernelrank.collector.options import RunnerOptions
 from kernelrank.collector.runner import Setup
 from kernelrank.collector.slurm import commands
 from kernelrank.collector.slurm.commands import SlurmError
@@ -24,7 +24,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 
 # Makes the runner on a node, from `JobRequest.options`. It is pickled by name.
-MakeSetup = Callable[[Mapping[str, Any], Sequence[Problem]], Setup]
+MakeSetup = Callable[[RunnerOptions, Sequence[Problem]], Setup]
 
 _WARNINGS = (signal.SIGTERM, signal.SIGUSR2)  # of pre-emption or cancelling, and of the time limit
 
@@ -131,7 +131,7 @@ class _Task:
         request = self._submission.manifest.request
         _keep_to_granted_cards()
         setup = self._make_setup(request.options, self._submission.problems)
-        if setup.cards[0].kind == "cpu" and request.options["device"] != "cpu":
+        if setup.cards[0].kind == "cpu" and request.options.device != "cpu":
             raise KernelrankError("it found no GPU: load ROCm with --setup, or use --device cpu")
         if len(setup.cards) > request.resources.gpus_per_task:
             raise KernelrankError(

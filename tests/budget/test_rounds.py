@@ -1,4 +1,3 @@
-import argparse
 import csv
 import random
 from dataclasses import astuple
@@ -11,12 +10,13 @@ from hypothesis import strategies as st
 
 from helpers.budget import Formula, collect, cost_us, formula_us, gemms, tile, tiles, write_table
 from helpers.faults import Bench, stored_rows
-from kernelrank.cli.budget_options import parse_budget
 from kernelrank.collector.cost import forecast
 from kernelrank.collector.replay import Replay
+from kernelrank.core.errors import InputError
 from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.training.budget.amount import parse_budget
 from kernelrank.training.data import splits
 from kernelrank.training.data.loading import load_dataset
 
@@ -251,7 +251,7 @@ def test_budgets_are_read_as_people_write_them():
         86400,
     ]
     for text in ("", "0%", "0s", "101%", "1", "10", "-5%", "nan", "1e3s", "5 fortnights"):
-        with pytest.raises(argparse.ArgumentTypeError):
+        with pytest.raises(InputError):
             parse_budget(text)
 
 
@@ -259,7 +259,7 @@ def test_budgets_are_read_as_people_write_them():
 def test_any_text_is_a_sound_budget_or_is_refused(text):
     try:
         share, seconds = astuple(parse_budget(text))
-    except argparse.ArgumentTypeError:
+    except InputError:
         return
     assert (0 < share <= 1 and seconds is None) if share else seconds > 0
 

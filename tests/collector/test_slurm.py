@@ -12,6 +12,7 @@ from helpers import hipdnn_tree
 from helpers.faults import Bench, pairs, processes_in, stored_rows, wait_until
 from helpers.slurm import local_slurm
 from kernelrank.collector.collect import Settings
+from kernelrank.collector.options import RunnerOptions
 from kernelrank.collector.slurm.resources import Resources, read_resources
 from kernelrank.collector.slurm.submission import ABANDONED, JobRequest, Manifest, Submission
 from kernelrank.core.errors import InputError
@@ -187,7 +188,7 @@ def test_the_bench_runner_collects_through_slurm(kernelrank, slurm, tmp_path):
 
 
 def test_a_chunk_has_one_holder_and_a_bounded_number_of_tries(tmp_path):
-    request = JobRequest("key", {}, Resources(retries=2), [], [], None)
+    request = JobRequest("key", RunnerOptions(), Resources(retries=2), [], [], None)
     Submission(Store(tmp_path), "run").create(Manifest(request, Settings(), "revision", [0]), [[]])
     submission = Submission(Store(tmp_path), "run")
     for tries in range(3):

@@ -6,8 +6,8 @@ import random
 import time
 from itertools import product
 
-from kernelrank.cli.budget_options import parse_budget
-from kernelrank.cli.campaign import Campaign
+from kernelrank.api.campaign import Campaign
+from kernelrank.cli.collecting import collected_text, dry_run_text
 from kernelrank.collector.collect import Collector, Outcome
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
@@ -15,6 +15,7 @@ from kernelrank.core.records.measurement import Measurement, Status
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.rows import to_table
 from kernelrank.ops.parse import parse_problem
+from kernelrank.training.budget.amount import parse_budget
 
 CONDITIONS = Conditions(DeviceInfo("Formula", "gfx950", 64), "cc 1", "rt 1", "formula", "warm")
 
@@ -113,5 +114,8 @@ def collect(site, store, problems, budget=None, inherit="auto", dry_run=False, s
     """What `collect --json` would print, with `site` for the device."""
     campaign = Campaign(Collector(site, store), dict.fromkeys(problems), inherit, within)
     budget = budget and parse_budget(budget)
-    summary, notes = (None, campaign.dry_run(budget)) if dry_run else campaign.run(budget, seed)
-    return (vars(summary) if summary else {}) | notes.fields | {"lines": notes.lines}
+    if dry_run:
+        estimate = campaign.dry_run(budget)
+        return estimate.to_json() | {"lines": dry_run_text(estimate).splitlines()}
+    result = campaign.run(budget, seed)
+    return result.to_json() | vars(result.summary) | {"lines": collected_text(result).splitlines()}

@@ -15,6 +15,7 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.columns import numbered
 from kernelrank.training.budget.acquisition import Surrogate, UntimedPairs, choose
+from kernelrank.training.budget.amount import Budget
 from kernelrank.training.budget.state import CollectionState
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset, Mask
@@ -35,14 +36,6 @@ _MOST_STEPS = 14
 _MOST_SCORED = 1_000_000  # pairs scored in a round. A larger collection scores other problems each round
 _FEWEST_PROBLEMS, _MOST_ROWS = 5, 400_000  # problems, and rows
 _GAP_EDGES = np.log([1.1, 1.25, 1.5, 2, 3, 5])
-
-
-@dataclass(frozen=True)
-class Budget:
-    """One of the two: a `share` of the exhaustive cost, which counts launches, or `seconds` of one card."""
-
-    share: float | None = None
-    seconds: float | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from kernelrank.collector.carry_over import INHERITED
 from kernelrank.core.expr.program import Floats
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
-from kernelrank.core.store.columns import flagged, numbered
+from kernelrank.core.store.columns import flagged
 from kernelrank.core.store.store import Store
 from kernelrank.training.data import loading
 from kernelrank.training.data.dataset import Mask
@@ -31,8 +31,7 @@ class CollectionState:
         rounds = cost.recorded_rounds(store, revision.id)
 
         def lookup(column: str, meaning: dict[str, int]) -> NDArray[np.intp]:
-            texts, codes = numbered(rows[column])
-            return np.array([meaning.get(text, -1) for text in texts], dtype=np.intp)[codes]
+            return loading.mapped(rows[column], lambda text: meaning.get(text, -1))
 
         problem, instance = lookup("problem", place), lookup("instance", index)
         ours, tried = problem >= 0, lookup("status", {"skipped": 0}) < 0

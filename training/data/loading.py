@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask
@@ -32,9 +33,10 @@ def load_dataset(store: Store, names: Sequence[str], pool: bool = False) -> Data
     return from_rows([(revision, store.read(revision.id, COLUMNS)) for revision in revisions.values()], pool)
 
 
-def _codes(column: pa.ChunkedArray) -> tuple[list[str], Indices]:
-    encoded = column.dictionary_encode().unify_dictionaries().combine_chunks()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
+def mapped(column: pa.ChunkedArray, number: Callable[[str], int]) -> Indices:
+    """A text column as numbers. `number` is called once for each distinct text."""
+    texts, codes = numbered(column)
+    return np.array([number(text) for text in texts], dtype=np.intp)[codes]
 
 
 def _distinct(column: pa.ChunkedArray) -> set[str]:
@@ -114,16 +116,11 @@ _STATUSES = list(Status)
 
 def _numbered(source: Source, series: int, keys: dict[str, int], instances: dict[str, int]) -> _Rows:
     rows = source[1]
-
-    def lookup(column: str, number: Any) -> Indices:
-        texts, codes = _codes(rows[column])
-        return np.array([number(text) for text in texts], dtype=np.intp)[codes]
-
     return _Rows(
-        lookup("problem", lambda key: keys.setdefault(key, len(keys))),
+        mapped(rows["problem"], lambda key: keys.setdefault(key, len(keys))),
         np.full(len(rows), series),
-        lookup("instance", lambda label: instances.get(label, -1)),
-        lookup("status", lambda s: _STATUSES.index(s if s in _STATUSES else Status.FAILED)),
+        mapped(rows["instance"], lambda label: instances.get(label, -1)),
+        mapped(rows["status"], lambda s: _STATUSES.index(Status(s) if s in _STATUSES else Status.FAILED)),
         rows["time_us"].to_numpy(),
         rows["lower_bound"].fill_null(False).to_numpy(),
         rows["candidates"].fill_null(0).to_numpy().astype(np.intp),

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from kernelrank.core.expr.program import Floats
-from kernelrank.training.evaluation.text import TITLES, printable, rankers
+from kernelrank.core.terminal import printable
+from kernelrank.training.evaluation.text import TITLES, rankers
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = {

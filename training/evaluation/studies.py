@@ -1,17 +1,22 @@
 """Further fits for the report: what more problems would buy, and what happens outside the training range."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
 from kernelrank.core.progress import Progress
+from kernelrank.core.store.store import Store
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
-from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation import baselines, metrics
+from kernelrank.training.evaluation.evaluation import Comparison
 from kernelrank.training.ranker.fit import fit
 
 _MOST_CASES = 4000
 _FEWEST_CASES = 8
+
+log = logging.getLogger(__name__)
 
 
 def learning_curve(learned: Dataset, test: Dataset) -> list[dict[str, Any]]:
@@ -62,3 +67,17 @@ def held_out_regions(learned: Dataset, test: Dataset) -> list[dict[str, Any]]:
         for title, members in regions.items()
         if members.any()
     ]
+
+
+def refits(store: Store, comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
+    """Both studies under their keys in a report, if the store still has the model's training timings."""
+    if (learned := baselines.training_data(store, comparison.model, comparison.data)) is None:
+        log.warning(
+            "no learning curve or held-out regions: the model's training timings are not in %s", store.root
+        )
+        return {}
+    log.info("fitting the learning curve and the held-out regions; --no-refits skips them")
+    return {
+        "learning_curve": learning_curve(learned, comparison.test),
+        "held_out_regions": held_out_regions(learned, comparison.test),
+    }

@@ -1,8 +1,9 @@
 """Results as the terminal shows them. The report uses the same rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from kernelrank.core.terminal import printable, table
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.evaluation.evaluation import describe_left_out
 
@@ -17,20 +18,6 @@ TITLES = {
 REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
 
 Rows = list[list[str]]
-
-
-def printable(text: str) -> str:
-    """Labels come from users' files, and a control character in one must not reach the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, and the others to the right."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
-    )
 
 
 def rankers(result: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -110,13 +97,11 @@ def facts(result: Mapping[str, Any]) -> Rows:
 
 
 def evaluation(result: Mapping[str, Any]) -> str:
-    pairs = facts(result)
-    width = max(len(heading) for heading, _ in pairs)
     parts = [
         f"Tested on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
         table(regret_rows(result)),
         table(regime_rows(result)) if result["regimes"] else "",
-        "\n".join(f"{heading.ljust(width)}  {printable(text)}" for heading, text in pairs),
+        table(facts(result), "<"),
     ]
     return "\n\n".join(filter(None, parts))
 

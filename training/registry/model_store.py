@@ -1,15 +1,14 @@
 """The models in a store: all that were trained, and for each operation and device the promoted one."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.files import digest, write_bytes
+from kernelrank.core.files import digest
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
-from kernelrank.models.file import SUFFIX, encode
+from kernelrank.models.file import SUFFIX
 from kernelrank.models.model import Model
 
 
@@ -18,7 +17,7 @@ def _slug(text: str) -> str:
 
 
 def slot(op: str, device: DeviceInfo) -> str:
-    """The name under which one model is promoted, such as `conv_dgrad.amd-instinct-mi355x-256cu`."""
+    """The name under which one model is promoted, such as `rmsnorm.amd-instinct-mi355x-256cu`."""
     parts = [device.name, f"{device.cu_count}cu" if device.cu_count else "", device.partition]
     return f"{_slug(op)}.{_slug(' '.join(parts))}"
 
@@ -29,14 +28,6 @@ def model_path(store: Store, model_id: str) -> Path:
 
 def promoted_path(store: Store, name: str) -> Path:
     return store.root / "promoted" / (name + SUFFIX)
-
-
-def keep(store: Store, model: Model) -> tuple[Model, Path]:
-    """Write the model under its id. Returns it with that id, and its file."""
-    content = encode(model)
-    path = model_path(store, digest(content))
-    write_bytes(path, content)
-    return replace(model, id=digest(content)), path
 
 
 def find(store: Store, name: str) -> Path:

@@ -1,29 +1,23 @@
-"""What `collect` does with its flags: a collection here or on Slurm, attaching, cancelling, or one row again."""
+"""The flags of `collect` as a collection's options, and its results as text and JSON."""
 
 import argparse
-import logging
 import shlex
-import time
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from kernelrank.cli import budget_options, options, runner_options, slurm_options
-from kernelrank.cli.campaign import Campaign, Notes
-from kernelrank.collector.collect import Collector, Local, Request, Settings, Site, Summary, summarise
-from kernelrank.collector.replay import Replay
-from kernelrank.collector.rerun import Rerun, options_of, rerun
+from kernelrank.api import collection
+from kernelrank.api.campaign import Collected, DryRun
+from kernelrank.cli import options
+from kernelrank.collector.options import BENCH, RunnerOptions
+from kernelrank.collector.replay import open_replay
 from kernelrank.collector.slurm import cluster
-from kernelrank.collector.slurm.resources import Resources
-from kernelrank.collector.slurm.submission import JobRequest, Submission, find_submission
+from kernelrank.collector.slurm.resources import Resources, read_resources
+from kernelrank.collector.slurm.submission import Submission, find_submission
 from kernelrank.core.errors import InputError
-from kernelrank.core.files import digest
-from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
-from kernelrank.ops.parse import problem_from_key
+from kernelrank.formats.shapes import read_shapes
+from kernelrank.formats.timings.record import Options
 
 _REASONS_SHOWN = 8
-
-log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,136 +25,83 @@ def run(args: argparse.Namespace) -> int:
     if args.cancel is not None:
         return _cancel(args, find_submission(store, args.cancel))
     if args.attach is not None:
-        return _attach(args, find_submission(store, args.attach))
+        return _finish(args, collection.attach(find_submission(store, args.attach)))
     if args.row is not None:
         return _rerun(args, store)
 
-    budget_options.check(args)
-    resources, stated = slurm_options.resources(args), runner_options.gather(args)
-    problems = _read_problems(args)
-    settings = Settings(timeout_s=args.timeout, shape_seconds=args.shape_seconds, again=args.again)
-    site: Site
-    if args.replay:
-        site, problems = _replay(args, problems)
-    elif resources is None:
-        site = Local(runner_options.make_setup(stated, problems))
-    else:
-        runner_options.check(stated)
-        site = cluster.Cluster(
-            store, _job_request(args, stated, resources, problems), settings, runner_options.make_setup
-        )
-        if (running := site.running()) and not args.dry_run:
-            log.info("run %s of this command is still in Slurm", running.manifest.settings.run)
-            # A budget's round, or the sample that confirms inherited rows, is only a step of the command.
-            if not args.budget and running.manifest.settings.again == args.again:
-                return _detached(args, running) if args.detach else _attach(args, running)
-            cluster.follow(running, runner_options.make_setup)
-
-    request = dict.fromkeys((problem for problem in problems if _in_shard(args, problem)), args.instance)
-    collector = Collector(site, store, settings, None if args.replay else stated)
-    campaign = Campaign(collector, request, args.inherit, lambda problem: _in_shard(args, problem))
-    if args.detach and isinstance(site, cluster.Cluster):
-        collector.check(request)
-        collector.open()
-        if jobs := collector.jobs(request):
-            return _detached(args, site.submit(jobs, settings))
-    if args.dry_run:
-        notes = campaign.dry_run(args.budget)
-        options.emit(args, notes.fields, "\n".join(notes.lines))
-        return 0
-    return _finish(args, *campaign.run(args.budget, args.seed))
-
-
-def _read_problems(args: argparse.Namespace) -> list[Problem]:
-    from kernelrank.formats.shapes import read_shapes
-
-    if not args.shapes:
-        if args.replay:
-            return []
+    for flag in ("catalog", "again", "instance") if args.replay else ():
+        if getattr(args, flag):
+            raise InputError(f"--replay times its table's own instances, once: leave out --{flag}")
+    slurm, runner, replay = _resources(args), _runner(args), None
+    if not (args.shapes or args.replay):
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
-    shapes = read_shapes(args.shapes, args.op, args.dtype, args.layout)
+    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout)
     shapes.report()
-    return list(shapes.counts)
-
-
-def _replay(args: argparse.Namespace, problems: Sequence[Problem]) -> tuple[Replay, list[Problem]]:
-    from kernelrank.formats.text import report_unread
-    from kernelrank.formats.timings.read import read_timings
-    from kernelrank.formats.timings.record import Options
-
-    tables = read_timings(args.replay, Options(None, args.op, args.dtype, args.layout))
-    report_unread([entry for table in tables for entry in table.unread], limit=5)
-    tables = [table for table in tables if table.revision.catalog.op == args.op] or tables
-    if len(tables) > 1:
-        kinds = ", ".join(f"{t.revision.catalog.op} on {t.revision.conditions.device}" for t in tables)
-        raise InputError(f"{args.replay} holds {kinds}: choose one with --op, or split the table by device")
-    for note in tables[0].notes:
-        log.warning("%s: %s", args.replay, note)
-    site = Replay(tables[0])
-    if not problems:
-        return site, site.problems
-    recorded = set(site.problems)
-    if not (found := [problem for problem in problems if problem in recorded]):
-        raise InputError(f"{args.replay} has none of the {len(problems):,} shapes: leave out --shapes")
-    if len(found) < len(problems):
-        log.warning(
-            "%d of the shapes are not in %s, and are left out", len(problems) - len(found), args.replay
-        )
-    return site, found
-
-
-def _in_shard(args: argparse.Namespace, problem: Problem) -> bool:
-    """By hash, so that a longer or reordered list moves no shape to another shard."""
-    return not args.shard or bool(int(problem.id, 16) % args.shard[1] == args.shard[0])
-
-
-def _job_request(
-    args: argparse.Namespace, stated: Mapping[str, object], resources: Resources, problems: Sequence[Problem]
-) -> JobRequest:
-    keys = [problem.key for problem in problems]
-    asked = [i for i, problem in enumerate(problems) if _in_shard(args, problem)]
-    where = [resources.partition, resources.constraint]
-    key = digest(
-        [stated, where, sorted(keys[i] for i in asked), args.instance, args.again, bool(args.budget)]
+    problems = list(shapes.counts)
+    if args.replay:
+        replay, problems = open_replay(args.replay, Options(None, args.op, args.dtype, args.layout), problems)
+    asked = collection.CollectOptions(
+        runner=runner,
+        slurm=slurm,
+        replay=replay,
+        budget=args.budget,
+        inherit=args.inherit,
+        shard=args.shard,
+        instances=args.instance,
+        again=args.again,
+        shape_seconds=args.shape_seconds,
     )
-    return JobRequest(key, stated, resources, keys, asked, args.instance)
+    work = collection.Collection(store, problems, asked)
+    if args.dry_run:
+        estimate = work.dry_run()
+        options.emit(args, estimate.to_json(), dry_run_text(estimate))
+        return 0
+    result = work.submit() if args.detach else work.run()
+    return _detached(args, result) if isinstance(result, Submission) else _finish(args, result)
+
+
+def _runner(args: argparse.Namespace) -> RunnerOptions:
+    if args.runner != BENCH and (args.engine or args.descriptors or args.plugin_dir):
+        raise InputError(f"--engine, --descriptors and --plugin-dir need --runner {BENCH}: add it")
+    paths = {
+        "descriptors": args.descriptors and str(args.descriptors),
+        "plugin_dir": map(str, args.plugin_dir),
+    }
+    return RunnerOptions.from_json(vars(args) | paths)
+
+
+def _resources(args: argparse.Namespace) -> Resources | None:
+    """None without --slurm."""
+    flags = {name: value for name in vars(Resources()) if (value := getattr(args, name)) is not None}
+    if args.slurm is None:
+        if stray := next(iter(flags), "detach" if args.detach else None):
+            raise InputError(f"--{stray.replace('_', '-')} needs --slurm: add it")
+        return None
+    if args.replay:
+        raise InputError("--replay needs no cluster: leave --slurm out")
+    if args.detach and (args.budget or args.dry_run):
+        raise InputError("--budget and --dry-run do their planning in this process: leave --detach out")
+    if ":" in args.device:
+        raise InputError(
+            f"Slurm chooses the cards: use --device {args.device.partition(':')[0]} and --gpus N"
+        )
+    return read_resources(
+        None if args.slurm is True else args.slurm, flags | {"sbatch": dict(args.sbatch or ())}
+    )
 
 
 def _detached(args: argparse.Namespace, submission: Submission) -> int:
-    manifest = submission.manifest
-    run, where = manifest.settings.run, f" --store {shlex.quote(args.store)}" if args.store else ""
-    result = {
-        "revision": manifest.revision,
-        "run": run,
-        "pairs": sum(manifest.chunks),
-        "job_name": submission.job_name,
-    }
+    manifest, where = submission.manifest, f" --store {shlex.quote(args.store)}" if args.store else ""
+    run, pairs = manifest.settings.run, sum(manifest.chunks)
+    result = {"revision": manifest.revision, "run": run, "pairs": pairs, "job_name": submission.job_name}
     options.emit(
         args,
         result | {"logs": str(submission.logs)},
-        f"run {run} is in Slurm, with {sum(manifest.chunks):,} pairs of revision {manifest.revision}\n"
+        f"run {run} is in Slurm, with {pairs:,} pairs of revision {manifest.revision}\n"
         f"  follow it: kernelrank collect --attach {run}{where}\n"
         f"  end it:    kernelrank collect --cancel {run}{where}",
     )
     return 0
-
-
-def _attach(args: argparse.Namespace, submission: Submission) -> int:
-    manifest, store, started = submission.manifest, submission.store, time.monotonic()
-    if not manifest.revision:
-        raise InputError(
-            f"run {manifest.settings.run} has submitted no array: run its command again, or --cancel it"
-        )
-    try:
-        outcome = cluster.follow(submission, runner_options.make_setup)
-    except KeyboardInterrupt:
-        log.info("the jobs go on: end them with --cancel %s", manifest.settings.run)
-        raise
-    request: Request = {submission.problems[i]: manifest.request.instances for i in manifest.request.asked}
-    revision, seconds = store.revision(manifest.revision), time.monotonic() - started
-    return _finish(
-        args, summarise(store, revision, request, manifest.settings.run, outcome, seconds), Notes({}, [])
-    )
 
 
 def _cancel(args: argparse.Namespace, submission: Submission) -> int:
@@ -175,40 +116,32 @@ def _rerun(args: argparse.Namespace, store: Store) -> int:
         raise InputError(
             "--row names its own shape and instance, and times them here: leave the other flags out"
         )
-    revision_id, row = store.row(args.row)
-    usual = runner_options.defaults()
-    given = {name: value for name, value in runner_options.gather(args).items() if value != usual[name]}
-    stated = usual | options_of(store, revision_id, row["run"]) | given
-    if "device" not in given:
-        stated["device"] = stated["device"].partition(":")[0]
-    if stated["runner"] != runner_options.BENCH and stated["catalog"] is None:
-        raise InputError("the store does not say which catalog made this row: add --catalog, or --runner")
-    log.info("using %s", stated["bench" if stated["runner"] == runner_options.BENCH else "catalog"])
-    setup = runner_options.make_setup(stated, [problem_from_key(row["problem"])])
-    result = rerun(setup, store, revision_id, row, Settings(timeout_s=stated["timeout"]))
-    options.emit(args, asdict(result), _describe_rerun(result, problem_from_key(row["problem"])))
-    return int(result.now["status"] != "ok")
-
-
-def _describe_rerun(result: Rerun, problem: Problem) -> str:
+    problem, result = collection.rerun_row(store, args.row, _runner(args))
     lines = [f"{result.instance} on {problem}"]
     for name, row in (("before", result.before), ("now", result.now)):
         found = f"{row['time_us']:.2f} us from {row['samples']} samples" if row["time_us"] else row["reason"]
-        lines.append(
-            f"{name:>8}  {row['status']}: {found}"
-            + (f" ({row['host']} {row['card']})" if row["host"] else "")
-        )
-    kept = f"the new row is not kept, since its revision differs: {result.differences}"
-    return "\n".join([*lines, f"both rows are in revision {result.revision}" if result.kept else kept])
+        place = f" ({row['host']} {row['card']})" if row["host"] else ""
+        lines.append(f"{name:>8}  {row['status']}: {found}{place}")
+    dropped = f"the new row is not kept, since its revision differs: {result.differences}"
+    lines.append(f"both rows are in revision {result.revision}" if result.kept else dropped)
+    options.emit(args, asdict(result), "\n".join(lines))
+    return int(result.now["status"] != "ok")
 
 
-def _finish(args: argparse.Namespace, summary: Summary, notes: Notes) -> int:
-    options.emit(args, asdict(summary) | notes.fields, "\n".join([_describe(summary), *notes.lines]))
-    return int(summary.requested.pairs > 0 and summary.requested.measured == 0)
+def _finish(args: argparse.Namespace, result: Collected) -> int:
+    options.emit(args, result.to_json(), collected_text(result))
+    return int(result.summary.requested.pairs > 0 and result.summary.requested.measured == 0)
 
 
-def _describe(summary: Summary) -> str:
-    asked = summary.requested
+def _duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= (1.5 if size > 1 else 0.1) * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds * 1000:.3g} ms"
+
+
+def collected_text(result: Collected) -> str:
+    summary, asked = result.summary, result.summary.requested
     lines = [
         f"revision {summary.revision}: {summary.problems:,} problems, {summary.rows:,} rows",
         f"run {summary.run} timed {summary.timed:,} pairs in {summary.seconds:.1f} s",
@@ -221,4 +154,35 @@ def _describe(summary: Summary) -> str:
     if asked.unserved:
         lines.append(f"no instance serves {sum(asked.unserved.values()):,} problems:")
         lines += [f"  {count:>7,}  {why}" for why, count in list(asked.unserved.items())[:_REASONS_SHOWN]]
-    return "\n".join(lines + [f"retired {card}: {reason}" for card, reason in summary.retired.items()])
+    lines += [f"retired {card}: {reason}" for card, reason in summary.retired.items()]
+    if old := result.inheritance:
+        amount = "nothing" if old.refused else f"{old.rows:,} rows"
+        check = old.sample or "no instance is new, so nothing was timed to confirm them"
+        lines.append(f"inherited {amount} from {', '.join(old.sources)}: {check}")
+    if report := result.budget:
+        lines += [
+            f"spent {_duration(report.spent_s)} of {_duration(report.budget_s)} ({report.counts}): "
+            f"{'about ' * report.estimated}{report.share:.1%} of the exhaustive {_duration(report.exhaustive_s)}",
+            f"{report.complete:,} problems are timed in full, {report.test_problems:,} of them as test problems; "
+            f"{report.partial:,} in part and {report.untimed:,} not at all",
+        ]
+    return "\n".join(lines)
+
+
+def dry_run_text(result: DryRun) -> str:
+    cost = result.cost
+    lines = [
+        f"revision {result.revision}: {'' if cost.exact else 'about '}{cost.pairs:,} pairs of {cost.problems:,} "
+        "problems are left to time",
+        f"that holds one card for about {_duration(cost.card_s)}, {_duration(cost.launch_s)} of it in launches",
+        f"estimated from {cost.basis}",
+    ]
+    if result.inherited:
+        check = f", if a sample of {result.sample} pairs agrees" if result.sample else ""
+        lines.append(f"{result.inherited:,} rows would be inherited from {', '.join(result.sources)}{check}")
+    if (share := result.share) is not None:
+        earlier = ", less what earlier budgets have spent on these shapes" * result.spent_before
+        lines.append(
+            f"the budget would take {share:.1%} of that: about {_duration(share * cost.card_s)}{earlier}"
+        )
+    return "\n".join(lines)

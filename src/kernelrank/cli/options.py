@@ -26,7 +26,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_defaults(parser: argparse.ArgumentParser) -> None:
     """The flags that fill in what a file leaves out, for every command that reads problems."""
-    parser.add_argument("--op", help="if a file states none: conv_fwd, conv_dgrad, conv_wgrad, gemm, ...")
+    parser.add_argument("--op", help="the operation, if a file states none")
     parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
     parser.add_argument("--layout", help="if a file states none (default: NHWC)")
 

@@ -2,17 +2,17 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from kernelrank.collector import inventory
-from kernelrank.core.errors import InputError, brief
+from kernelrank.collector import inventory, withdrawing
+from kernelrank.core.errors import InputError
 from kernelrank.core.records.differences import differences
 from kernelrank.core.records.revision import Revision
-from kernelrank.core.store import withdrawal
 from kernelrank.core.store.store import Store
 from kernelrank.core.store.withdrawal import Withdrawal
+from kernelrank.core.terminal import printable, table
 
 Result = tuple[dict[str, Any], str]
 
@@ -25,20 +25,11 @@ log = logging.getLogger(__name__)
 def _cell(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.1%}"
-    text = str(value or "-")
-    return text if text.isprintable() else repr(text)  # imported text may hold a terminal's control codes
+    return printable(str(value or "-"))
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(headings), *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in range(len(headings))]
-    return "\n".join(
-        "  ".join(
-            c.rjust(w) if n else c.ljust(w) for c, w, n in zip(row, widths, numeric, strict=True)
-        ).rstrip()
-        for row in cells
-    )
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
+    return table([headings, *([*map(_cell, row)] for row in rows)], align)
 
 
 def _ids(store: Store, name: str | None) -> list[str]:
@@ -78,7 +69,7 @@ def _list(store: Store, args: argparse.Namespace) -> Result:
         for e in entries
     ]
     empty = f"no revision in {store.root}: run `kernelrank collect` or `kernelrank import`, or name another --store"
-    text = _table(["revision", "catalog", "device", "cache", *counts], rows) if rows else empty
+    text = _table(["revision", "catalog", "device", "cache", *counts], rows, "<<<<>") if rows else empty
     return {"revisions": entries, "damaged": damaged}, text
 
 
@@ -94,10 +85,10 @@ def _show(store: Store, args: argparse.Namespace) -> Result:
         "pairs": "{pairs:,}: {measured:,} measured, {failed:,} failed, ".format(**entry)
         + f"{entry['pairs'] - entry['measured'] - entry['failed']:,} not tried",
     }
-    lines = [f"{name:<9} {_cell(value)}" for name, value in facts.items() if value]
+    lines = [table([[name, _cell(value)] for name, value in facts.items() if value], "<")]
     if failures:
         rows = [[f.instance, f.status, f.rows, f.row_id, f.reason] for f in failures[:_FAILURES_SHOWN]]
-        lines += ["", _table(["instance", "status", "rows", "one row", "its reason"], rows)]
+        lines += ["", _table(["instance", "status", "rows", "one row", "its reason"], rows, "<<><")]
         if len(failures) > len(rows):
             lines.append(f"and {len(failures) - len(rows):,} more, which --json lists")
         lines.append("`kernelrank collect --row ID` runs a row again")
@@ -137,76 +128,29 @@ def _runs(store: Store, args: argparse.Namespace) -> Result:
     headings = ["run", "revision", "ended (UTC)", "hosts", "cards", "rows", "failed", "flagged", "withdrawn"]
     withdrawals = [what for what in store.withdrawals() if what.run in {run.run for run in runs}]
     notes = [
-        f"withdrawn: {_cell(_scope(what))}: {_cell(what.reason or 'no reason given')}" for what in withdrawals
+        f"withdrawn: {_cell(withdrawing.scope(what))}: {_cell(what.reason or 'no reason given')}"
+        for what in withdrawals
     ]
     result = {"runs": [asdict(run) for run in runs], "withdrawals": [asdict(what) for what in withdrawals]}
-    return result, "\n".join([_table(headings, rows), *notes]) if runs else f"no run has rows in {store.root}"
-
-
-def _scope(what: Withdrawal) -> str:
-    return " ".join(filter(None, [what.run, what.host, what.card]))
-
-
-def _find_run(store: Store, name: str, known: Iterable[str]) -> str:
-    runs = sorted(known)
-    found = [name] if name in runs else [run for run in runs if run.startswith(name)]
-    if len(found) != 1 or not name:
-        choices = f"one of {', '.join(found[-5:])}" if found else "an id from `kernelrank revisions runs`"
-        raise InputError(
-            f"{'ambiguous' if found else 'unknown'} run {brief(name)} in {store.root}: use {choices}"
-        )
-    return found[0]
-
-
-def _models_fed(store: Store, run: str) -> list[dict[str, Any]]:
-    from kernelrank.models import load
-    from kernelrank.models.file import SUFFIX
-
-    fed: dict[str, dict[str, Any]] = {}
-    for folder in ("models", "promoted"):
-        for path in sorted(store.root.glob(f"{folder}/*{SUFFIX}")):
-            try:
-                model = load(path)
-            except InputError as error:
-                log.warning("one model could not be checked: %s", error)
-                continue
-            if run in model.training.get("runs", ()):
-                entry = fed.setdefault(model.id, {"model": model.id, "file": str(path), "promoted": []})
-                entry["promoted"] += [path.stem] * (folder == "promoted")
-    return list(fed.values())
+    return result, "\n".join(
+        [_table(headings, rows, "<<<>"), *notes]
+    ) if runs else f"no run has rows in {store.root}"
 
 
 def _withdraw(store: Store, args: argparse.Namespace) -> Result:
-    tables = {i: store.read(i, withdrawal.COLUMNS, withdrawn=True) for i in store.ids()}
-    run = _find_run(
-        store, args.run, {run for rows in tables.values() for run in rows["run"].unique().to_pylist()}
-    )
-    what = Withdrawal(run, args.reason, args.host, args.card)
-    counts = {
-        i: count for i, rows in tables.items() if (count := int(withdrawal.withdrawn(rows, [what]).sum()))
-    }
-    if not counts:
-        raise InputError(
-            f"run {run} has no rows from that host and card: `kernelrank export` shows where each ran"
-        )
+    what = Withdrawal(args.run, args.reason, args.host, args.card)
     if args.undo:
-        same = [other for other in store.withdrawals() if replace(other, reason=args.reason) == what]
-        if not same:
-            raise InputError(
-                f"{_scope(what)} was not withdrawn by this command: see `kernelrank revisions runs`"
-            )
-        for other in same:
-            store.restore(other)
+        run, counts = withdrawing.restore(store, what)
         return {"run": run, "restored": counts}, f"run {_cell(run)} is no longer withdrawn"
-    store.withdraw(what)
-    models = _models_fed(store, run)
+    run, counts = withdrawing.withdraw(store, what)
+    models = withdrawing.models_trained_on(store, run)
     lines = [f"withdrew {count:,} rows of run {_cell(run)} from revision {i}" for i, count in counts.items()]
     lines.append(
         "these models were trained on that run:" if models else "no model in the store was trained on it"
     )
-    lines += [f"  {m['file']}" + "".join(f", promoted as {name}" for name in m["promoted"]) for m in models]
+    lines += [f"  {m.file}" + "".join(f", promoted as {name}" for name in m.promoted) for m in models]
     lines.append("`kernelrank collect` times those pairs again")
-    return {"run": run, "withdrawn": counts, "models": models}, "\n".join(lines)
+    return {"run": run, "withdrawn": counts, "models": [*map(asdict, models)]}, "\n".join(lines)
 
 
 def _compact(store: Store, args: argparse.Namespace) -> Result:

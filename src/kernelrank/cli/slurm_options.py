@@ -2,25 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError
-
-if TYPE_CHECKING:
-    from kernelrank.collector.slurm.resources import Resources
-
-_RESOURCES = (
-    "partition",
-    "account",
-    "constraint",
-    "gpus",
-    "gpus_per_task",
-    "time",
-    "retries",
-    "setup",
-    "sbatch",
-)
 
 
 def _sbatch_option(text: str) -> tuple[str, str | bool]:
@@ -34,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--slurm",
         nargs="?",
         const=True,
+        type=Path,
         metavar="FILE",
         help="time on the nodes; FILE has these flags as TOML",
     )
@@ -63,25 +47,3 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="follow a submitted run, by default the latest",
     )
     add("--cancel", nargs="?", const="latest", metavar="RUN", help="end its jobs, and keep what they timed")
-
-
-def resources(args: argparse.Namespace) -> "Resources | None":
-    """None without --slurm."""
-    flags = {name: getattr(args, name) for name in _RESOURCES if getattr(args, name) is not None}
-    if args.slurm is None:
-        if stray := next(iter(flags), "detach" if args.detach else None):
-            raise InputError(f"--{stray.replace('_', '-')} needs --slurm: add it")
-        return None
-
-    from kernelrank.collector.slurm.resources import read_resources
-
-    if args.replay:
-        raise InputError("--replay needs no cluster: leave --slurm out")
-    if args.detach and (args.budget or args.dry_run):
-        raise InputError("--budget and --dry-run do their planning in this process: leave --detach out")
-    if ":" in args.device:
-        raise InputError(
-            f"Slurm chooses the cards: use --device {args.device.partition(':')[0]} and --gpus N"
-        )
-    path = None if args.slurm is True else Path(args.slurm)
-    return read_resources(path, flags | {"sbatch": dict(flags.get("sbatch", ()))})

@@ -15,9 +15,7 @@ _DROPS_SHOWN = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "catalog", metavar="CATALOG", help="a built-in name, such as conv_dgrad, or a catalog file"
-    )
+    parser.add_argument("catalog", metavar="CATALOG", help="a built-in name, or a catalog file")
     parser.add_argument(
         "--arch", required=True, help="gfx950, gfx942, sm_90, or cpu for this machine's processor"
     )

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kernelrank.cli.demo import demo
+    from kernelrank.api.demo import demo
     from kernelrank.core.store.store import Store
 
     with tempfile.TemporaryDirectory(prefix="kernelrank-demo-") as scratch:

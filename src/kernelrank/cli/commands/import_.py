@@ -5,22 +5,20 @@ hipdnn_bench's output. It prints how it took each column. Importing a file twice
 """
 
 import argparse
-import logging
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError, brief, counted
+from kernelrank.core.errors import counted
+from kernelrank.core.terminal import printable
 
 if TYPE_CHECKING:
     from kernelrank.formats.timings.keep import Kept
 
 EXAMPLE = """kernelrank import sweep.parquet --device MI355X
 kernelrank import sweep.csv --column elapsed=ms --column bias=ignore --rules rules.toml"""
-
-log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -64,46 +62,15 @@ def _choice(text: str) -> tuple[str, str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from kernelrank.api.importing import import_files
     from kernelrank.core.store.store import Store
-    from kernelrank.formats.cells import squash
-    from kernelrank.formats.text import report_unread
     from kernelrank.formats.timings.devices import parse_device
-    from kernelrank.formats.timings.keep import join, keep
-    from kernelrank.formats.timings.read import read_timings
     from kernelrank.formats.timings.record import Options
-    from kernelrank.formats.timings.rules import attach_rules
-    from kernelrank.hipdnn.timings.binding import Binder
 
     device = parse_device(args.device) if args.device else None
     given = Options(device, args.op, args.dtype, args.layout, dict(args.column), args.unit, args.max_error)
-    imports = [imported for path in args.files for imported in read_timings(path, given)]
-    columns: dict[str, dict[str, str]] = {}
-    for imported in imports:
-        taken = columns.setdefault(imported.source, {})
-        taken |= {
-            name: how
-            for name, how in imported.columns.items()
-            if taken.get(name, "ignore").startswith("ignore")
-        }
-    present = {squash(name) for taken in columns.values() for name in taken}
-    for name in given.columns:
-        if squash(name) not in present:
-            raise InputError(
-                f"--column names {brief(name)}, but no file has such a column: check its spelling"
-            )
-    if args.descriptors:
-        imports = list(map(Binder(args.descriptors, args.engine), imports))
-    groups = join(imports)
-    if args.rules:
-        groups = [(attach_rules(args.rules, revision, members), members) for revision, members in groups]
-
-    unread = [entry for imported in imports for entry in imported.unread]
-    report_unread(unread, limit=5)
-    for note in dict.fromkeys(
-        f"{imported.source}: {note}" for imported in imports for note in imported.notes
-    ):
-        log.warning("%s", note)
-    kept = keep(Store(args.store), groups)
+    done = import_files(Store(args.store), args.files, given, args.rules, args.descriptors, args.engine)
+    kept, columns, unread = done.kept, done.columns, done.unread
     result = {
         "revision": kept[-1].revision.id,
         **{total: sum(getattr(one, total) for one in kept) for total in ("problems", "rows", "added")},
@@ -133,7 +100,7 @@ def _columns_text(source: str, taken: Mapping[str, str]) -> str:
     for name, how in taken.items():
         role, _, detail = how.partition(" ")
         role = "as named" if role == name and role != "instance" and not role.startswith("time_") else role
-        by_role.setdefault(role, []).append(f"{name if name.isprintable() else brief(name)} {detail}".strip())
+        by_role.setdefault(role, []).append(f"{printable(name)} {detail}".strip())
     lines = [source]
     for role, names in by_role.items():
         shown = (

@@ -5,24 +5,18 @@ twins stay or go together. It needs no GPU.
 """
 
 import argparse
-import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError, KernelrankError
-
-if TYPE_CHECKING:
-    from kernelrank.training.data.dataset import Mask
-    from kernelrank.training.pruning.speeds import Speeds
+from kernelrank.core.errors import InputError
+from kernelrank.core.terminal import printable, table
 
 EXAMPLE = """kernelrank prune --revision latest --loss 0.3% --out exclude.json
 kernelrank prune --revision latest --worst 20% --keep 'direct_*' --keep-each geometry --apply"""
 
 _PROBLEMS_SHOWN = 5
-
-log = logging.getLogger(__name__)
 
 
 def _share(text: str) -> float:
@@ -84,105 +78,54 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _refuse_conflicts(args: argparse.Namespace) -> None:
-    from kernelrank.training.pruning.files import PLOT_SUFFIXES
-
     searching = ("loss", "worst", "size", "keep", "keep_list", "keep_each", "drop_untimed", "out", "plot")
     for flag, others in (("exclude", searching), ("size", ("loss", "worst"))):
         for other in others if getattr(args, flag) else ():
             if (value := getattr(args, other)) or isinstance(value, float):
                 raise InputError(f"--{flag} takes the place of --{other.replace('_', '-')}: leave one out")
-    if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"cannot draw {args.plot}: end its name in {', '.join(PLOT_SUFFIXES)}")
-
-
-def _search(
-    args: argparse.Namespace, speeds: "Speeds", names: dict[str, str], folder: Path
-) -> "tuple[Mask, dict[str, Any]]":
-    from kernelrank.training.pruning import files, selection
-
-    keep = args.keep + (files.read_patterns(args.keep_list) if args.keep_list else [])
-    mean = selection.Requirements.mean if args.loss is None else args.loss
-    worst = selection.Requirements.worst if args.worst is None else args.worst
-    found = selection.prune(
-        speeds, selection.Requirements(mean, worst, args.size, keep, args.keep_each, args.drop_untimed, names)
-    )
-    if found.untimed:
-        log.warning("kept %d instances that were never timed: --drop-untimed drops them", found.untimed)
-    out, plot = args.out or folder / "exclude.json", args.plot or folder / "loss.png"
-    reasons = {names.get(label, label): why for label, why in selection.reasons(speeds, found.kept).items()}
-    considered = {names.get(label, label) for label in speeds.catalog.labels}
-    if earlier := files.write_exclusions(out, reasons, considered):
-        log.info("%s also keeps its %d entries for instances that this catalog lacks", out, earlier)
-    files.write_plot(plot, found.curve, int(found.kept.sum()), None if args.size else mean)
-    return found.kept, {
-        "loss": selection.figures(found.held_out),
-        "limits": None if args.size else {"mean": mean, "worst": worst},
-        "curve": found.curve,
-        "out": str(out),
-        "plot": str(plot),
-    }
-
-
-def _listed(path: Path, speeds: "Speeds", names: dict[str, str]) -> "Mask":
-    import numpy as np
-
-    from kernelrank.backends.compiled.spec.exclusions import read_exclusions
-
-    listed = read_exclusions(path).keys()
-    known = [{i.label, i.kernel_id, names.get(i.label)} for i in speeds.catalog.instances]
-    if unknown := sorted(listed - set().union(*known)):
-        log.warning("%d labels of %s are not in the catalog, such as %r", len(unknown), path, unknown[0])
-    return np.array([listed.isdisjoint(each) for each in known])
 
 
 def run(args: argparse.Namespace) -> None:
-    from kernelrank.collector import carry_over
     from kernelrank.core.store.store import Store
-    from kernelrank.training.pruning import selection
-    from kernelrank.training.pruning.files import read_names
+    from kernelrank.training.pruning.files import read_patterns
     from kernelrank.training.pruning.roofline import far_from_roofline
-    from kernelrank.training.pruning.speeds import load_speeds
+    from kernelrank.training.pruning.run import Pruner
+    from kernelrank.training.pruning.selection import Requirements
 
     _refuse_conflicts(args)
-    store = Store(args.store)
-    revisions = {revision.id: revision for revision in map(store.revision, args.revision or ["latest"])}
-    speeds = load_speeds(store, list(revisions), args.pool)
-    labels, names = speeds.catalog.labels, read_names(args.labels, speeds.catalog) if args.labels else {}
-    if partial := int((~speeds.complete).sum()):
-        log.warning(
-            "%d problems are timed only in part: they keep an instance, but cannot measure the loss", partial
-        )
+    pruner = Pruner(Store(args.store), args.revision or ["latest"], args.pool, args.labels)
     if args.exclude:
-        kept, found = _listed(args.exclude, speeds, names), dict[str, Any]()
+        kept, search = pruner.kept_by(args.exclude), None
     else:
-        kept, found = _search(args, speeds, names, store.root / "prunings" / "+".join(revisions))
-    loss = selection.losses(speeds, kept)
-    if uncovered := [problem for problem, lost in zip(speeds.problems, loss, strict=True) if lost == 1]:
-        raise KernelrankError(
-            f"{args.exclude} leaves {len(uncovered):,} problems without an instance, such as {uncovered[0]}: "
-            "take one that serves them off the list"
+        asked = Requirements(
+            mean=Requirements.mean if args.loss is None else args.loss,
+            worst=Requirements.worst if args.worst is None else args.worst,
+            size=args.size,
+            keep=args.keep + (read_patterns(args.keep_list) if args.keep_list else []),
+            keep_each=args.keep_each,
+            drop_untimed=args.drop_untimed,
         )
-    fitted = selection.figures(loss[speeds.complete]) if speeds.complete.any() else None
-    excluded = [label for label, stays in zip(labels, kept, strict=True) if not stays]
-    applied = [carry_over.without(store, old, set(excluded)).id for old in revisions.values() if args.apply]
+        kept, search = pruner.search(asked, args.out, args.plot)
+    loss, applied = pruner.loss(kept), pruner.apply(kept) if args.apply else []
     result = {
-        "revisions": list(revisions),
-        "instances": len(labels),
+        "revisions": list(pruner.revisions),
+        "instances": len(kept),
         "kept": int(kept.sum()),
-        "excluded": excluded,
-        "loss": fitted,
-        "loss_on_all": fitted,
-        **found,
+        "excluded": pruner.excluded(kept),
+        "loss": loss,
+        "loss_on_all": loss,
+        **(vars(search) if search else {}),
         "revision": applied[-1] if applied else None,
         "applied": applied,
-        "far_from_roofline": far_from_roofline(speeds, args.roofline, args.peak_tflops, args.peak_gbps),
+        "far_from_roofline": far_from_roofline(
+            pruner.speeds, args.roofline, args.peak_tflops, args.peak_gbps
+        ),
     }
-    options.emit(args, result, _text(result, args))
+    options.emit(args, result, _text(result, args.roofline))
 
 
-def _text(result: dict[str, Any], args: argparse.Namespace) -> str:
+def _text(result: dict[str, Any], roofline: float) -> str:
     from kernelrank.ops.parse import parse_problem
-    from kernelrank.training.evaluation.text import printable, table
 
     shown = ("mean", "median", "p90", "worst")
     losses = {"held out": "curve" in result and result["loss"], "on all": result["loss_on_all"]}
@@ -202,7 +145,7 @@ def _text(result: dict[str, Any], args: argparse.Namespace) -> str:
     ]
     if far := result["far_from_roofline"]:
         lines.append(
-            f"\non {len(far):,} problems even the best instance is below {args.roofline:.0%} of the roofline:"
+            f"\non {len(far):,} problems even the best instance is below {roofline:.0%} of the roofline:"
         )
         lines += [
             f"  {entry['share']:5.1%}  {entry['best_us']:9,.1f} µs  {printable(str(parse_problem(entry['problem'])))}"

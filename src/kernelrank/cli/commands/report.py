@@ -1,15 +1,12 @@
 """Write a model's evaluation as one HTML page, with plots."""
 
 import argparse
-import logging
 from pathlib import Path
 
 from kernelrank.cli import options
 from kernelrank.cli.commands.evaluate import add_comparing, read_inputs
 
 EXAMPLE = "kernelrank report model.krm --revision latest --out report.html"
-
-log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kernelrank.core.errors import InputError
     from kernelrank.core.files import write_bytes, write_json
-    from kernelrank.training.evaluation import baselines, studies
+    from kernelrank.training.evaluation import studies
     from kernelrank.training.evaluation.evaluation import headline, results
     from kernelrank.training.evaluation.report import page
 
@@ -41,13 +38,7 @@ def run(args: argparse.Namespace) -> None:
     comparison = inputs.compare(args.against, args.policy, not args.no_baseline)
     result = results(comparison, workload)
     if not args.no_refits:
-        if (learned := baselines.training_data(inputs.store, inputs.model, inputs.data)) is None:
-            message = "no learning curve or held-out regions: the model's training timings are not in %s"
-            log.warning(message, inputs.store.root)
-        else:
-            log.info("fitting the learning curve and the held-out regions; --no-refits skips them")
-            result["learning_curve"] = studies.learning_curve(learned, comparison.test)
-            result["held_out_regions"] = studies.held_out_regions(learned, comparison.test)
+        result |= studies.refits(inputs.store, comparison)
     write_bytes(args.out, page(inputs.model, comparison, result).encode())
     if args.metrics:
         write_json(args.metrics, headline(result))

@@ -1,5 +1,6 @@
 """What a reader of timings returns, and what the user may tell it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,9 @@ import pyarrow as pa
 
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.revision import Revision
-from kernelrank.formats.text import Unread
+from kernelrank.formats.text import Unread, report_unread
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,12 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
     unit: str | None = None
     max_error_pct: float = 5.0
+
+
+def report(imports: Sequence[Imported]) -> list[Unread]:
+    """Warn of what was assumed and of the rows that were not read, and return those."""
+    unread = [entry for imported in imports for entry in imported.unread]
+    report_unread(unread, limit=5)
+    for note in dict.fromkeys(f"{one.source}: {note}" for one in imports for note in one.notes):
+        log.warning("%s", note)
+    return unread

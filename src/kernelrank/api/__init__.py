@@ -1,0 +1,1 @@
+"""What the commands and the Python functions both call: the stages, put together."""

@@ -1,0 +1,59 @@
+"""From a runner's options to its setup: our own launcher on a catalog, or hipdnn_bench on an engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kernelrank.backends.compiled.builtin import builtin_names
+from kernelrank.backends.compiled.lookup import check_exists, open_built
+from kernelrank.collector.device_runner import DeviceSetup
+from kernelrank.collector.options import BENCH, RunnerOptions
+from kernelrank.collector.runner import Setup
+from kernelrank.core.errors import InputError
+from kernelrank.core.records.problem import Problem
+from kernelrank.devices.discovery import find_cards
+
+
+def absolute(options: RunnerOptions) -> RunnerOptions:
+    """With paths that hold in any working folder."""
+
+    def whole(path: str) -> str:
+        return str(Path(path).absolute())
+
+    if options.catalog and options.catalog not in builtin_names() and Path(options.catalog).exists():
+        options = replace(options, catalog=whole(options.catalog))
+    return replace(
+        options,
+        bench=whole(options.bench) if "/" in options.bench else options.bench,
+        descriptors=options.descriptors and whole(options.descriptors),
+        plugin_dir=tuple(map(whole, options.plugin_dir)),
+    )
+
+
+def check(options: RunnerOptions) -> None:
+    """What can be refused without a device."""
+    if options.runner != BENCH:
+        if options.catalog is None:
+            raise InputError(f"--catalog is missing: name one, such as {builtin_names()[0]}")
+        check_exists(options.catalog)
+    elif options.cache != "warm":
+        raise InputError("hipdnn_bench times with warm caches only: leave --cache out")
+    elif options.catalog is not None:
+        raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
+
+
+def make_setup(options: RunnerOptions, problems: Sequence[Problem]) -> Setup:
+    """`problems` are those of all shards, so that every shard arrives at the same revision."""
+    check(options)
+    if options.catalog is not None:
+        cards = find_cards(options.device)
+        built = open_built(options.catalog, cards[0].info.arch)
+        return DeviceSetup(built.folder, cards, options.cache == "cold", options.seed, options.max_modules)
+    from kernelrank.hipdnn.bench import discovery
+
+    tree, plugins = (
+        Path(options.descriptors) if options.descriptors else None,
+        [*map(Path, options.plugin_dir)],
+    )
+    bench, engine = discovery.find_bench(options.bench, options.engine, tree, plugins, options.timeout)
+    return discovery.make_setup(bench, engine, options.device, problems)
