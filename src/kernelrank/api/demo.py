@@ -24,7 +24,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
-from kernelrank.ops.conv.networks import network_layers
+from kernelrank.ops.demo import DEMO_OP, demo_problems
 from kernelrank.serving import Dispatcher
 from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation.metrics import fixed_order, summary
@@ -32,10 +32,6 @@ from kernelrank.training.train import train
 
 FEWEST_LAYERS = 25
 
-_NETWORKS = (
-    "mobilenet-v1", "mobilenet-v2", "mobilenet-v3", "shufflenet-v2", "squeezenet", "regnetx-400mf",
-    "efficientnet-b0", "resnet18", "convnext-t",
-)  # fmt: skip
 _UNSEEN_SHARE = 0.2
 _REPEATS = 9
 
@@ -75,8 +71,10 @@ def demo(device: str, count: int, store: Store) -> Result:
         raise InputError(
             f"{store.root} already holds these layers, so none is unseen: choose another --store"
         )
-    merit = fixed_order(load_dataset(store, [revision]))
-    fixed = [built.catalog.labels[np.where(s, merit, -np.inf).argmax()] for s in built.catalog.serves(unseen)]
+    scores = fixed_order(load_dataset(store, [revision]))
+    fixed = [
+        built.catalog.labels[np.where(s, scores, -np.inf).argmax()] for s in built.catalog.serves(unseen)
+    ]
 
     log.info("4/5 serving the model, and dispatching %d unseen layers through it", len(unseen))
     runner = setup.open(cards[0])
@@ -114,7 +112,7 @@ def demo(device: str, count: int, store: Store) -> Result:
 def _catalog(device: str) -> tuple[list[Card], BuiltCatalog]:
     try:
         cards = find_cards(device)
-        return cards, open_built("conv_dgrad", cards[0].info.arch)
+        return cards, open_built(DEMO_OP, cards[0].info.arch)
     except KernelrankError as error:
         if device != "auto":
             raise
@@ -123,13 +121,7 @@ def _catalog(device: str) -> tuple[list[Card], BuiltCatalog]:
 
 
 def _layers(built: BuiltCatalog, card: Card, count: int) -> list[Problem]:
-    """Layers small enough that all of them are timed within about a minute."""
-    dtype, batches, most_flops = ("fp32", (1, 2), 3e7) if card.kind == "cpu" else ("bf16", (8, 32, 128), 5e10)
-    layers = {
-        layer for name in _NETWORKS for size in (96, 128, 160, 224) for layer in network_layers(name, size)
-    }
-    problems = {layer.problem("conv_dgrad", dtype, "NHWC", n) for layer in layers for n in batches}
-    small = sorted((p for p in problems if float(p.variables["flops"]) <= most_flops), key=lambda p: p.key)
+    small = demo_problems(card.kind == "cpu")
     served = [p for p, row in zip(small, built.catalog.serves(small), strict=True) if row.any()]
     return random.Random(0).sample(served, min(count, len(served)))
 

@@ -1,6 +1,6 @@
 """Run the whole pipeline on this machine: time, train, serve, dispatch and check.
 
-It times the dgrad catalog on layers of real networks, trains a ranker, starts the endpoint, and launches its
+It times a built-in catalog on layers of real networks, trains a ranker, starts the endpoint, and launches its
 picks for layers that it has not seen. With no usable GPU it runs on the CPU, in about a minute.
 """
 
