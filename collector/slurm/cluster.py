@@ -30,6 +30,7 @@ from kernelrank.core.progress import Progress
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
+from kernelrank.core.terminal import escaped_output
 
 _CHUNKS_PER_TASK = 8  # so that the last to finish is not far behind the rest
 _MOST_PROBLEMS_PER_CARD = 16
@@ -121,9 +122,14 @@ class Cluster:
             return follow(submission, self._make_setup)
 
 
+def _run_on_node(root: str, name: str, make_setup: MakeSetup) -> None:
+    with escaped_output():  # people read a task's log on a terminal
+        run_task(root, name, make_setup)
+
+
 def _submit(submission: Submission, tasks: int, make_setup: MakeSetup) -> str:
     root = str(submission.store.root.absolute())
-    return commands.submit(submission, tasks, run_task, root, submission.name, make_setup)
+    return commands.submit(submission, tasks, _run_on_node, root, submission.name, make_setup)
 
 
 def _timed(store: Store, revision_id: str, run: str) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from kernelrank import __version__
 from kernelrank.cli import commands
 from kernelrank.core.errors import KernelrankError
+from kernelrank.core.terminal import escaped_output
 
 # The pipeline's order, for --help.
 _ORDER = (
@@ -67,6 +68,7 @@ def _run(argv: Sequence[str]) -> int:
     return code or 0
 
 
+@escaped_output()
 def main(argv: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -82,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted: what was finished is kept", file=sys.stderr)
         return 130
     except BrokenPipeError:  # the reader, such as head, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)

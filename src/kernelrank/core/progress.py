@@ -6,6 +6,8 @@ from types import TracebackType
 
 from tqdm import tqdm
 
+from kernelrank.core.terminal import printable, raw_stderr
+
 _LOG_INTERVAL_S = 10
 
 
@@ -14,8 +16,11 @@ class Progress:
         self._label, self._total, self._unit = label, total, unit
         self._done = 0
         self._started = self._logged = time.monotonic()
+        stream, title = raw_stderr(), printable(label)
         self._bar = (
-            tqdm(desc=label, total=total, unit=f" {unit}", leave=False) if sys.stderr.isatty() else None
+            tqdm(desc=title, total=total, unit=f" {unit}", leave=False, file=stream)
+            if stream.isatty()
+            else None
         )
 
     def advance(self, count: int = 1) -> None:
