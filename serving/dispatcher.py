@@ -25,7 +25,7 @@ from kernelrank.models.policy import load_policy
 from kernelrank.models.ranking import Ranking, whole_number
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving.client import Client
-from kernelrank.serving.orders import Order, Orders, Source
+from kernelrank.serving.ranker import RankedLabels, Ranker, Source
 from kernelrank.serving.tensors import Tensors, current_stream, stream_handle
 from kernelrank.serving.tuning import Tuner
 from kernelrank.serving.winners import Winners
@@ -49,9 +49,9 @@ class Dispatch(NamedTuple):
 
 @dataclass
 class _Choice:
-    """A problem's order, shared by all threads. Instances that refuse move from `labels` to `skipped`."""
+    """A problem's ranking, shared by all threads. Instances that refuse move from `labels` to `skipped`."""
 
-    order: Order
+    ranking: RankedLabels
     labels: list[str]
     timed: bool
     skipped: tuple[tuple[str, str], ...] = ()
@@ -74,7 +74,7 @@ class _PerThread(threading.local):
 class Dispatcher:
     """`catalog` is a built-in name, a catalog file or a built folder. Safe across threads.
 
-    The order comes from `endpoint`, else from `model`, else it is the catalog's declared order.
+    The ranking comes from `endpoint`, else from `model`, else it is the catalog's declared order.
     `tune` times each new shape's shortlist once, and keeps the winner in the folder `cache`.
     `capacity` bounds the shapes kept in memory, and the winners kept on disk.
     """
@@ -103,7 +103,7 @@ class Dispatcher:
         card = find_cards(device)[0]
         self.built = open_built(catalog, card.info.arch)
         self.device = open_device(card)
-        self._orders = Orders(self.built.catalog, card.info, local, client, rules, constraints)
+        self._ranker = Ranker(self.built.catalog, card.info, local, client, rules, constraints)
         self._ranked = local is not None or client is not None
         self._winners = None
         if tune or cache is not None:
@@ -149,15 +149,15 @@ class Dispatcher:
         return ready.record
 
     def _walk(self, key: object, problem: Problem, buffers: Mapping[str, Any], stream: int) -> Dispatch:
-        """Go down the problem's order until an instance launches."""
-        allowed = self._orders.launchable(problem)
+        """Go down the problem's ranking until an instance launches."""
+        allowed = self._ranker.launchable(problem)
         tensors, values = Tensors(self.built, problem, self.device), Values(problem.variables)
         addresses = tensors.addresses(buffers, stream)
         choice, refused = None, []
         while True:
             with self._lock:
                 choice = choice or self._choices.get(problem) or self._recall(problem, allowed)
-                if choice is None or (not choice.labels and choice.order.source == "cache"):
+                if choice is None or (not choice.labels and choice.ranking.source == "cache"):
                     skipped = choice.skipped if choice else ()
                     choice = self._decide(problem, allowed, tensors, addresses, stream, skipped)
                 if not choice.labels:
@@ -167,9 +167,9 @@ class Dispatcher:
                         f"all {len(choice.skipped)} instances refused {problem}. {label}: {reason}"
                     )
                 self._keep(problem, choice)
-                label, order = choice.labels[0], choice.order
+                label, ranking = choice.labels[0], choice.ranking
                 record = Dispatch(
-                    label, order.source, order.model, choice.timed, choice.skipped, order.warnings
+                    label, ranking.source, ranking.model, choice.timed, choice.skipped, ranking.warnings
                 )
             try:
                 with self._lock:
@@ -184,7 +184,7 @@ class Dispatcher:
                         choice.labels.remove(label)
                         choice.skipped += ((label, str(error)),)
         for message in refused:
-            self._orders.warn(message)
+            self._ranker.warn(message)
         packed = self._thread.ready
         if len(packed) >= self._capacity:
             del packed[next(iter(packed))]
@@ -202,11 +202,13 @@ class Dispatcher:
         if winner is None or (self._ranked and not winner.model):  # the best of a blind shortlist
             return None
         if all(entry.instance != winner.instance for entry in allowed):
-            self._orders.warn(
+            self._ranker.warn(
                 f"{brief(winner.instance)} is a cached winner that may no longer run, and is skipped"
             )
             return None
-        return _Choice(Order([winner.instance], "cache", model=winner.model), [winner.instance], winner.timed)
+        return _Choice(
+            RankedLabels([winner.instance], "cache", model=winner.model), [winner.instance], winner.timed
+        )
 
     def _decide(
         self,
@@ -217,26 +219,26 @@ class Dispatcher:
         stream: int,
         skipped: tuple[tuple[str, str], ...],
     ) -> _Choice:
-        epoch = self._orders.epoch
-        order = self._orders.order(problem, allowed)
-        if self._orders.epoch != epoch:
+        epoch = self._ranker.epoch
+        ranking = self._ranker.rank(problem, allowed)
+        if self._ranker.epoch != epoch:
             self._choices.clear()
             self._thread = _PerThread()
-        labels = [label for label in order.labels if label not in dict(skipped)]
+        labels = [label for label in ranking.labels if label not in dict(skipped)]
         if self._tuner is None or self._winners is None or not labels or allowed.pinned:
-            return _Choice(order, labels, False, skipped)
+            return _Choice(ranking, labels, False, skipped)
         times_us: dict[str, float] = {}
         try:
-            if labels[1 : order.shortlist]:
-                times_us = self._tuner.time(problem, labels[: order.shortlist], tensors, addresses, stream)
+            if labels[1 : ranking.shortlist]:
+                times_us = self._tuner.time(problem, labels[: ranking.shortlist], tensors, addresses, stream)
         except DeviceError as error:
-            warning = self._orders.warn(
+            warning = self._ranker.warn(
                 f"a shortlist could not be timed, so its first instance is used: {error}"
             )
-            return _Choice(order._replace(warnings=(*order.warnings, warning)), labels, False, skipped)
+            return _Choice(ranking._replace(warnings=(*ranking.warnings, warning)), labels, False, skipped)
         labels.sort(key=lambda label: times_us.get(label, math.inf))
-        self._winners.put(problem, labels[0], order.model, times_us)
-        return _Choice(order, labels, bool(times_us), skipped)
+        self._winners.put(problem, labels[0], ranking.model, times_us)
+        return _Choice(ranking, labels, bool(times_us), skipped)
 
     def forget(self) -> None:
         """Rank every shape afresh from now on. This also removes this revision's winners from the disk."""
@@ -250,7 +252,7 @@ class Dispatcher:
         """Free the workspaces and the connection. No other thread may be launching."""
         self.device.activate()
         self._workspaces.close()
-        self._orders.close()
+        self._ranker.close()
 
     def __enter__(self) -> "Dispatcher":
         return self

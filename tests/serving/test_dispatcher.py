@@ -21,7 +21,7 @@ from kernelrank.devices.base import DeviceError
 from kernelrank.devices.discovery import find_cards
 from kernelrank.models.file import save
 from kernelrank.models.model import Model
-from kernelrank.serving import Dispatcher, orders
+from kernelrank.serving import Dispatcher, ranker
 from kernelrank.serving.protocol import answer
 
 CPU = find_cards("cpu")[0].info
@@ -99,8 +99,8 @@ def test_a_slow_endpoint_costs_one_wait_and_is_used_again_once_it_recovers(
         assert [launch(d, rows)[:2] for rows in (1, 2, 3)] == [("liked", "model")] * 3
         assert len(server.requests) == 1 and caplog.text.count("using the local model") == 1
         slow.clear()
-        later = time.monotonic() + orders.RETRY_S
-        monkeypatch.setattr(orders, "time", type("Clock", (), {"monotonic": lambda: later}))
+        later = time.monotonic() + ranker.RETRY_S
+        monkeypatch.setattr(ranker, "time", type("Clock", (), {"monotonic": lambda: later}))
         assert [launch(d, rows).source for rows in (4, 1)] == ["endpoint"] * 2
 
 
@@ -122,7 +122,7 @@ def test_a_rollback_reaches_seen_shapes_but_a_worker_that_lags_does_not(dispatch
         launch(d, 2)
         served.append(model)
         assert [launch(d, rows).model for rows in (3, 2)] == ["m1", "m2"]
-        monkeypatch.setattr(orders, "_CHANGEOVER_S", 0)
+        monkeypatch.setattr(ranker, "_CHANGEOVER_S", 0)
         assert [launch(d, rows).model for rows in (4, 2)] == ["m1", "m1"]
 
 
@@ -207,7 +207,7 @@ def test_the_shortlist_is_timed_once_on_scratch_memory(dispatcher, model, tmp_pa
     assert len(outputs) == 1
 
 
-def test_readings_that_the_timer_doubts_are_taken_again(dispatcher, model, tmp_path, monkeypatch):
+def test_readings_that_the_timer_discards_are_taken_again(dispatcher, model, tmp_path, monkeypatch):
     real, spoiled = Timer.time, [True] * 3
 
     def time_or_give_up(timer, shots):

@@ -1,4 +1,4 @@
-"""Where the dispatcher's order comes from: the endpoint, else a local model, else the catalog."""
+"""Where the dispatcher's ranking comes from: the endpoint, else a local model, else the catalog."""
 
 import logging
 import time
@@ -29,7 +29,7 @@ _MAX_LOGGED = 256
 log = logging.getLogger(__name__)
 
 
-class Order(NamedTuple):
+class RankedLabels(NamedTuple):
     """Every label passed the built catalog's rules. `model` is empty where no model decided."""
 
     labels: Sequence[str]
@@ -39,7 +39,7 @@ class Order(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-class _Advice(NamedTuple):
+class _Prediction(NamedTuple):
     """What a model said: labels with the digests it was trained on, and the candidates that it lacks."""
 
     ranked: list[tuple[str, str]]
@@ -50,8 +50,8 @@ class _Advice(NamedTuple):
     reason: str
 
 
-class Orders:
-    """One thread calls `order` at a time. `epoch` goes up when earlier orders may no longer be the best."""
+class Ranker:
+    """One thread calls `rank` at a time. `epoch` goes up when earlier rankings may no longer be the best."""
 
     def __init__(
         self,
@@ -103,37 +103,39 @@ class Orders:
             raise InputError(f"cannot launch {problem}: {allowed.reason}", "problem")
         return allowed
 
-    def order(self, problem: Problem, allowed: Ranking) -> Order:
+    def rank(self, problem: Problem, allowed: Ranking) -> RankedLabels:
         labels = [entry.instance for entry in allowed]
         warnings: list[str] = []
-        order = None
+        ranking = None
         if self._client is not None:
             try:
-                advice = self._ask(self._client, problem, labels)
+                prediction = self._ask(self._client, problem, labels)
             except KernelrankError as error:
                 fallback = "the local model" if self._model else "the catalog's declared order"
                 warnings.append(self.warn(f"using {fallback}, because the endpoint gave no order: {error}"))
             else:
-                order = self._vet(problem, advice, "endpoint", labels, warnings)
-        if order is None and self._model is not None:
-            order = self._vet(
-                problem, _advise(self._model, problem, labels, self._device), "model", labels, warnings
+                ranking = self._launchable_part(problem, prediction, "endpoint", labels, warnings)
+        if ranking is None and self._model is not None:
+            ranking = self._launchable_part(
+                problem, _predict(self._model, problem, labels, self._device), "model", labels, warnings
             )
-        if order is None:
+        if ranking is None:
             warnings.append(
                 self.warn("no model ranks these kernels, so they go in the catalog's declared order")
             )
-            order = Order(labels, "declared", _DECLARED_SHORTLIST)
+            ranking = RankedLabels(labels, "declared", _DECLARED_SHORTLIST)
         if allowed.pinned:
-            order = order._replace(labels=list(dict.fromkeys([*allowed.pinned, *order.labels])), shortlist=1)
-        return order._replace(warnings=tuple(dict.fromkeys(warnings)))
+            ranking = ranking._replace(
+                labels=list(dict.fromkeys([*allowed.pinned, *ranking.labels])), shortlist=1
+            )
+        return ranking._replace(warnings=tuple(dict.fromkeys(warnings)))
 
-    def _ask(self, client: Client, problem: Problem, labels: list[str]) -> _Advice:
+    def _ask(self, client: Client, problem: Problem, labels: list[str]) -> _Prediction:
         if time.monotonic() < self._retry_at:
             raise EndpointError(self._failure)
         try:
             reply = client.sort(problem.fields, labels, device=asdict(self._device), digests=True)
-            advice = _Advice(
+            prediction = _Prediction(
                 [(entry["instance"], str(entry.get("digest", ""))) for entry in reply["ranked"]],
                 [*map(str, reply.get("unknown", ()))],
                 reply.get("shortlist") and max(int(reply["shortlist"]), 1),
@@ -148,10 +150,10 @@ class Orders:
             self._failure = str(error) if known else f"{client.url} sent a reply that is not kernelrank's"
             self._retry_at = time.monotonic() + RETRY_S
             raise EndpointError(self._failure) from error
-        if self._model_changed(advice.model) or self._failure:
+        if self._model_changed(prediction.model) or self._failure:
             self.epoch += 1
         self._failure = ""
-        return advice
+        return prediction
 
     def _model_changed(self, model: str) -> bool:
         """Workers change over one by one, so a return to an earlier model is a rollback only after a while."""
@@ -162,12 +164,17 @@ class Orders:
         self._remote_models.add(model)
         return bool(before)
 
-    def _vet(
-        self, problem: Problem, advice: _Advice, source: Source, labels: list[str], warnings: list[str]
-    ) -> Order | None:
+    def _launchable_part(
+        self,
+        problem: Problem,
+        prediction: _Prediction,
+        source: Source,
+        labels: list[str],
+        warnings: list[str],
+    ) -> RankedLabels | None:
         """Keep what the model ranked of the very kernels that are built. Others follow, in declared order."""
         offered, trusted, rebuilt, stale = set(labels), [], [], []
-        for label, digest in advice.ranked:
+        for label, digest in prediction.ranked:
             if label not in offered:
                 stale.append(label)
             elif digest and digest != self._catalog[label].digest:
@@ -176,35 +183,37 @@ class Orders:
                 trusted.append(label)
         if stale:
             warnings.append(self.warn(f"{_some(stale)} ranked but cannot be launched here, and skipped"))
-        unranked = {*rebuilt, *advice.unknown}
+        unranked = {*rebuilt, *prediction.unknown}
         if unranked:
             message = (
-                f"{_some(sorted(unranked))} new or rebuilt since model {advice.model} was trained, "
+                f"{_some(sorted(unranked))} new or rebuilt since model {prediction.model} was trained, "
                 "and put last: collect and train again"
             )
-            warnings.append(self.warn(message, kind=advice.model))
+            warnings.append(self.warn(message, kind=prediction.model))
         if not trusted:
-            if not advice.ranked and not advice.unknown:
-                raise InputError(f"cannot launch {problem}: {advice.reason}", "problem")
+            if not prediction.ranked and not prediction.unknown:
+                raise InputError(f"cannot launch {problem}: {prediction.reason}", "problem")
             if unranked:
                 labels[:] = [label for label in labels if label in unranked] or labels  # its bans still hold
             return None
-        for code, message in advice.warnings:
+        for code, message in prediction.warnings:
             if code == "unknown_candidates":
                 continue
             warnings.append(message)
             if source == "endpoint":  # a local model logs its own
                 self.warn(message, kind=code)
         ordered = list(dict.fromkeys([*trusted, *(label for label in labels if label in unranked)]))
-        return Order(ordered, source, advice.shortlist or _UNCALIBRATED_SHORTLIST, advice.model)
+        return RankedLabels(
+            ordered, source, prediction.shortlist or _UNCALIBRATED_SHORTLIST, prediction.model
+        )
 
 
-def _advise(model: Model, problem: Problem, labels: list[str], device: DeviceInfo) -> _Advice:
+def _predict(model: Model, problem: Problem, labels: list[str], device: DeviceInfo) -> _Prediction:
     known = model.catalog.index
     ranking = model.sort(problem, [label for label in labels if label in known], device=device)
     ranked = [(label, model.catalog[label].digest) for label, _ in ranking]
     seen = {label for label, _ in ranked}
-    return _Advice(
+    return _Prediction(
         ranked, [x for x in labels if x not in seen], ranking.shortlist, model.id, ranking.warnings, ""
     )
 
