@@ -1,11 +1,13 @@
 """From the caller's tensors and streams to addresses and handles, with the checks that a kernel cannot make."""
 
 import ctypes
+import logging
 import math
 import struct
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -16,13 +18,17 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import Device
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.tensors import framework_view
+from kernelrank.ops.view import View
 from kernelrank.serving import dlpack
+from kernelrank.serving.strides import AxisOrder, axis_order, check_agreement
 
 _HOST, _ANY_GPU = -1, -2  # where a tensor lives, if not on the card with that ordinal
 
 # An array's data pointer follows its object header, as NumPy's ABI fixes. `.ctypes.data` is ten times slower.
 _array_data = struct.Struct(f"{object.__basicsize__}xP").unpack_from
+
+log = logging.getLogger(__name__)
 
 
 class _Layout(NamedTuple):
@@ -39,13 +45,15 @@ class Slot:
     """One tensor of one problem. It remembers the last layout that passed, so a repeat costs a comparison."""
 
     def __init__(
-        self, name: str, dtype: str, shape: tuple[int, ...], output: bool, convolution: bool, device: Device
+        self, name: str, dtype: str, shape: tuple[int, ...], output: bool, view: View, device: Device
     ) -> None:
         self.name, self.output = name, output
         self.size = math.prod(shape) * ELEMENT_BYTES.get(dtype, 1)
-        self._dtype, self._shape, self._convolution, self._device = dtype, shape, convolution, device
+        self._dtype, self._shape, self._view, self._device = dtype, shape, view, device
         self.passed: object = None
         self.torch_type: object = None
+        self.order: AxisOrder | None = None
+        self.changed = False  # since the call's tensors were last checked together
 
     def address(self, tensor: Any, stream: int) -> int:
         seen: Any
@@ -53,8 +61,8 @@ class Slot:
             seen = (tensor.shape, tensor.strides, tensor.dtype, not self.output or tensor.flags.writeable)
             if seen != self.passed:
                 strides = [stride / (tensor.itemsize or 1) for stride in tensor.strides]
-                self._check(_Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable))
-                self.passed = seen
+                layout = _Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable)
+                self.order, self.passed, self.changed = self._check(layout), seen, True
             return _array_data(dlpack.MEMORY, id(tensor))[0]  # type: ignore[no-any-return]
         try:
             if hasattr(tensor, "get_device") and hasattr(tensor, "data_ptr"):  # PyTorch, without importing it
@@ -69,9 +77,9 @@ class Slot:
             raise
         except (BufferError, RuntimeError, LookupError, TypeError, ValueError) as error:
             raise self._refusal(f"would not share its memory ({error}): pass a plain tensor") from error
-        if seen != self.passed and seen is not None:
-            self._check(_Layout(str(seen[0]), *seen[1:]))
-            self.passed = seen
+        if seen != self.passed:
+            order = None if seen is None else self._check(_Layout(str(seen[0]), *seen[1:]))
+            self.order, self.passed, self.changed = order, seen, True
         return address
 
     def _from_dlpack(self, tensor: Any, stream: int) -> tuple[int, tuple[Any, ...]]:
@@ -105,7 +113,7 @@ class Slot:
     def _refusal(self, text: str) -> InputError:
         return InputError(f"{self.name} {text}", self.name)
 
-    def _check(self, layout: _Layout) -> None:
+    def _check(self, layout: _Layout) -> AxisOrder | None:
         card = self._device.card
         if layout.place not in ((_HOST,) if card.kind == "cpu" else (card.ordinal, _ANY_GPU)):
             where = {_HOST: "in host memory", _ANY_GPU: "on a GPU"}.get(
@@ -119,41 +127,20 @@ class Slot:
             raise self._refusal(f"has type {layout.dtype} and the problem needs {self._dtype}: convert it")
         if self.output and not layout.writable:
             raise self._refusal("is read-only, and the kernel writes it: pass a writable tensor")
-        shape = tuple(layout.shape)
-        if not any(self._is_packed(layout, order) for order in self._axis_orders(len(shape))):
-            strides = (
-                ""
-                if layout.strides is None
-                else f" and strides ({', '.join(f'{s:.15g}' for s in layout.strides)})"
-            )
-            advice = "channels-last" if self._convolution else "contiguous"
-            raise self._refusal(
-                f"has shape {shape}{strides}, and the kernels need {self._shape} packed in that order in "
-                f"memory (axes of 1 aside): check the extents, and make it {advice}"
-            )
-
-    def _axis_orders(self, rank: int) -> list[list[int]]:
-        """Memory order as given, or as frameworks show it: channels second, or a matrix transposed."""
-        axes = list(range(rank))
-        return [axes, axes[:1] + axes[2:] + axes[1:2] if self._convolution else axes[:-2] + axes[:-3:-1]]
-
-    def _is_packed(self, layout: _Layout, order: list[int]) -> bool:
-        strides = layout.strides or [math.prod(layout.shape[axis + 1 :]) for axis in range(len(order))]
-        axes = [(layout.shape[axis], strides[axis]) for axis in order if layout.shape[axis] != 1]
-        extents = [extent for extent in self._shape if extent != 1]
-        packed = [(extent, math.prod(extents[axis + 1 :])) for axis, extent in enumerate(extents)]
-        return axes == packed or (len(order) == 1 and axes == [(math.prod(extents), 1)])
+        return axis_order(self.name, self._shape, self._view, layout.shape, layout.strides)
 
 
 class Tensors:
     """The tensors of one problem. One thread may use it at a time."""
 
     def __init__(self, built: BuiltCatalog, problem: Problem, device: Device) -> None:
+        self._view = framework_view(problem)
         self.slots = [
-            Slot(name, dtype, shape, built.tensors[name].output, problem.op in CONV_OPS, device)
+            Slot(name, dtype, shape, built.tensors[name].output, self._view, device)
             for name, (dtype, shape) in built.buffers(problem).items()
         ]
         self._names = set(built.tensors)
+        self._leading: dict[str, object] = {name: tensor.shape[:1] for name, tensor in built.tensors.items()}
         self._apart = [(a, b) for a in self.slots for b in self.slots if a.output and a is not b]
 
     def addresses(self, buffers: Mapping[str, Any], stream: int) -> dict[str, int]:
@@ -161,13 +148,15 @@ class Tensors:
         if buffers.keys() != self._names:
             names, given = ", ".join(slot.name for slot in self.slots), ", ".join(buffers) or "nothing"
             raise InputError(f"the kernels take {names}, not {given}: pass each by name")
-        found = {}
+        found, changed = {}, False
         for slot in self.slots:
             t = buffers[slot.name]
             if type(t) is slot.torch_type and (t.dtype, t.shape, t.stride(), t.get_device()) == slot.passed:
                 address = t.data_ptr()
             else:
-                address = t if type(t) is int else slot.address(t, stream)
+                address = t if type(t) is int and slot.passed is None else slot.address(t, stream)
+            if slot.changed:
+                changed = True
             found[slot.name] = address
             if address % ALIGNMENT or not 0 < address < 2**64:
                 raise InputError(
@@ -175,12 +164,31 @@ class Tensors:
                     f"{ALIGNMENT} and not null: copy it to a buffer of its own",
                     slot.name,
                 )
+        if changed:
+            self._check_together()
         for a, b in self._apart:
             if -b.size < found[b.name] - found[a.name] < a.size:
                 raise InputError(
                     f"{a.name} overlaps {b.name}, and is written: give it its own memory", a.name
                 )
         return found
+
+    def _check_together(self) -> None:
+        orders = {slot.name: slot.order for slot in self.slots if slot.order}
+        check_agreement(orders, self._leading, self._view)
+        if not self._view.customary and set(orders.values()) == {AxisOrder(viewed=True, certain=False)}:
+            _warn_of_view(", ".join(orders), self._view.name)
+        for slot in self.slots:
+            slot.changed = False
+
+
+@cache  # so that it is said once
+def _warn_of_view(names: str, view: str) -> None:
+    log.warning(
+        "the tensors with equal extents (%s) are all %s, so the kernels take their axes in the order of "
+        "their strides, not of their shapes: pass contiguous copies if that is not meant",
+        *(names, view),
+    )
 
 
 def current_stream(buffers: Mapping[str, Any], ordinal: int) -> int:

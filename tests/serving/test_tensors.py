@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from helpers.serving import LikeTorch, dlpack
 from helpers.shapes import awkward_convs, conv, conv_shapes, numpy_dgrad
 from kernelrank.core.errors import InputError
 from kernelrank.serving import Dispatcher
@@ -30,26 +31,6 @@ def arrays(problem=PROBLEM, seed=0):
 
 def check(problem, given):
     np.testing.assert_allclose(given["dx"], numpy_dgrad(problem, given["dy"], given["w"]), atol=2e-3)
-
-
-def dlpack(array):
-    return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
-
-
-class LikeTorch:
-    """The few members of a PyTorch tensor that the dispatcher reads."""
-
-    def __init__(self, array):
-        self.array, self.shape, self.dtype = array, array.shape, f"torch.{array.dtype}"
-
-    def stride(self):
-        return tuple(stride // self.array.itemsize for stride in self.array.strides)
-
-    def data_ptr(self):
-        return self.array.ctypes.data
-
-    def get_device(self):
-        return -1
 
 
 FORMS = {
