@@ -27,7 +27,7 @@ def ranker_hook(url: str) -> Ranker:
     def rank(problem: Mapping[str, Any], candidates: Sequence[str]) -> list[str]:
         try:
             return list(ask(json.dumps(problem, sort_keys=True), tuple(candidates)))
-        except EndpointError as error:
+        except (EndpointError, ValueError) as error:  # it is down, or has no model for this problem
             logging.warning("keeping the dispatcher's own order: %s", error)
             return list(candidates)
 

@@ -3,6 +3,7 @@
 import marshal
 import math
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from kernelrank.models.policy import load_policy
 from kernelrank.models.ranking import Ranking, whole_number
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving.client import Client
-from kernelrank.serving.ranker import RankedLabels, Ranker, Source
+from kernelrank.serving.ranker import RETRY_S, RankedLabels, Ranker, Source
 from kernelrank.serving.tensors import Tensors, current_stream, stream_handle
 from kernelrank.serving.tuning import Tuner
 from kernelrank.serving.winners import Winners
@@ -49,12 +50,24 @@ class Dispatch(NamedTuple):
 
 @dataclass
 class _Choice:
-    """A problem's ranking, shared by all threads. Instances that refuse move from `labels` to `skipped`."""
+    """A problem's ranking, shared by all threads. Instances that refuse move from `labels` to `skipped`.
 
+    A fallback whose cause may pass is reconsidered at `retry_at`. Once `stale`, it is made again on its next
+    launch, and waits twice as long should it fall back again.
+    """
+
+    problem: Problem
     ranking: RankedLabels
     labels: list[str]
-    timed: bool
+    timed: bool = False
     skipped: tuple[tuple[str, str], ...] = ()
+    warnings: tuple[str, ...] = ()
+    retry_at: float = 0.0
+    retries: int = 0
+    stale: bool = False
+
+    def retry_later(self) -> None:
+        self.retry_at = time.monotonic() + RETRY_S * (1 if self.ranking.provisional else 2**self.retries)
 
 
 class _Ready(NamedTuple):
@@ -64,6 +77,7 @@ class _Ready(NamedTuple):
     launch: Launch
     workspace_bytes: int
     record: Dispatch
+    choice: _Choice
 
 
 class _PerThread(threading.local):
@@ -116,6 +130,8 @@ class Dispatcher:
         self._lock = threading.Lock()  # a repeated shape never takes it
         self._choices: OrderedDict[Problem, _Choice] = OrderedDict()
         self._thread = _PerThread()
+        self._fell_back = False  # whether any choice may be waiting for the endpoint
+        self._asking = threading.Lock()  # held while the endpoint is asked in the background
 
     def launch(
         self, problem: Mapping[str, Any] | Problem, /, *, stream: Any = None, **buffers: Any
@@ -135,11 +151,12 @@ class Dispatcher:
             stream = current_stream(buffers, self.device.card.ordinal)
         elif type(stream) is not int or stream < 0:
             stream = stream_handle(stream)
-        if (ready := self._thread.ready.get(key)) is not None:
+        ready = self._thread.ready.get(key)
+        if ready is not None and (not ready.choice.retry_at or self._still_holds(ready.choice)):
             try:
                 return self._run(ready, ready.tensors.addresses(buffers, stream), stream)
             except DeviceError:
-                del self._thread.ready[key]
+                self._thread.ready.pop(key, None)
         return self._walk(key, parse_problem(problem), buffers, stream)
 
     def _run(self, ready: _Ready, addresses: dict[str, int], stream: int) -> Dispatch:
@@ -147,6 +164,28 @@ class Dispatcher:
         addresses[WORKSPACE] = self._workspaces.get(stream, size) if size else 0
         ready.launch.run(addresses, stream)
         return ready.record
+
+    def _still_holds(self, fallback: _Choice) -> bool:
+        """The endpoint is asked in another thread, so that a repeated shape never waits for it."""
+        if not fallback.stale and time.monotonic() >= fallback.retry_at:
+            if not fallback.ranking.provisional:
+                fallback.stale = True
+            elif not self._ranker.waiting and self._asking.acquire(blocking=False):
+                fallback.retry_later()
+                threading.Thread(target=self._ask_again, args=(fallback,), daemon=True).start()
+                return True
+        return not fallback.stale
+
+    def _ask_again(self, fallback: _Choice) -> None:
+        try:
+            with self._lock:
+                ranking = self._rank(fallback.problem, self._ranker.launchable(fallback.problem))
+                if not ranking.provisional:
+                    fallback.ranking, fallback.stale = ranking, True
+        except InputError:  # the endpoint bans them all, which the next launch will say
+            fallback.stale = True
+        finally:
+            self._asking.release()
 
     def _walk(self, key: object, problem: Problem, buffers: Mapping[str, Any], stream: int) -> Dispatch:
         """Go down the problem's ranking until an instance launches."""
@@ -156,10 +195,8 @@ class Dispatcher:
         choice, refused = None, []
         while True:
             with self._lock:
-                choice = choice or self._choices.get(problem) or self._recall(problem, allowed)
-                if choice is None or (not choice.labels and choice.ranking.source == "cache"):
-                    skipped = choice.skipped if choice else ()
-                    choice = self._decide(problem, allowed, tensors, addresses, stream, skipped)
+                if choice is None or not choice.labels:
+                    choice = self._choose(problem, allowed, choice, tensors, addresses, stream)
                 if not choice.labels:
                     self._choices.pop(problem, None)  # the fault may be the caller's, or may pass
                     label, reason = choice.skipped[0]
@@ -169,12 +206,17 @@ class Dispatcher:
                 self._keep(problem, choice)
                 label, ranking = choice.labels[0], choice.ranking
                 record = Dispatch(
-                    label, ranking.source, ranking.model, choice.timed, choice.skipped, ranking.warnings
+                    label,
+                    ranking.source,
+                    ranking.model,
+                    choice.timed,
+                    choice.skipped,
+                    ranking.warnings + choice.warnings,
                 )
             try:
                 with self._lock:
                     launch = self._launcher.prepare(self.built.plans[label], values)
-                ready = _Ready(tensors, launch, self.built.workspace_bytes(label, values), record)
+                ready = _Ready(tensors, launch, self.built.workspace_bytes(label, values), record, choice)
                 self._run(ready, addresses, stream)
                 break
             except (InputError, DeviceError) as error:
@@ -183,10 +225,11 @@ class Dispatcher:
                     if label in choice.labels:
                         choice.labels.remove(label)
                         choice.skipped += ((label, str(error)),)
+                        choice.retry_later()  # the device may only have been short of memory
         for message in refused:
             self._ranker.warn(message)
         packed = self._thread.ready
-        if len(packed) >= self._capacity:
+        if key not in packed and len(packed) >= self._capacity:
             del packed[next(iter(packed))]
         packed[key] = ready
         return record
@@ -206,39 +249,75 @@ class Dispatcher:
                 f"{brief(winner.instance)} is a cached winner that may no longer run, and is skipped"
             )
             return None
-        return _Choice(
-            RankedLabels([winner.instance], "cache", model=winner.model), [winner.instance], winner.timed
-        )
+        ranking = RankedLabels([winner.instance], "cache", model=winner.model)
+        return _Choice(problem, ranking, [winner.instance], winner.timed)
 
-    def _decide(
+    def _choose(
         self,
         problem: Problem,
         allowed: Ranking,
+        exhausted: _Choice | None,
         tensors: Tensors,
         addresses: dict[str, int],
         stream: int,
-        skipped: tuple[tuple[str, str], ...],
     ) -> _Choice:
+        """The choice in memory, else the winner on disk, else a new one."""
+        earlier = exhausted or self._choices.get(problem)
+        if earlier and not earlier.stale and (earlier.labels or earlier.ranking.source != "cache"):
+            return earlier
+        retries = earlier.retries + earlier.stale if earlier else 0
+        skipped = earlier.skipped if earlier and not earlier.stale else ()
+        if not skipped and (winner := self._recall(problem, allowed)):
+            winner.retries = retries
+            return winner
+        if earlier and not earlier.ranking.provisional and earlier.ranking.source != "cache":
+            ranking = earlier.ranking
+        else:
+            ranking = self._rank(problem, allowed)
+        labels = [label for label in ranking.labels if label not in dict(skipped)]
+        choice = _Choice(problem, ranking, labels, skipped=skipped, retries=retries)
+        if ranking.provisional or skipped:
+            choice.retry_later()
+        if not allowed.pinned:
+            self._tune(choice, tensors, addresses, stream)
+        return choice
+
+    def _rank(self, problem: Problem, allowed: Ranking) -> RankedLabels:
+        """An answer of the endpoint's also ends the other shapes' fallbacks, and a new model all choices."""
         epoch = self._ranker.epoch
         ranking = self._ranker.rank(problem, allowed)
         if self._ranker.epoch != epoch:
             self._choices.clear()
             self._thread = _PerThread()
-        labels = [label for label in ranking.labels if label not in dict(skipped)]
-        if self._tuner is None or self._winners is None or not labels or allowed.pinned:
-            return _Choice(ranking, labels, False, skipped)
-        times_us: dict[str, float] = {}
-        try:
-            if labels[1 : ranking.shortlist]:
-                times_us = self._tuner.time(problem, labels[: ranking.shortlist], tensors, addresses, stream)
-        except DeviceError as error:
-            warning = self._ranker.warn(
-                f"a shortlist could not be timed, so its first instance is used: {error}"
-            )
-            return _Choice(ranking._replace(warnings=(*ranking.warnings, warning)), labels, False, skipped)
-        labels.sort(key=lambda label: times_us.get(label, math.inf))
-        self._winners.put(problem, labels[0], ranking.model, times_us)
-        return _Choice(ranking, labels, bool(times_us), skipped)
+        if ranking.provisional:
+            self._fell_back = True
+        elif self._fell_back:
+            self._fell_back = False
+            for choice in self._choices.values():
+                choice.stale |= choice.ranking.provisional
+        return ranking
+
+    def _tune(self, choice: _Choice, tensors: Tensors, addresses: dict[str, int], stream: int) -> None:
+        """Put the shortlist in the order of its times. The winner of a fallback is not kept on disk."""
+        if self._tuner is None or self._winners is None:
+            return
+        shortlist, times_us = choice.labels[: choice.ranking.shortlist], dict[str, float]()
+        if shortlist[1:]:
+            try:
+                times_us, rejected = self._tuner.time(choice.problem, shortlist, tensors, addresses, stream)
+            except DeviceError as error:
+                message = f"a shortlist could not be timed, so its first instance is used: {error}"
+                choice.warnings = (self._ranker.warn(message),)
+                choice.retry_later()
+                return
+            for label, reason in rejected.items():
+                self._ranker.warn(f"{label} is not launched: {reason}")
+                choice.labels.remove(label)
+                choice.skipped += ((label, reason),)
+        choice.labels.sort(key=lambda label: times_us.get(label, math.inf))
+        choice.timed = bool(times_us)
+        if choice.labels and not choice.retry_at:
+            self._winners.put(choice.problem, choice.labels[0], choice.ranking.model, times_us)
 
     def forget(self) -> None:
         """Rank every shape afresh from now on. This also removes this revision's winners from the disk."""

@@ -30,13 +30,17 @@ log = logging.getLogger(__name__)
 
 
 class RankedLabels(NamedTuple):
-    """Every label passed the built catalog's rules. `model` is empty where no model decided."""
+    """Every label passed the built catalog's rules. `model` is empty where no model decided.
+
+    `provisional` says that there is an endpoint, and that its current model did not give this ranking.
+    """
 
     labels: Sequence[str]
     source: Source
     shortlist: int = 1
     model: str = ""
     warnings: tuple[str, ...] = ()
+    provisional: bool = False
 
 
 class _Prediction(NamedTuple):
@@ -128,10 +132,17 @@ class Ranker:
             ranking = ranking._replace(
                 labels=list(dict.fromkeys([*allowed.pinned, *ranking.labels])), shortlist=1
             )
-        return ranking._replace(warnings=tuple(dict.fromkeys(warnings)))
+        current = ranking.source == "endpoint" and ranking.model == self._remote_model
+        provisional = self._client is not None and not current
+        return ranking._replace(warnings=tuple(dict.fromkeys(warnings)), provisional=provisional)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the endpoint failed so lately that it is not asked."""
+        return time.monotonic() < self._retry_at
 
     def _ask(self, client: Client, problem: Problem, labels: list[str]) -> _Prediction:
-        if time.monotonic() < self._retry_at:
+        if self.waiting:
             raise EndpointError(self._failure)
         try:
             reply = client.sort(problem.fields, labels, device=asdict(self._device), digests=True)
@@ -150,9 +161,8 @@ class Ranker:
             self._failure = str(error) if known else f"{client.url} sent a reply that is not kernelrank's"
             self._retry_at = time.monotonic() + RETRY_S
             raise EndpointError(self._failure) from error
-        if self._model_changed(prediction.model) or self._failure:
+        if self._model_changed(prediction.model):
             self.epoch += 1
-        self._failure = ""
         return prediction
 
     def _model_changed(self, model: str) -> bool:

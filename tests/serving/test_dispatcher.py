@@ -6,22 +6,24 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from helpers.faults import matvec, write_catalog
-from helpers.serving import ensemble, http_reply, scripted, serving
+from helpers.serving import ensemble, eventually, http_reply, scripted, serving
 from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.backends.compiled.timer import Timer
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Instance, Rule
-from kernelrank.devices.base import DeviceError
+from kernelrank.devices.base import DeviceError, OutOfMemory
 from kernelrank.devices.discovery import find_cards
 from kernelrank.models.file import save
 from kernelrank.models.model import Model
 from kernelrank.serving import Dispatcher, ranker
+from kernelrank.serving import dispatcher as dispatching
 from kernelrank.serving.protocol import answer
 
 CPU = find_cards("cpu")[0].info
@@ -47,6 +49,15 @@ def model(built):
 @pytest.fixture
 def dispatcher(built):
     return lambda **options: Dispatcher(built.folder, device="cpu", **{"timeout_s": 30} | options)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """It stands still until `now` is changed."""
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    for module in (ranker, dispatching):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
 
 
 def variant(built, folder, change):
@@ -102,6 +113,105 @@ def test_a_slow_endpoint_costs_one_wait_and_is_used_again_once_it_recovers(
         later = time.monotonic() + ranker.RETRY_S
         monkeypatch.setattr(ranker, "time", type("Clock", (), {"monotonic": lambda: later}))
         assert [launch(d, rows).source for rows in (4, 1)] == ["endpoint"] * 2
+
+
+def outage(kind, model):
+    if kind == "other kernels":
+        instances = tuple(replace(i, digest="old") for i in model.catalog.instances)
+        return like(replace(model, catalog=replace(model.catalog, instances=instances)))
+    return lambda _, write: write(http_reply({"error": "no model here", "field": "op"}, kind))
+
+
+@pytest.mark.parametrize("new_shape", [True, False], ids=["new shape", "repeats alone"])
+@pytest.mark.parametrize("kind", [422, 401, 503, "other kernels"])
+def test_a_fallback_ends_when_the_endpoint_is_back(dispatcher, model, clock, tmp_path, kind, new_shape):
+    respond = [outage(kind, model)]
+    with scripted(lambda *exchange: respond[-1](*exchange)) as server:
+        d = dispatcher(endpoint=server.url, model=replace(model, id="local"), tune=True, cache=tmp_path)
+        assert {launch(d).model for _ in range(3)} == {"local"} and len(server.requests) == 1
+        respond.append(like(model))
+        clock.now += ranker.RETRY_S
+        assert launch(d, 5).model == "m1" if new_shape else launch(d).model == "local"
+        if not new_shape:
+            eventually(lambda: launch(d).model == "m1")
+        assert launch(d)[:4] == ("fast", "endpoint", "m1", True)
+        clock.now += 1000
+        launch(d)
+    assert len(server.requests) == 2 + new_shape
+
+
+def test_a_shape_that_the_endpoint_always_refuses_does_not_unsettle_the_others(dispatcher, model, clock):
+    def respond(request, write):
+        (outage(422, model) if request["problem"]["rows"] == 1 else like(model))(request, write)
+
+    with scripted(respond) as server:
+        d = dispatcher(endpoint=server.url)
+        for rows in (1, 2, 3) * 4:
+            assert launch(d, rows).source == ("declared" if rows == 1 else "endpoint")
+    assert [request["problem"]["rows"] for request in server.requests] == [1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_a_shortage_of_memory_is_not_held_against_a_shape(
+    dispatcher, model, clock, tmp_path, monkeypatch, tune
+):
+    d = dispatcher(model=model, tune=tune, cache=tmp_path)
+    real, shortages = d.device.allocate, [OutOfMemory("full")] * (1 if tune else 2)
+
+    def allocate(size):
+        if shortages:
+            raise shortages.pop()
+        return real(size)
+
+    monkeypatch.setattr(d.device, "allocate", allocate)
+    assert launch(d).instance == launch(d).instance == ("liked" if tune else "atomic")
+    clock.now += ranker.RETRY_S
+    assert launch(d) == ("fast" if tune else "liked", "model", "m1", tune, (), ())
+
+
+SKIPPING = """
+void k(float *x, float *y, int *workspace, int n) {
+    if (SKIP == 1 && workspace[0] == 1) return;
+    if (SKIP == 2 && y[n - 1] >= 1) return;
+    if (SKIP == 3 && *(float **)workspace == x) return;
+    if (SKIP == 4 && workspace[0]) return;
+    for (int i = 0; i < n; i++) y[i] = 2 * x[i] + 1;
+    if (SKIP == 3) *(float **)workspace = x;
+    else workspace[0] = 1;
+    for (volatile int i = 0; i < 100000 * !SKIP; i++) {}
+}
+"""
+SKIPPING_CATALOG = """
+format = "kernelrank-catalog"
+version = 1
+op = "scale"
+variables = ["dtype", "n"]
+tensors = { x.shape = ["n"], y = { shape = ["n"], output = true } }
+references = [{ label = "reference", steps = ["reference"] }]
+families = [{ label = "skip{skip}", knobs = { skip = [0, 1, 2, 3, 4] }, workspace = 64, steps = ["k"] }]
+[kernels.k]
+c = "k.c:k"
+args = ["*fp32 x", "*fp32 y", "*int32 workspace", "i32 n"]
+constants = { SKIP = "skip" }
+[kernels.reference]
+c = "reference.c:r"
+args = ["*fp32 x", "*fp32 expected", "i32 n"]
+"""
+
+
+def test_a_kernel_that_skips_its_work_cannot_win_a_tuning(tmp_path):
+    (tmp_path / "k.c").write_text(SKIPPING)
+    (tmp_path / "reference.c").write_text(
+        "void r(float *x, float *y, int n) { while (n--) y[n] = 2 * x[n] + 1; }"
+    )
+    (tmp_path / "scale.toml").write_text(SKIPPING_CATALOG)
+    d = Dispatcher(tmp_path / "scale.toml", device="cpu", tune=True, cache=tmp_path / "winners")
+    x, y = np.ones(64, np.float32), np.zeros(64, np.float32)
+    for _ in range(2):
+        x += 1
+        record = d.launch({"op": "scale", "dtype": "fp32", "n": 64}, x=x, y=y)
+        assert (y == 2 * x + 1).all()
+    assert record.instance == "skip0" and list(dict(record.skipped)) == ["skip1", "skip2", "skip3", "skip4"]
 
 
 def test_a_newly_promoted_model_reaches_shapes_that_were_seen_before(dispatcher, model):
