@@ -1,5 +1,6 @@
 """The endpoint's client, on the standard library alone."""
 
+import encodings.idna  # noqa: F401  (else the first look-up imports it, and a fork then would copy a held lock)
 import http.client
 import io
 import json

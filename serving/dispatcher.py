@@ -25,6 +25,7 @@ from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
 from kernelrank.models.ranking import Ranking, whole_number
 from kernelrank.ops.parse import parse_problem
+from kernelrank.serving import forks
 from kernelrank.serving.client import Client
 from kernelrank.serving.ranker import RETRY_S, RankedLabels, Ranker, Source
 from kernelrank.serving.tensors import Tensors, current_stream, stream_handle
@@ -86,7 +87,7 @@ class _PerThread(threading.local):
 
 
 class Dispatcher:
-    """`catalog` is a built-in name, a catalog file or a built folder. Safe across threads.
+    """`catalog` is a built-in name, a catalog file or a built folder. Safe across threads, and forks on the CPU.
 
     The ranking comes from `endpoint`, else from `model`, else it is the catalog's declared order.
     `tune` times each new shape's shortlist once, and keeps the winner in the folder `cache`.
@@ -114,6 +115,8 @@ class Dispatcher:
         local = model if model is None or isinstance(model, Model) else load(model)
         rules = None if policy is None else load_policy(policy)
         client = Client(endpoint, timeout_s=timeout_s) if isinstance(endpoint, str) else endpoint
+        if not device.startswith("cpu"):
+            forks.refuse_inherited_gpu()
         card = find_cards(device)[0]
         self.built = open_built(catalog, card.info.arch)
         self.device = open_device(card)
@@ -132,6 +135,12 @@ class Dispatcher:
         self._thread = _PerThread()
         self._fell_back = False  # whether any choice may be waiting for the endpoint
         self._asking = threading.Lock()  # held while the endpoint is asked in the background
+        self._lost_gpu = False
+        forks.watch(self, uses_gpu=card.kind != "cpu")
+
+    def _after_fork(self) -> None:
+        self._lock, self._asking = threading.Lock(), threading.Lock()
+        self._lost_gpu = self.device.card.kind != "cpu"
 
     def launch(
         self, problem: Mapping[str, Any] | Problem, /, *, stream: Any = None, **buffers: Any
@@ -141,6 +150,8 @@ class Dispatcher:
         `buffers` are the catalog's tensors by name. `stream` defaults to PyTorch's current one for its
         tensors, and otherwise to the device's default stream.
         """
+        if self._lost_gpu:
+            forks.refuse_inherited_gpu()
         try:
             # Many times quicker than parsing, and it tells 1 from true.
             key: object = marshal.dumps(problem, 2)  # type: ignore[arg-type]
@@ -329,7 +340,8 @@ class Dispatcher:
 
     def close(self) -> None:
         """Free the workspaces and the connection. No other thread may be launching."""
-        self.device.activate()
+        if not self._lost_gpu:
+            self.device.activate()
         self._workspaces.close()
         self._ranker.close()
 

@@ -1,5 +1,6 @@
 """Scratch memory for launch plans: a block for each thread and stream, since those run at the same time."""
 
+import os
 import threading
 import weakref
 from contextlib import suppress
@@ -17,12 +18,18 @@ def _free(device: Device, blocks: dict[int, list[tuple[int, int]]]) -> None:
                 device.free(address)
 
 
+def _free_unless_forked(device: Device, blocks: dict[int, list[tuple[int, int]]], owner: int) -> None:
+    """A fork ends the other threads in the child, which must not call its parent's GPU driver."""
+    if os.getpid() == owner or device.card.kind == "cpu":
+        _free(device, blocks)
+
+
 class _OfThread:
     """Each stream's blocks as (address, size), the largest last. They are freed when the thread ends."""
 
     def __init__(self, device: Device) -> None:
         self.blocks: dict[int, list[tuple[int, int]]] = {}
-        weakref.finalize(self, _free, device, self.blocks).atexit = False
+        weakref.finalize(self, _free_unless_forked, device, self.blocks, os.getpid()).atexit = False
 
 
 class Workspaces:
