@@ -82,6 +82,8 @@ def test_a_build_compiles_only_what_changed_and_outlives_a_failed_compile(kernel
     ("name", "arch", "tools", "count"),
     [
         ("triton", "gfx942", [], 4),
+        ("triton_amd", "gfx950", [], 4),
+        ("triton_amd", "sm_90", [], 2),
         ("hip", "gfx950", ["clang-22"], 8),
         ("cuda", "sm_90", ["nvcc"], 8),
         ("prebuilt", "gfx950", ["clang-22"], 4),
@@ -184,10 +186,17 @@ def test_a_c_error_names_the_users_line_once_for_all_its_instances(kernelrank, e
         ("softmax", "dtype == 'fp32'", "dtype == 'float32'", None),
     ],
 )
-def test_the_build_warns_of_what_a_file_can_hardly_mean(kernelrank, examples, name, old, new, message):
+def test_the_build_warns_of_likely_mistakes(kernelrank, examples, name, old, new, message):
     catalog = edit(examples / f"{name}.toml", old, new)
     lines = kernelrank("build", catalog, "--arch", "cpu", "--out", "built").stderr.splitlines()
     assert [message in line for line in lines if line.startswith("warning")] == [True] * bool(message)
+
+
+def test_a_misspelt_triton_option_gets_a_warning(kernelrank, examples):
+    needs()
+    catalog = edit(examples / "triton.toml", "num_stages = 2", "num_stages = 2, buffer_load = 1")
+    done = kernelrank("build", catalog, "--arch", "gfx942", "--out", "built")
+    assert "unknown Triton option 'buffer_load': did you mean buffer_loads?" in done.stderr
 
 
 def test_build_tells_files_from_folders(kernelrank, examples):

@@ -130,3 +130,84 @@ def test_a_rule_that_reads_a_missing_variable_names_it():
         instance.refusal(parse_problem({"op": "scan", "size": 8}))
         == "a rule reads length, which is not stated"
     )
+
+
+VARIED = """
+format = "kernelrank-catalog"
+version = 1
+op = "scale"
+variables = ["dtype", "size"]
+defaults = { buffer_loads = 0 }
+tensors = { x.shape = ["size"], y = { shape = ["size", 2], dtype = "'fp16'", output = true } }
+
+[kernels.scale]
+triton = "pointwise.py:pointwise"
+args = ["*fp16 x", "*fp16 y"]
+options = { buffer_loads = "buffer_loads" }
+grid = [1]
+
+[[families]]
+label = "t{tile}_s{split}"
+knobs = { "tile, warps" = [[16, 1], [32, 2]], split = [0, 32] }
+where = "split <= tile"
+workspace = "split * size"
+steps = ["scale"]
+
+[[families.variants]]
+archs = ["gfx*"]
+suffix = "_b1"
+where = "tile != 8"
+knobs = { buffer_loads = 1, "tile, warps" = [[8, 1], [16, 4], [64, 4]] }
+"""
+
+
+def test_variants_add_to_their_family_on_their_own_architectures(read):
+    file = read(VARIED)
+    amd, nvidia = file.for_arch("gfx942"), file.for_arch("sm_90")
+    assert nvidia.catalog.labels == ("t16_s0", "t32_s0", "t32_s32") == tuple(nvidia.plans)
+    assert set(amd.catalog.labels) - set(nvidia.catalog.labels) == {"t16_s0_b1", "t64_s0_b1", "t64_s32_b1"}
+    assert amd.catalog.subset(nvidia.catalog.labels) == nvidia.catalog
+    assert amd.catalog["t16_s0"].knobs == {"tile": 16, "warps": 1, "split": 0}
+    assert amd.catalog["t16_s0_b1"].knobs == {"tile": 16, "warps": 4, "split": 0, "buffer_loads": 1}
+    assert [source.buffer_loads for source in nvidia.sources.values()] == [False]
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype", "limit"),
+    [("t64_s0_b1", "fp64", 2**28), ("t64_s0_b1", "fp8", 2**29), ("t64_s32_b1", "fp32", 2**26)],
+    ids=["input", "output", "workspace"],
+)
+def test_buffer_loads_bring_their_own_limit_of_2_gib(read, label, dtype, limit):
+    under, over = (parse_problem({"op": "scale", "dtype": dtype, "size": n}) for n in (limit - 1, limit))
+    catalog = read(VARIED).for_arch("gfx950").catalog
+    assert catalog[label].refusal(under) is None
+    assert "under 2 GiB" in catalog[label].refusal(over)
+    assert catalog.subset(["t32_s32", label]).serves([over]).tolist() == [[True, False]]
+    everywhere = read(VARIED.replace('archs = ["gfx*"]', ""))
+    assert everywhere.for_arch("sm_90").catalog[label].refusal(over) is None
+
+
+def test_the_limit_knows_the_built_in_tensors_of_a_file_that_lists_none():
+    catalog = read_catalog(EXAMPLES / "triton_amd.toml", "gfx950")
+    problems = [conv(dtype="fp16", n=n, c=1024, k=8, input=[32, 32], filter=[1, 1]) for n in (1023, 1024)]
+    assert catalog.serves(problems).sum(axis=1).tolist() == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('["gfx*"]', '["gfx905"]', "variant 1: archs: 'gfx905' matches no architecture: did you mean gfx950"),
+        ('["gfx*"]', "[]", "archs is empty"),
+        ('["gfx*"]', '"gfx950"', "archs must be a list"),
+        ("suffix", "sufix", "did you mean suffix"),
+        ('suffix = "_b1"', "", "two instances are labelled 't16_s0'"),
+        ('"tile, warps" = [[8, 1], [16, 4], [64, 4]]', "tile = 64", "so give warps too"),
+        ("buffer_loads = 1", "buffer_loads = 'no'", "buffer_loads comes to 'no': make it 0 or 1"),
+        ("defaults =", "define = { buffer_loads = 1 }\ndefaults =", "in both define and defaults"),
+        ('steps = ["scale"]', 'steps = ["scale"]\narchs = ["gfx950"]', "has nothing for sm_90"),
+    ],
+)
+def test_mistakes_in_variants_are_named(read, old, new, message):
+    assert old in VARIED
+    with pytest.raises(InputError, match=message):
+        read(VARIED.replace(old, new)).for_arch("sm_90")

@@ -43,6 +43,7 @@ class Build(NamedTuple):
 def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = None) -> Build:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a built catalog is a folder: choose another --out")
+    file = file.for_arch(target.arch)
     check_languages(file.sources.values(), target)
     file = _with_references(file, target)
     assert file.references is not None
@@ -109,7 +110,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
 def _with_references(file: CatalogFile, target: Target) -> CatalogFile:
     """A file with neither tensors nor references takes both from the built-in catalog of its operation."""
     if not file.tensors and file.references is None:
-        standard = read_catalog_file(builtin_path(file.catalog.op, target))
+        standard = read_catalog_file(builtin_path(file.catalog.op, target)).for_arch(target.arch)
         plans = {label: standard.plans[label] for label in standard.plans.keys() - standard.catalog.index}
         sources = {step.kernel: standard.sources[step.kernel] for plan in plans.values() for step in plan}
         if clash := plans.keys() & file.plans:

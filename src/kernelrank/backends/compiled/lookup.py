@@ -40,7 +40,7 @@ def read_catalog(name: str | PathLike[str], arch: str) -> Catalog:
     """The instances and their rules, without compiling anything."""
     if is_built(name):
         return load_built(Path(name)).catalog
-    return read_catalog_file(catalog_file(name, arch)).catalog
+    return read_catalog_file(catalog_file(name, arch)).for_arch(arch).catalog
 
 
 def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:

@@ -26,6 +26,7 @@ _GPUS = (
     Target("sm_90", "cuda", 32, 227 * 1024),
 )
 _TARGETS = {t.arch: t for t in (*_GPUS, *(Target(arch, "cpu") for arch in CPU_ARCHES))}
+ARCHES = tuple(_TARGETS)
 
 
 def find_target(arch: str) -> Target:

@@ -86,7 +86,7 @@ def narrowing(source: Source) -> str | None:
     probe = _PROBE.format(entry=_ENTRY, function=source.function, arguments=_arguments(source))
     try:
         _cc("-fsyntax-only", *_FLAGS, *defines(source), "-include", source.path, "-x", "c", "-", text=probe)
-    except CompileError as error:  # the build reports any other complaint
+    except CompileError as error:  # the build reports any other error
         found = re.match(r"<stdin>:[\d:]+ error: (.*conversion.*?) \[-W", str(error))
         return found[1] if found else None
     return None
@@ -116,7 +116,7 @@ def compile_kernel(source: Source, target: Target) -> tuple[Kernel, bool]:
 
 
 def _placed(original: list[str], wrapper: str) -> str | None:
-    """The compiler's complaint with the user's own file and line, which the preprocessed text has lost."""
+    """The compiler's error with the user's own file and line, which the preprocessed text has lost."""
     try:
         _cc("-fsyntax-only", *_STRICT, *original, text=wrapper)
     except CompileError as error:

@@ -22,7 +22,7 @@ _VARIABLES = (
     "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "PTXAS_FLAGS", "NVVM_FLAGS",
 )  # fmt: skip
 
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     r"\berror\s*[:#]|undefined (reference|symbol)"
 )  # not the bare words: a path may hold them
 
@@ -46,7 +46,7 @@ def run_tool(*command: str, text: str = "") -> str:
         raise CompileError(f"{command[0]} took over {COMPILE_SECONDS} s") from error
     if done.returncode:
         lines = done.stderr.splitlines() or [f"{command[0]} failed"]
-        raise CompileError(next((line for line in lines if _COMPLAINT.search(line)), lines[0]))
+        raise CompileError(next((line for line in lines if _ERROR_LINE.search(line)), lines[0]))
     return done.stdout
 
 

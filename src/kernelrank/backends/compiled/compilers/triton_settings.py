@@ -29,6 +29,13 @@ OPTION_VARIABLES = {
     "f32_default": "TRITON_F32_DEFAULT",
     "allow_non_constexpr_globals": "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS",
 }
+# Those and Triton's own, for either vendor. Triton ignores any other in silence.
+OPTIONS = (
+    *OPTION_VARIABLES, "buffer_loads", "num_warps", "num_stages", "num_ctas", "enable_fp_fusion", "debug",
+    "sanitize_overflow", "default_dot_input_precision", "max_num_imprecise_acc_default", "instrumentation_mode",
+    "launch_cooperative_grid", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm",
+    "schedule_hint", "maxnreg", "ptx_version", "ptx_options", "ir_override", "enable_reflect_ftz", "launch_pdl",
+)  # fmt: skip
 # Every variable that is known to change a binary, with the option that replaces it, if there is one.
 _REPLACEMENTS = {variable: option for option, variable in OPTION_VARIABLES.items()} | {
     "AMDGCN_USE_BUFFER_OPS": "buffer_loads",

@@ -4,17 +4,22 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from kernelrank.backends.compiled.builtin import builtin_path
+from kernelrank.backends.compiled.spec import buffer_limit
 from kernelrank.backends.compiled.spec.catalog_kernels import Binder, Kernels, Source
 from kernelrank.backends.compiled.spec.exclusions import parse_exclusions, read_exclusions
+from kernelrank.backends.compiled.targets import ARCHES, find_target
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
-from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor
 from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
@@ -26,9 +31,12 @@ MAX_COMBINATIONS = 1_000_000
 
 _KEYS = (
     "format", "version", "name", "op", "variables", "roles", "define", "tensors", "rules", "kernels",
-    "arguments", "families", "references", "tolerance", "exclude",
+    "arguments", "families", "references", "tolerance", "exclude", "defaults",
 )  # fmt: skip
-_FAMILY_KEYS = ("label", "knobs", "where", "rules", "steps", "workspace", "deterministic", "priority")
+_FAMILY_KEYS = (
+    "label", "knobs", "where", "rules", "steps", "workspace", "deterministic", "priority", "archs", "variants",
+)  # fmt: skip
+_VARIANT_KEYS = ("suffix", "knobs", "where", "archs")
 _STANDARD_TENSORS: dict[str, tuple[str, ...]] = {
     "conv_fwd": ("x", "w", "y"),
     "conv_dgrad": ("dy", "w", "dx"),
@@ -41,7 +49,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CatalogFile:
-    """Steps name their kernels by keys of `sources`. `excluded` gives the reason for each label left out."""
+    """Steps name their kernels by keys of `sources`. `excluded` gives the reason for each label left out.
+
+    `archs` has the patterns of the labels that exist for some architectures only.
+    """
 
     catalog: Catalog
     references: Catalog | None
@@ -50,10 +61,50 @@ class CatalogFile:
     sources: Mapping[str, Source]
     tolerance: Mapping[str, float]
     excluded: Mapping[str, str]
+    archs: Mapping[str, list[str]]
+
+    def for_arch(self, arch: str) -> "CatalogFile":
+        """Without the families for other architectures, and with the 2 GiB rules on AMD GPUs only."""
+        arch = find_target(arch).arch if arch == "cpu" else arch
+        others = {label for label, patterns in self.archs.items() if not _matches(arch, patterns)}
+
+        def narrowed(catalog: Catalog) -> Catalog:
+            kept = [instance for instance in catalog.instances if instance.label not in others]
+            if not kept:
+                raise InputError(
+                    f"catalog {self.catalog.name} has {'nothing' if catalog is self.catalog else 'no reference'} "
+                    f"for {arch}: add it to archs, or choose another architecture"
+                )
+            if not arch.startswith("gfx"):
+                kept = [
+                    replace(i, rules=tuple(rule for rule in i.rules if rule.reason != buffer_limit.REASON))
+                    for i in kept
+                ]
+            return replace(catalog, instances=tuple(kept))
+
+        plans = {label: plan for label, plan in self.plans.items() if label not in others}
+        catalog = narrowed(self.catalog)
+        roles = {role: knob for role, knob in catalog.roles.items() if knob in catalog.knob_names}
+        return replace(
+            self,
+            catalog=replace(catalog, roles=roles),
+            references=self.references and narrowed(self.references),
+            plans=plans,
+            sources=_sources_of(plans, self.sources),
+            excluded={label: reason for label, reason in self.excluded.items() if label not in others},
+        )
+
+
+def _matches(arch: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(arch, pattern) for pattern in patterns)
+
+
+def _sources_of(plans: Mapping[str, Plan], sources: Mapping[str, Source]) -> dict[str, Source]:
+    return {step.kernel: sources[step.kernel] for plan in plans.values() for step in plan if step.kernel}
 
 
 def read_catalog_file(path: Path, exclude: Mapping[str, str] | None = None) -> CatalogFile:
-    """`exclude` gives further labels to leave out, with their reasons."""
+    """The families of every architecture. `exclude` gives further labels to leave out, with their reasons."""
     document = read_toml(path)
     if "format" not in document:
         raise InputError(f'{path} must start with the lines format = "{FORMAT}" and version = {VERSION}')
@@ -69,14 +120,15 @@ class _Reader:
         self._variables = standard_variables(self._op) | set(map(str, get(document, "variables", list, [])))
         self._kernels = Kernels(document, self._folder)
         tensors = get(document, "tensors", dict, {} if self._op in _STANDARD_TENSORS else None)
-        self._tensors = dict(map(self._tensor, tensors.items()))
+        self.tensors = dict(map(self._tensor, tensors.items()))
         self._plans: dict[str, Plan] = {}
+        self._archs: dict[str, list[str]] = {}
 
     def read(self) -> CatalogFile:
         instances = self._families(
-            "families", [*(self._tensors or _STANDARD_TENSORS.get(self._op, ())), WORKSPACE]
+            "families", [*(self.tensors or _STANDARD_TENSORS.get(self._op, ())), WORKSPACE]
         )
-        inputs = [name for name, tensor in self._tensors.items() if not tensor.output]
+        inputs = [name for name, tensor in self.tensors.items() if not tensor.output]
         references = self._families("references", [*inputs, EXPECTED])
         excluded = self._excluded({instance.label for instance in instances})
         kept = tuple(instance for instance in instances if instance.label not in excluded)
@@ -91,17 +143,19 @@ class _Reader:
         return CatalogFile(
             catalog=catalog,
             references=Catalog("references", self._op, tuple(references), True) if references else None,
-            tensors=self._tensors,
+            tensors=self.tensors,
             plans=plans,
-            sources={
-                s.kernel: self._kernels.sources[s.kernel] for p in plans.values() for s in p if s.kernel
-            },
+            sources=_sources_of(plans, self._kernels.sources),
             tolerance=tolerance,
             excluded=excluded,
+            archs=self._archs,
         )
 
     def _scope(self, knobs: list[str]) -> Scope:
-        return Scope(self._variables, knobs, get(self._document, "define", dict, {}))
+        defined, defaults = (get(self._document, key, dict, {}) for key in ("define", "defaults"))
+        if both := defined.keys() & defaults.keys():
+            raise InputError(f"{min(both)} is in both define and defaults: remove one")
+        return Scope(self._variables, knobs, defined | {n: v for n, v in defaults.items() if n not in knobs})
 
     def _tensor(self, item: tuple[str, Any]) -> tuple[str, Tensor]:
         name, table = item
@@ -133,10 +187,23 @@ class _Reader:
         instances: list[Instance] = []
         for number, table in enumerate(get(self._document, key, list, []), 1):
             with within(f"[[{key}]] number {number}"):
-                instances += self._family(only(table, *_FAMILY_KEYS), buffers)
+                conditions = [only(table, *_FAMILY_KEYS).get("where", True)]
+                instances += self._family(table, conditions, buffers)
+                for place, variant in enumerate(get(table, "variants", list, []), 1):
+                    with within(f"variant {place}"):
+                        varied = _varied(table, only(variant, *_VARIANT_KEYS))
+                        instances += self._family(varied, [*conditions, variant.get("where", True)], buffers)
         return instances
 
-    def _family(self, table: dict[str, Any], buffers: list[str]) -> Iterator[Instance]:
+    def _buffer_rules(self, buffers: list[str], workspace: Expr) -> tuple[Rule, ...]:
+        tensors = list((self.tensors or _builtin_tensors(self._op)).values())
+        if EXPECTED in buffers:
+            tensors = [replace(t, dtype='"fp32"') if t.output else t for t in tensors]
+        return buffer_limit.limit_rules(tensors, workspace)
+
+    def _family(
+        self, table: dict[str, Any], conditions: list[object], buffers: list[str]
+    ) -> Iterator[Instance]:
         axes = [_axis(names, values) for names, values in get(table, "knobs", dict, {}).items()]
         if math.prod(map(len, axes)) > MAX_COMBINATIONS:
             raise InputError(f"its knobs make over {MAX_COMBINATIONS:,} combinations: split or narrow it")
@@ -146,10 +213,12 @@ class _Reader:
         if not any(isinstance(entry, str) for entry in steps):
             raise InputError("steps must name at least one kernel")
         blocks = cache(lambda: self._kernels.blocks(steps, scope))  # only once the steps have been checked
+        buffer_rules = cache(lambda: self._buffer_rules(buffers, scope.parse(table.get("workspace", 0))))
+        archs = _archs(table)
         for choice in itertools.product(*axes):
             knobs = {name: value for part in choice for name, value in part.items()}
             binder = Binder(scope, knobs)
-            if not binder.constant(table.get("where", True)):
+            if not all(map(binder.constant, conditions)):
                 continue
             label = binder.fill(get(table, "label", str))
             if not label or not label.isprintable():
@@ -159,20 +228,62 @@ class _Reader:
                     f"two instances are labelled {brief(label)}: "
                     "put more knobs in the label, or remove a value that is listed twice"
                 )
-            self._plans[label] = tuple(self._kernels.step(entry, binder, buffers) for entry in steps)
+            plan = self._plans[label] = tuple(self._kernels.step(entry, binder, buffers) for entry in steps)
+            if archs:
+                self._archs[label] = archs
             priority = binder.constant(table.get("priority", 0))
             if not isinstance(priority, int):
                 raise InputError(f"priority must be a whole number, not {brief(priority)}")
             workspace = binder.expr(table.get("workspace", 0))
-            if not workspace and any(arg.buffer == WORKSPACE for s in self._plans[label] for arg in s.args):
+            if not workspace and any(arg.buffer == WORKSPACE for s in plan for arg in s.args):
                 raise InputError("its steps use the workspace: give its size, as workspace = bytes")
             deterministic = get(table, "deterministic", bool, True)
-            yield Instance(label, knobs, rules, workspace, deterministic, int(priority), blocks=blocks())
+            limited = any(self._kernels.sources[step.kernel].buffer_loads for step in plan if step.kernel)
+            own_rules = rules + buffer_rules() if limited else rules
+            yield Instance(label, knobs, own_rules, workspace, deterministic, int(priority), blocks=blocks())
+
+
+@cache
+def _builtin_tensors(op: str) -> Mapping[str, Tensor]:
+    if op not in _STANDARD_TENSORS:
+        raise InputError("buffer loads need the sizes of the tensors: list them in [tensors]")
+    path = builtin_path(op, find_target("gfx950"))
+    return _Reader(read_toml(path), path, {}).tensors
+
+
+def _archs(table: Mapping[str, Any]) -> list[str]:
+    patterns = get(table, "archs", list, [])
+    if "archs" in table and not patterns:
+        raise InputError("archs is empty: list at least one architecture, or remove it")
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not any(fnmatchcase(arch, pattern) for arch in ARCHES):
+            raise InputError(
+                f"archs: {brief(pattern)} matches no architecture: {suggestion(str(pattern), ARCHES)}"
+            )
+    return patterns
+
+
+def _varied(family: dict[str, Any], variant: dict[str, Any]) -> dict[str, Any]:
+    """The family with a variant's suffix and architectures, and with its knobs in place of those of their names."""
+    own, kept = get(variant, "knobs", dict), {}
+    names = {name for key in own for name in _names(key)}
+    for key, values in get(family, "knobs", dict, {}).items():
+        if names.isdisjoint(_names(key)):
+            kept[key] = values
+        elif missing := [name for name in _names(key) if name not in names]:
+            raise InputError(f"its knobs replace the family's {brief(key, 200)}, so give {missing[0]} too")
+    label = get(family, "label", str) + get(variant, "suffix", str, "")
+    archs = {"archs": variant["archs"]} if "archs" in variant else {}
+    return family | archs | {"label": label, "knobs": kept | own}
+
+
+def _names(key: str) -> list[str]:
+    return [name.strip() for name in key.split(",")]
 
 
 def _axis(key: str, values: Any) -> list[dict[str, Scalar]]:
     """`knob = value`, `knob = [values]`, or `"a, b" = [[1, 2], [3, 4]]` for knobs that vary together."""
-    names = [name.strip() for name in key.split(",")]
+    names = _names(key)
     if not all(name.isidentifier() for name in names):
         raise InputError(f"a knob's name must be a plain word, not {brief(key)}")
     if values == []:

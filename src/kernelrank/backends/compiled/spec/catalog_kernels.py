@@ -147,6 +147,8 @@ class Kernels:
             {name: binder.constant(text) for name, text in get(table, key, dict, {}).items()}
             for key in ("constants", "options")
         )
+        if options.get("buffer_loads", 0) not in (0, 1):
+            raise InputError(f"option buffer_loads comes to {brief(options['buffer_loads'])}: make it 0 or 1")
         return Source(language, str(self._folder / file), function, types, constants, options)
 
 

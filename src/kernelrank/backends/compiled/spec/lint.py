@@ -1,18 +1,19 @@
-"""What a catalog file is allowed to say, but can hardly mean. The build warns of each."""
+"""Likely mistakes in a catalog file that are not errors. The build warns of each."""
 
 from collections.abc import Iterator
 
-from kernelrank.backends.compiled.compilers import compile_c
+from kernelrank.backends.compiled.compilers import compile_c, triton_settings
 from kernelrank.backends.compiled.spec.catalog_file import CatalogFile
 from kernelrank.core.errors import brief
 from kernelrank.core.expr.expressions import Expr, split
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.plan import EXPECTED
+from kernelrank.core.toml_table import suggestion
 from kernelrank.ops.conv.problem import CONV_OPS
 
 
 def unwritten(file: CatalogFile) -> dict[str, str]:
-    """The complaint for each plan that never gets its output. `file` has its tensors and references."""
+    """The warning for each plan that never gets its output. `file` has its tensors and references."""
     assert file.references is not None
     (output,) = (name for name, tensor in file.tensors.items() if tensor.output)
     # A label that is both counts as an instance, as in doctor's probe catalog.
@@ -52,6 +53,13 @@ def _narrowed(file: CatalogFile) -> Iterator[str]:
             yield f"{source.function} takes other numbers than its args list: make them agree ({change})"
 
 
+def _unknown_options(file: CatalogFile) -> Iterator[str]:
+    used = {(s.function, name) for s in file.sources.values() if s.language == "triton" for name in s.options}
+    for function, name in sorted(used):
+        if name not in triton_settings.OPTIONS:
+            yield f"{function}: unknown Triton option {brief(name)}: {suggestion(name, triton_settings.OPTIONS)}"
+
+
 def file_warnings(file: CatalogFile) -> list[str]:
     """The warnings about the file as a whole, where `unwritten` has those about single plans."""
-    return [*_misspelt_types(file), *_narrowed(file)]
+    return [*_misspelt_types(file), *_narrowed(file), *_unknown_options(file)]
