@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 BENCH = "hipdnn-bench"
+MOST_SECONDS = 200_000  # ten time-outs must fit in the 32 bits of milliseconds that poll() takes
 
 
 @dataclass(frozen=True)

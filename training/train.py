@@ -23,6 +23,8 @@ from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
+RECIPES = ("default", "quick", "uhd_gen")
+
 _FEW = 20
 
 

@@ -1,3 +1,34 @@
 """Time GPU kernels, learn to rank them, and launch the best one for each shape."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "KernelrankError", "Model", "collect", "evaluate", "fit", "load", "shapes"]
+
+if TYPE_CHECKING:
+    from kernelrank.api.ranking import evaluate, fit
+    from kernelrank.api.timing import collect, shapes
+    from kernelrank.core.errors import InputError, KernelrankError
+    from kernelrank.models import load
+    from kernelrank.models.model import Model
+else:
+    # Each name loads on first use: workers and dispatchers import this package, and need none of pandas.
+    _MODULES = {
+        "InputError": "core.errors",
+        "KernelrankError": "core.errors",
+        "Model": "models.model",
+        "collect": "api.timing",
+        "evaluate": "api.ranking",
+        "fit": "api.ranking",
+        "load": "models",
+        "shapes": "api.timing",
+    }
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kernelrank' has no attribute {name!r}")
+        return getattr(import_module(f"kernelrank.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

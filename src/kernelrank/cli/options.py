@@ -5,9 +5,8 @@ import json
 import re
 from collections.abc import Mapping
 
+from kernelrank.collector.options import MOST_SECONDS
 from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
-
-_MOST_SECONDS = 200_000  # ten time-outs must fit in the 32 bits of milliseconds that poll() takes
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +43,8 @@ def above_zero(text: str) -> float:
 
 
 def seconds(text: str) -> float:
-    if (value := above_zero(text)) >= _MOST_SECONDS:
-        raise argparse.ArgumentTypeError(f"expected under {_MOST_SECONDS:,} seconds, not {text!r}")
+    if (value := above_zero(text)) >= MOST_SECONDS:
+        raise argparse.ArgumentTypeError(f"expected under {MOST_SECONDS:,} seconds, not {text!r}")
     return value
 
 

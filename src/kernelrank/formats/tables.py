@@ -175,8 +175,7 @@ def _flat(cell: object) -> bool:
 def read_parquet(data: bytes, source: object) -> Sheet:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
-        _check_size(file.metadata.num_rows, len(file.schema_arrow), source)
-        _check_names(file.schema_arrow.names, source)
+        check_header(file.schema_arrow.names, file.metadata.num_rows, source)
         texts = [f.name for f in file.schema_arrow if f.type in (pa.string(), pa.large_string())]
         table = pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
@@ -191,7 +190,8 @@ def _check_size(rows: int, columns: int, source: object) -> None:
         )
 
 
-def _check_names(names: Sequence[str], source: object) -> None:
+def check_header(names: Sequence[str], rows: int, source: object) -> None:
+    _check_size(rows, len(names), source)
     for name, uses in Counter(names).most_common(1):
         if uses > 1:
             raise InputError(f"{source} has {uses} columns named {brief(name)}: rename or remove one", name)
@@ -225,7 +225,7 @@ def _delimiter(head: str, known: Callable[[str], bool], source: object) -> str:
     if stated := re.match(r'"?sep=(.)"?\n', head):  # Excel's own hint
         return stated[1]
 
-    def merit(delimiter: str) -> tuple[int, int]:
+    def fit(delimiter: str) -> tuple[int, int]:
         try:
             rows = [cells for _, cells in _rows(head, delimiter, source) if len(cells) > 1]
         except InputError:
@@ -233,8 +233,8 @@ def _delimiter(head: str, known: Callable[[str], bool], source: object) -> str:
         names = max((sum(map(known, cells[:200])) for cells in rows), default=0)
         return names * (names > 1), max(Counter(map(len, rows)).values(), default=0)
 
-    best = max("\t;|,", key=merit)
-    return best if merit(best)[1] else " "
+    best = max("\t;|,", key=fit)
+    return best if fit(best)[1] else " "
 
 
 def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda name: False) -> Sheet:
@@ -255,7 +255,7 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
     names = [unguard(cell.strip()) for cell in header] or [""] * width
     if names[0].startswith("#") and len(names[0]) > 1:
         names[0] = names[0].lstrip("# ")
-    _check_names([name for name in names if name], source)
+    check_header([name for name in names if name], 0, source)
 
     lines, batches, cells_so_far, unread = [], [], [], []
     for line, cells in itertools.chain(top[start:], rows):

@@ -82,16 +82,21 @@ def _content_hash(rows: pa.Table) -> str:
     return hashlib.sha256(np.sort(_row_hashes(rows)).astype("<u8").tobytes()).hexdigest()[:16]
 
 
+def with_run(table: pa.Table) -> pa.Table:
+    """With the store's columns. Rows that name no run get one, named for their content."""
+    rows = row_format.conform(table)
+    if pc.unique(rows["run"]).dictionary_decode().to_pylist() != [""]:
+        return rows
+    run = pa.repeat(f"import-{_content_hash(rows)}", len(rows)).dictionary_encode()
+    return rows.set_column(rows.schema.get_field_index("run"), "run", run)
+
+
 def _append(store: Store, revision_id: str, tables: Iterable[pa.Table]) -> int:
     """Rows keep the name of their run through `export`, so the store knows them when they come back."""
     stored, added = pa.array(_row_hashes(store.read(revision_id, _CONTENT))), 0
-    for table in tables:
-        rows = row_format.conform(table)
-        known = pc.is_in(_row_hashes(rows), stored)
-        if pc.unique(rows["run"]).dictionary_decode().to_pylist() == [""]:
-            run = pa.repeat(f"import-{_content_hash(rows)}", len(rows)).dictionary_encode()
-            rows = rows.set_column(rows.schema.get_field_index("run"), "run", run)
-            known = pc.or_(known, pc.is_in(_row_hashes(rows), stored))
+    for table in map(row_format.conform, tables):
+        rows = with_run(table)
+        known = pc.or_(*(pc.is_in(_row_hashes(some), stored) for some in (table, rows)))
         rows = rows.filter(pc.invert(known))
         if len(rows) and store.append(revision_id, rows, _content_hash(rows)):
             stored = pa.concat_arrays([stored, pa.array(_row_hashes(rows))])
