@@ -3,7 +3,8 @@
 import random
 
 from kernelrank.core.records.problem import Problem
-from kernelrank.ops.conv.networks import conv_layers, linear_layers
+from kernelrank.ops.conv.networks import conv_layers
+from kernelrank.ops.gemm.sampling import linear_layers
 from kernelrank.ops.parse import parse_problem
 
 OPERATIONS = ("conv_fwd", "conv_dgrad", "conv_wgrad", "gemm")

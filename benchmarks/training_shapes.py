@@ -11,6 +11,7 @@ from table_shapes import table_shapes
 
 from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.collector.corpus import Recipe, generate
+from kernelrank.ops.lookup import describe
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     if args.op == "conv_dgrad":
         problems = [p for p in table_shapes(args.count) if layer_of(p) not in judged][: args.count // 3]
     recipe = Recipe(
-        args.op,
+        describe(args.op, None),
         args.count - len(problems),
         dtypes=["bf16"],
         layouts=["NHWC"],

@@ -9,9 +9,9 @@ from typing import Any
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
 from kernelrank.core.progress import Progress
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
-from kernelrank.ops import sampling
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops import lookup, sampling
 from kernelrank.ops.parse import parse_problem
 
 Serves = Callable[[Sequence[Problem]], Iterable[bool]]
@@ -19,8 +19,6 @@ Serves = Callable[[Sequence[Problem]], Iterable[bool]]
 # Of what the user's own shapes leave to fill.
 SHARES = {"networks": 0.3, "neighbours": 0.5, "exploration": 0.2}
 BAKED_SHARE = 0.5  # beside those: a third of the whole
-DTYPES = ("bf16", "fp16", "fp32")
-LAYOUTS = ("NHWC", "NCHW")
 
 _BATCH = 64
 # A source is spent after this many draws in a row that add nothing, or this many refusals by the catalog,
@@ -37,7 +35,7 @@ class Recipe:
     catalog is asked.
     """
 
-    op: str
+    operation: Operation
     count: int
     seed: int = 0
     max_bytes: int = 2**30
@@ -76,8 +74,10 @@ class _Generator:
         self._own_weights: list[float] = []
         self._anchors: list[Problem] = []  # generated problems that draw neighbours
         self._turn = 0
-        layouts = (recipe.layouts or LAYOUTS) if recipe.op in CONV_OPS else ("",)
-        self._kinds = [(dtype, layout) for dtype in recipe.dtypes or DTYPES for layout in layouts]
+        self.sampler = sampler = lookup.sampler(recipe.operation)
+        layouts = (recipe.layouts or sampler.layouts) if sampler.layouts else [""]
+        dtypes = (recipe.dtypes or sampler.dtypes or [""]) if "dtype" in recipe.operation.fields else [""]
+        self._kinds = [(dtype, layout) for dtype in dtypes for layout in layouts]
         self._asked: Counter[tuple[str, str]] = Counter()
         self._served: set[tuple[str, str]] = set()
 
@@ -85,12 +85,20 @@ class _Generator:
     def has_own(self) -> bool:
         return bool(self._own)
 
+    @property
+    def only_own(self) -> bool:
+        """Whether the declaration says too little to draw a problem from nothing."""
+        return bool(self.sampler.lacks) or self._recipe.operation.only_names
+
     def _objection(self, problem: Problem) -> str | None:
-        if problem.op != self._recipe.op:
+        if problem.op != self._recipe.operation.name:
             return "another operation"
         if _geometry(problem) in self._held_out:
             return "held out"
-        size = problem.variables.get("bytes", 0)
+        if objection := self._recipe.operation.objection(problem.fields):
+            return f"not as declared ({objection})"
+        variables = self._recipe.operation.bind(problem).variables
+        size = variables.get("memory" if "memory" in self._recipe.operation.derived else "bytes", 0)
         if isinstance(size, int | float) and size > self._recipe.max_bytes:
             return "over the memory limit"
         return None
@@ -131,26 +139,30 @@ class _Generator:
         """A type and a layout. Those that the catalog has never served are asked about less and less."""
         weights = [1 if kind in self._served else (1 + self._asked[kind] / 4) ** -2 for kind in self._kinds]
         dtype, layout = self._random.choices(self._kinds, weights)[0]
-        return {"dtype": dtype} | ({"layout": layout} if layout else {})
+        return {name: value for name, value in (("dtype", dtype), ("layout", layout)) if value}
 
     def _draw(self, source: str) -> dict[str, Any]:
-        random, op = self._random, self._recipe.op
+        random, sampler = self._random, self.sampler
         if source == "baked geometries":
             self._turn += 1
             geometry = self._recipe.geometries[self._turn % len(self._recipe.geometries)]
-            return sampling.baked(random, op, geometry) | self._kind()
+            return sampler.baked(random, geometry) | self._kind()
         if source != "neighbours":
-            return (sampling.real if source == "networks" else sampling.free)(random, op) | self._kind()
-        if op not in (*CONV_OPS, "gemm"):
-            seed = random.choices(self._own, cum_weights=self._own_weights)[0]
-            return sampling.scalar_neighbour(random, seed.fields, self._own)
+            return (sampler.real if source == "networks" else sampler.free)(random) | self._kind()
+        if self.only_own:
+            seed = random.choices(self._own, cum_weights=self._own_weights)[0].fields
+            return (
+                sampler.neighbour(random, seed)
+                if sampler.varies
+                else sampling.scalar_neighbour(random, seed, self._own)
+            )
         if self._own and random.random() < 2 / 3:
             fields = random.choices(self._own, cum_weights=self._own_weights)[0].fields
         elif self._anchors:
             fields = random.choice(self._anchors).fields
         else:
-            fields = sampling.real(random, op) | self._kind()
-        return sampling.neighbour(random, fields, op)
+            fields = sampler.real(random) | self._kind()
+        return sampler.neighbour(random, fields)
 
     def fill(self, source: str, wanted: int, progress: Progress) -> bool:
         """Add `wanted` problems from `source`. False if it ran dry first."""
@@ -161,13 +173,16 @@ class _Generator:
                 draws += 1
                 fields = self._draw(source)
                 try:
-                    problem = parse_problem(fields | {"op": self._recipe.op})
+                    problem = parse_problem(fields | {"op": self._recipe.operation.name})
                 except InputError:  # such as a filter larger than the image that was drawn
                     continue
                 if problem not in self._seen and problem not in self._known and not self._objection(problem):
                     self._seen.add(problem)
-                    if self._recipe.plausible(problem):
-                        batch[problem] = fields.get("dtype", ""), fields.get("layout", "")
+                    if self.sampler.allows(problem.fields) and self._recipe.plausible(problem):
+                        batch[problem] = (
+                            fields.get("dtype", ""),
+                            fields.get("layout", "") if self.sampler.layouts else "",
+                        )
             questions += len(batch)
             answers = self._serves([*batch]) if batch else ()
             for (problem, kind), served in zip(batch.items(), answers, strict=True):
@@ -198,10 +213,14 @@ def generate(
     generator.take_own(own or {})
     corpus = generator.corpus
     shares = ({"baked geometries": BAKED_SHARE} if recipe.geometries else {}) | SHARES
-    if recipe.op not in (*CONV_OPS, "gemm"):
+    if not generator.sampler.has_layers:
+        del shares["networks"]
+    if generator.only_own:
         if not generator.has_own:
+            lacks = ", ".join(generator.sampler.lacks) or "its fields"
             raise InputError(
-                f"shapes of {brief(recipe.op)} can only be varied from examples: name a file of them"
+                f"shapes of {brief(recipe.operation.name)} can only be varied from examples: name a file of them, "
+                f"or give {lacks} under `vary` or `layers` in the operation's declaration"
             )
         shares = {"neighbours": 1.0}
     first = len(corpus.counts)

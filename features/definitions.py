@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.operation import Formulas
 
 
 class _Unavailable(Exception):
@@ -24,8 +25,8 @@ class Definitions:
             raise _Unavailable
         return self.known[name]
 
-    def define(self, formulas: Mapping[str, str | tuple[str, ...]]) -> dict[str, Expr]:
-        """Add each formula that can be computed, and return those. Of a tuple, the first that can counts."""
+    def define(self, formulas: Formulas) -> dict[str, Expr]:
+        """Add each formula that can be computed, and return those. Of several, the first that can counts."""
         added = {}
         for name, choices in formulas.items():
             for text in (choices,) if isinstance(choices, str) else choices:

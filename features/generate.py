@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrank.core.expr.expressions import KERNEL, Expr, literal, references
+from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.program import Program
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.operation import Formulas
 from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks
-from kernelrank.features.views import view
-from kernelrank.ops import tiling
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops import lookup, tiling
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
 _MAX_CHOICES = 32
@@ -50,15 +50,35 @@ def plain_features(rows: Iterable[Mapping[str, Scalar]]) -> dict[str, Expr]:
     return features
 
 
-def problem_values(op: str, problems: Sequence[Problem]) -> list[dict[str, Scalar]]:
-    """What a ranker may read of each problem. Layouts and transpositions are there as booleans."""
-    hidden = ("op", "layout", "trans") if op in (*CONV_OPS, "gemm") else ("op",)
+def problem_values(catalog: Catalog, problems: Sequence[Problem]) -> list[dict[str, Scalar]]:
+    """What a ranker may read of each problem by name. It reads derived values through their expressions."""
+    hidden = lookup.unranked(catalog)
     return [{n: v for n, v in problem.variables.items() if n not in hidden} for problem in problems]
 
 
 def numeric_names(rows: Sequence[Mapping[str, Scalar]]) -> list[str]:
     """The names that every row gives a number."""
     return sorted(n for n in rows[0] if all(isinstance(row.get(n), int | float) for row in rows))
+
+
+def definitions(
+    catalog: Catalog, rows: Sequence[Mapping[str, Scalar]], roles: Mapping[str, Expr] | None = None
+) -> Definitions:
+    """The names that a formula may read of a problem. A declared name goes before a knob's role."""
+    names, operation = Definitions(numeric_names(rows), roles), catalog.operation
+    if operation and not operation.only_names:
+        names.known |= {name: f"${name}" for name in operation.fields} | operation.expressions
+    return names
+
+
+def unknown_knobs(catalog: Catalog) -> dict[str, str]:
+    """The declared features that no formula gives because the catalog lacks a knob, each with such a knob."""
+    found, have = {}, {KERNEL + knob for knob in catalog.knob_names}
+    for name, texts in catalog.operation.features.items() if catalog.operation else ():
+        lacking = [sorted(n for n in references(parse(t)) - have if n.startswith(KERNEL)) for t in texts]
+        if all(lacking):
+            found[name] = lacking[0][0]
+    return found
 
 
 def _distinct(features: Mapping[str, Expr], rows: Sequence[Mapping[str, Scalar]]) -> dict[str, Expr]:
@@ -79,25 +99,33 @@ def generate(
     roofline: Roofline | None = None,
 ) -> dict[str, Expr]:
     """Problem, device and knob values, then every cross feature that the knobs in `roles` allow."""
-    rows = problem_values(catalog.op, problems)
+    rows = problem_values(catalog, problems)
     cards = [device.variables for device in devices]
     # Kernels without a tile or a split often state 0 for it.
     knobs: dict[str, Expr] = {
         role: {"max": [guarded(f"${KERNEL}{knob}"), 1]} for role, knob in sorted(roles.items())
     }
-    names = Definitions([*numeric_names(rows), *numeric_names(cards)], knobs)
+    names = definitions(catalog, rows, knobs)
+    names.known |= {
+        name: f"${name}" for name in [*numeric_names(cards), *(KERNEL + k for k in catalog.knob_names)]
+    }
     features = plain_features(rows) | plain_features(cards)
     features |= plain_features(instance.variables for instance in catalog.instances)
-    derived = names.define(view(catalog.op))
-    names.define(tiling.assumed(devices[0].arch))
+    own = dict(catalog.operation.expressions if catalog.operation else {})
+    own |= names.define(lookup.feature_formulas(catalog))
+
+    def define(formulas: Formulas) -> dict[str, Expr]:
+        return names.define({name: text for name, text in formulas.items() if name not in own})
+
+    define(tiling.assumed(devices[0].arch))
     time = "1"
     if roofline:
         launch, flops, traffic = roofline
         time = f"{launch} + flops * 1000 / {flops} + bytes * 1000 / {traffic}"
-    derived |= names.define({"roofline_ns": (time, "1")} | tiling.PROBLEM | tiling.TILE | tiling.GRID)
+    derived = own | define({"roofline_ns": (time, "1"), **tiling.PROBLEM, **tiling.TILE, **tiling.GRID})
     if (blocks := launched_blocks(catalog, problems, derived.get("blocks"))) is not None:
         derived["blocks"] = names.known["blocks"] = blocks
-    derived |= names.define(tiling.PAIR)
+    derived |= define(tiling.PAIR)
     features |= {name: guarded(expr) for name, expr in derived.items()}
     # Many say the same on these problems, such as both paddings, and would crowd out the others.
     return _distinct(features, [{**row, **card} for row in rows for card in cards])

@@ -4,25 +4,8 @@ import re
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog
-
-# Spellings of Triton, Composable Kernel, rocKE, CUTLASS, Tensile and rocMLIR, in lower case and without
-# separators. Earlier ones win.
-_SPELLINGS = {
-    "tile_m": "tilem blockm blocksizem mperblock gemmmperblock mt0 macrotile0 macrotilem mtile ctam bm tm",
-    "tile_n": "tilen blockn blocksizen nperblock gemmnperblock mt1 macrotile1 macrotilen ntile ctan bn tn",
-    "tile_k": "tilek blockk blocksizek kperblock gemmkperblock mt2 depthu macrotilek ktile ctak bk tk",
-    "split_k": "splitk ksplit numksplit gsu globalsplitu kbatch splitkfactor splitkslices",
-    "warps": "warps numwarps nwarps warpcount numwaves wavesperblock",
-    "warps_m": "warpm warpsm mwarp mwaves wavesm",
-    "warps_n": "warpn warpsn nwarp nwaves wavesn",
-    "threads": "threads numthreads blocksize threadsperblock workgroupsize",
-    "threads_m": "wg0 workgroup0",
-    "threads_n": "wg1 workgroup1",
-    "stages": "stages numstages nstages pipelinestages prefetchstages",
-    "shared_bytes": "sharedbytes ldsbytes ldssize lds smem smembytes sharedmemory shared",
-    "registers": "registers regs nregs numregs vgprs vgprcount vgpr",
-}
-ROLES = tuple(_SPELLINGS)
+from kernelrank.core.records.operation import KNOB_ROLES
+from kernelrank.ops.tiling import KNOB_SPELLINGS
 
 
 def numeric_knobs(catalog: Catalog) -> list[str]:
@@ -35,8 +18,8 @@ def recognise(catalog: Catalog) -> dict[str, str]:
     """The knob for each role that has one. The catalog's declared roles come before any guess."""
     numeric = numeric_knobs(catalog)
     for role, knob in catalog.roles.items():
-        if role not in ROLES:
-            raise InputError(f"unknown knob role {brief(role)}: the roles are {', '.join(ROLES)}")
+        if role not in KNOB_ROLES:
+            raise InputError(f"unknown knob role {brief(role)}: the roles are {', '.join(KNOB_ROLES)}")
         if knob not in numeric:
             raise InputError(
                 f"the role {role} needs a numeric knob, and {brief(knob)} is not one: "
@@ -45,7 +28,7 @@ def recognise(catalog: Catalog) -> dict[str, str]:
     free = {re.sub("[^a-z0-9]", "", k.lower()): k for k in numeric if k not in catalog.roles.values()}
     guessed = {
         role: free[spelling]
-        for role, spellings in _SPELLINGS.items()
+        for role, spellings in KNOB_SPELLINGS.items()
         for spelling in reversed(spellings.split())
         if spelling in free
     }

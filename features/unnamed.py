@@ -6,10 +6,10 @@ from statistics import median
 from kernelrank.core.expr.expressions import KERNEL, Expr
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.problem import Problem
-from kernelrank.features.definitions import Definitions, guarded
-from kernelrank.features.generate import numeric_names, problem_values
+from kernelrank.features.definitions import guarded
+from kernelrank.features.generate import definitions, numeric_names, problem_values
 from kernelrank.features.roles import numeric_knobs
-from kernelrank.features.views import view
+from kernelrank.ops import lookup, tiling
 
 _MOST_EXTENTS, _MOST_KNOBS = 8, 12
 
@@ -61,14 +61,12 @@ def typical(catalog: Catalog, role: str, plausible: Sequence[str]) -> list[str]:
     return [name for name in plausible if role in _TYPICAL and _TYPICAL[role](knobs[name])] or [*plausible]
 
 
-def extents(op: str, problems: Sequence[Problem]) -> dict[str, Expr]:
+def extents(catalog: Catalog, problems: Sequence[Problem]) -> dict[str, Expr]:
     """What a knob might cut up: the sides of the matrix product, or else any large whole number."""
-    rows = problem_values(op, problems)
+    rows = problem_values(catalog, problems)
     names = numeric_names(rows)
-    derived = Definitions(names).define(view(op))
-    sides: dict[str, Expr] = {
-        name: derived[name] for name in ("gemm_m", "gemm_n", "gemm_k") if name in derived
-    }
+    derived = definitions(catalog, rows).define(lookup.feature_formulas(catalog))
+    sides = {name: derived[name] for name in tiling.SIDES if name in derived}
     if len(sides) == 3:
         return sides
     values = {name: {float(row[name]) for row in rows} for name in names if name not in ("flops", "bytes")}

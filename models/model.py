@@ -15,8 +15,10 @@ import numpy as np
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Expr, evaluate, references
 from kernelrank.core.expr.program import Floats, Indices, Program
+from kernelrank.core.files import canonical_json
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.dtypes import OCP_FORMS
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import ranking, targets
@@ -94,6 +96,24 @@ class Model:
         return {i: reason for i, instance in enumerate(self.catalog.instances) if not instance.deterministic}
 
     @cached_property
+    def _stand_ins(self) -> list[tuple[str, str, str]]:
+        """Each field, FNUZ type and OCP type where the model knows only the last.
+
+        Files used to be read with both forms as one type, so such a model may have learned from either.
+        """
+        rules = canonical_json([rule.require for rule in self.catalog.rules])
+        return [
+            (name, fnuz, ocp)
+            for name, seen in self.choices.items()
+            for fnuz, ocp in OCP_FORMS.items()
+            if ocp in seen and fnuz not in seen and fnuz not in rules
+        ]
+
+    def _as_trained(self, problem: Problem) -> Problem:
+        changes = {name: ocp for name, fnuz, ocp in self._stand_ins if problem.fields.get(name) == fnuz}
+        return parse_problem({**problem.fields, **changes}) if changes else problem
+
+    @cached_property
     def _logged(self) -> set[str]:
         return set()
 
@@ -145,7 +165,7 @@ class Model:
         device: DeviceInfo | None = None,
     ) -> Floats:
         device_values = (device or self.devices[0]).variables
-        values = [{**problem.variables, **device_values} for problem in problems]
+        values = [{**self._as_trained(problem).variables, **device_values} for problem in problems]
         knobs = [instance.variables for instance in self.catalog.instances]
         return self._program.run(values, knobs, problem_index, instance_index)
 
@@ -164,7 +184,12 @@ class Model:
             instances, grouped = np.asarray(instance_index)[order].astype(np.int32), np.empty(len(order))
             parts = map(slice, starts.tolist(), [*starts[1:].tolist(), len(order)])
             if all(
-                machine.score(problems[number].variables, device_values, instances[part], grouped[part])
+                machine.score(
+                    self._as_trained(problems[number]).variables,
+                    device_values,
+                    instances[part],
+                    grouped[part],
+                )
                 for number, part in zip(present.tolist(), parts, strict=True)
             ):
                 scores = np.empty_like(grouped)
@@ -187,7 +212,8 @@ class Model:
 
         `workspace_limit` is in bytes. Each kind of warning is also logged, the first time that it occurs.
         """
-        parsed, catalog = parse_problem(problem), self.catalog
+        asked, catalog = parse_problem(problem), self.catalog
+        parsed = self._as_trained(asked) if self._stand_ins else asked
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
         most, room = ranking.check_options(limit, workspace_limit, deterministic)
@@ -198,11 +224,16 @@ class Model:
         pins: Sequence[int] = ()
         if policy is not None:
             banned, pins = policy.effects(catalog, parsed, card)
+            if parsed is not asked:
+                banned = {**banned, **policy.effects(catalog, asked, card)[0]}
             barred = barred | {i: f"it is banned ({why})" for i, why in banned.items()}
         allowed = named
         if barred:
             pool = range(len(catalog.instances)) if named is None else named
             allowed = [i for i in pool if i not in barred]
+        unknown_options = parsed.options and catalog.unknown_options(parsed)
+        if unknown_options and catalog.checked:
+            allowed = []
 
         machine = self._native[1]
         query = allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0
@@ -214,6 +245,8 @@ class Model:
             warnings.append(ranking.DECLARED_ORDER)
         if outside := ranking.range_notice(parsed, self._ranges, self.choices):
             warnings.append(outside)
+        if unknown_options and not catalog.checked:
+            warnings.append(ranking.options_notice(unknown_options))
         if mismatch:
             warnings.append(Notice("device_mismatch", mismatch))
         if warnings:
@@ -222,6 +255,8 @@ class Model:
             result.shortlist = near
         if pins:
             result.lift([catalog.labels[i] for i in pins], most)
+        if parsed is not asked:
+            warnings.append(ranking.OCP_STANDS_IN)
         if unknown:
             result.unknown = unknown
             warnings.append(ranking.unknown_notice(unknown))

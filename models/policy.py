@@ -22,7 +22,7 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.text import decode
 from kernelrank.models.targets import differences, names_product, parse_device
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.lookup import BUILT_IN
 
 FORMAT = "kernelrank-policy"
 VERSION = 1
@@ -125,8 +125,8 @@ class Policy:
 
 
 def _misspells(written: str, op: str) -> bool:
-    """As `DGRAD` or `conv-dgrad` does `conv_dgrad`. An entry for another operation is no mistake."""
-    return written not in ("", op, "gemm", *CONV_OPS) and written.lower().replace("-", "_") in op.lower()
+    """As `DECODE` or `attention-decode` does `attention_decode`. An entry for another operation is no mistake."""
+    return written not in ("", op, *BUILT_IN) and written.lower().replace("-", "_") in op.lower()
 
 
 def _instances(entry: Entry, catalog: Catalog) -> list[int]:
@@ -146,7 +146,7 @@ def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
     named = table.get("instance")
     patterns = tuple(named) if isinstance(named, list) else (named,)
     if not patterns or not all(isinstance(pattern, str) and pattern for pattern in patterns):
-        raise InputError("instance must be a label, a pattern such as `igemm_*`, or a list of them")
+        raise InputError("instance must be a label, a pattern such as `splitk_*`, or a list of them")
     if not all(isinstance(table.get(key, ""), str) for key in ("when", "op", "reason")):
         raise InputError("when, op and reason must be text: put them in quotes")
     if not table.get("when", "true").strip():

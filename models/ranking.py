@@ -1,4 +1,4 @@
-"""What a sort returns, the checks on what it is asked, and the doubts that go with an order."""
+"""What a sort returns, the checks on what it is asked, and the warnings that go with an order."""
 
 import math
 import sys
@@ -34,6 +34,10 @@ UNCHECKED_CONSTRAINTS = Notice(
 DECLARED_ORDER = Notice(
     "declared_order",
     "a feature is null for this problem, so this is the catalog's declared order and every score is 0",
+)
+OCP_STANDS_IN = Notice(
+    "type_substituted",
+    "the model has seen no FNUZ type, so the problem is ranked as if its 8-bit floats were the OCP ones",
 )
 
 
@@ -100,6 +104,14 @@ def find_candidates(candidates: object, index: Mapping[str, int]) -> tuple[list[
 def unknown_notice(unknown: Sequence[str]) -> Notice:
     shown = ", ".join(map(brief, unknown[:3])) + (f" and {len(unknown) - 3} more" if unknown[3:] else "")
     return Notice("unknown_candidates", f"left out, because the model's catalog lacks them: {shown}")
+
+
+def options_notice(unknown: Sequence[str]) -> Notice:
+    return Notice(
+        "unseen_options",
+        f"no training problem stated {' or '.join(unknown)}, so it is ranked as if this one did not, "
+        f"and the shortlist is widened to {WIDE_SHORTLIST}",
+    )
 
 
 def _within_margin(value: float, low: float, high: float) -> bool:

@@ -10,6 +10,7 @@ from kernelrank.collector.corpus import Recipe, generate
 from kernelrank.core.errors import InputError
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.ops.conv.networks import conv_layers, network_layers
+from kernelrank.ops.lookup import describe
 from kernelrank.ops.parse import parse_problem
 
 
@@ -40,7 +41,9 @@ def test_resnet50_has_its_23_convolutions_at_any_size():
 
 @pytest.mark.parametrize("op", ["conv_wgrad", "gemm"])
 def test_one_seed_gives_one_corpus_of_the_stated_mix_within_the_memory_limit(op):
-    first, again, other = (generate(Recipe(op, 200, seed, 2**26), anything) for seed in (1, 1, 2))
+    first, again, other = (
+        generate(Recipe(describe(op, None), 200, seed, 2**26), anything) for seed in (1, 1, 2)
+    )
     assert list(first.counts) == list(again.counts)
     assert len(first.counts.keys() & other.counts.keys()) < 20
     assert first.sources == {"networks": 60, "neighbours": 100, "exploration": 40}
@@ -48,7 +51,7 @@ def test_one_seed_gives_one_corpus_of_the_stated_mix_within_the_memory_limit(op)
 
 
 def test_held_out_problems_their_twins_and_timed_problems_never_return():
-    recipe = Recipe("conv_dgrad", 200, dtypes=["bf16"])
+    recipe = Recipe(describe("conv_dgrad", None), 200, dtypes=["bf16"])
     first = list(generate(recipe, anything).counts)
     twins = [parse_problem(problem.to_json() | {"dtype": "fp16"}) for problem in first[:100]]
     second = generate(recipe, anything, own={first[0]: 9, first[-1]: 9}, held_out=twins, known=first[100:])
@@ -58,7 +61,7 @@ def test_held_out_problems_their_twins_and_timed_problems_never_return():
 
 def test_own_shapes_come_first_with_their_counts_and_draw_neighbours():
     own = {odd(1): 2, odd(2): 500, odd(op="conv_fwd"): 1, odd(2**20): 1}
-    corpus = generate(Recipe("conv_dgrad", 100), anything, own)
+    corpus = generate(Recipe(describe("conv_dgrad", None), 100), anything, own)
     assert list(corpus.counts.items())[:2] == [(odd(2), 500), (odd(1), 2)]
     assert sorted(corpus.left_out.values()) == ["another operation", "over the memory limit"]
     assert sum(problem.fields["filter"] == [13, 6] for problem in corpus.counts) > 20
@@ -71,23 +74,23 @@ def test_a_narrow_engine_is_filled_from_neighbours_with_few_questions():
         asked.extend(problems)
         return [problem.fields["filter"] == [13, 6] for problem in problems]
 
-    corpus = generate(Recipe("conv_dgrad", 100), serves, {odd(): 1})
+    corpus = generate(Recipe(describe("conv_dgrad", None), 100), serves, {odd(): 1})
     assert corpus.sources == {"own": 1, "neighbours": 99}
     assert len(asked) == len(set(asked)) < 1500
 
 
 def test_a_catalog_that_serves_nothing_ends_the_search():
-    assert not generate(Recipe("gemm", 50), lambda problems: [False] * len(problems)).counts
+    assert not generate(Recipe(describe("gemm", None), 50), lambda problems: [False] * len(problems)).counts
 
 
 def test_other_operations_vary_only_between_the_examples():
     own = {parse_problem({"op": "attention", "seq": seq, "heads": 8}): 1 for seq in (128, 1024)}
-    corpus = generate(Recipe("attention", 50), anything, own)
+    corpus = generate(Recipe(describe("attention", None), 50), anything, own)
     assert sorted((p.fields["seq"], p.fields["heads"]) for p in corpus.counts) == [
         (128 * i, 8) for i in range(1, 9)
     ]
     with pytest.raises(InputError, match="examples"):
-        generate(Recipe("attention", 50), anything)
+        generate(Recipe(describe("attention", None), 50), anything)
 
 
 def test_the_command_keeps_to_a_catalogs_rules(kernelrank, tmp_path):

@@ -11,10 +11,11 @@ from kernelrank.core.expr.expressions import evaluate, references, validate
 from kernelrank.core.expr.program import Program
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.operation import KNOB_ROLES
 from kernelrank.features import unnamed
 from kernelrank.features.definitions import node_count
 from kernelrank.features.generate import Roofline, generate
-from kernelrank.features.roles import ROLES, recognise
+from kernelrank.features.roles import recognise
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import parse_problem
 
@@ -37,7 +38,11 @@ def conv(op="conv_dgrad", **fields):
 
 def every_role(op):
     """A tiled kernel, a direct one that states zeros, and one that states nothing."""
-    knobs = [dict.fromkeys(ROLES, 32) | {"kind": "$gemm"}, dict.fromkeys(ROLES, 0) | {"kind": "direct"}, {}]
+    knobs = [
+        dict.fromkeys(KNOB_ROLES, 32) | {"kind": "$gemm"},
+        dict.fromkeys(KNOB_ROLES, 0) | {"kind": "direct"},
+        {},
+    ]
     catalog = Catalog("all", op, tuple(Instance(str(i), k) for i, k in enumerate(knobs)))
     other = conv(op, dtype="fp16", n=9, c=64, k=64, groups=64, input=[9, 30], filter=[5, 1], stride=[2, 1])
     return catalog, generate(catalog, [conv(op), other], [DEVICE], recognise(catalog), ROOFLINE)
@@ -129,7 +134,7 @@ def test_an_unknown_operation_offers_its_large_numbers_as_extents():
         parse_problem({"op": "moe", "tokens": t, "top": t % 3 + 1, "kind": "a"}) for t in (7, 64, 500)
     ]
     catalog = replace(tiled(("p", "q")), op="moe")
-    groups = unnamed.quotients(catalog, unnamed.extents("moe", problems))
+    groups = unnamed.quotients(catalog, unnamed.extents(catalog, problems))
     assert [references(group["pieces(tokens, p)"]) for group in groups[:1]] == [{"tokens", "kernel.p"}]
     assert list(values(groups[0], problems[2], catalog["t128x16"]).values()) == [4, 500 / 512]
     assert len(groups) == 2

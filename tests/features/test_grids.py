@@ -23,7 +23,7 @@ PREPARE_FILTERS = ("taps_first", "block_diagonal")
 
 def family(name, blocks, **more):
     knobs = [{"tile_m": tile, "tile_n": 32, **more} for tile in (16, 64)]
-    expr = blocks and Scope("mnk", knobs[0], {}).parse(blocks)
+    expr = blocks and Scope("mnk", knobs[0], {}, {}).parse(blocks)
     return [Instance(f"{name}{k['tile_m']}", k, blocks=expr) for k in knobs]
 
 
@@ -71,7 +71,7 @@ def test_a_grid_that_is_the_usual_one_changes_no_feature():
 
 
 def test_a_grid_gives_waves_to_an_operation_without_tiles():
-    blocks = Scope(["rows"], ["each"], {}).parse("ceil_div(rows, each)")
+    blocks = Scope(["rows"], ["each"], {}, {}).parse("ceil_div(rows, each)")
     catalog = Catalog("own", "softmax", tuple(Instance(str(n), {"each": n}, blocks=blocks) for n in (1, 8)))
     problems = [parse_problem({"op": "softmax", "rows": rows}) for rows in (10, 1000)]
     features = generate(catalog, problems, [DEVICE], {})

@@ -114,7 +114,7 @@ def test_of_several_times_the_plain_or_median_one_is_taken(read):
         (with_column("block_k", [1, 2, 3, 2]), "block_k", "ignore"),
         (with_column("max_abs_err", [0, 0.5, 0, 0]), "max_abs_err", "ignore"),
         (with_column("status", ["ok", "ok", "odd", "ok"]), "status", "ignore"),
-        (with_column("bias", [0, 0, 1, 1], TABLE.replace("2000", "100")), "bias", "ignore"),
+        (with_column("beta", [0, 0, 1, 1], TABLE.replace("2000", "100")), "beta", "ignore"),
     ],
 )
 def test_a_doubt_names_the_column_and_a_flag_settles_it(read, table, name, choice):

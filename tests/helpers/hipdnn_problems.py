@@ -4,11 +4,11 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.hipdnn.graphs.schema import DTYPE_CODES
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import parse_problem
 
-DTYPES = st.sampled_from(list(ELEMENT_BYTES))
+DTYPES = st.sampled_from(list(DTYPE_CODES))
 
 
 @st.composite

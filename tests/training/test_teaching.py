@@ -6,6 +6,8 @@ from helpers.ranker import dataset, gemm, gemms, listed, swept, tiled
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.measurement import Status
+from kernelrank.ops.conv.sampling import ConvSampler
+from kernelrank.ops.gemm.sampling import GemmSampler
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.ranker import neighbours
 from kernelrank.training.ranker.neighbours import Neighbourhood, neighbour
@@ -19,11 +21,11 @@ def conv(**fields):
 
 def test_a_neighbour_is_its_parents_kind_of_problem_at_other_sizes():
     random, donor = np.random.default_rng(0), conv(n=256, c=1000, k=30, input=[56, 56], filter=[1, 1])
-    found = [neighbour(conv(c=96, k=96, groups=96), donor, random).fields for _ in range(50)]
+    found = [neighbour(ConvSampler(), conv(c=96, k=96, groups=96), donor, random).fields for _ in range(50)]
     assert all(f["c"] == f["groups"] and f["c"] % 8 == 0 and list(f["filter"]) == [7, 7] for f in found)
     assert any((f["n"], f["c"], list(f["input"])) == (256, 1000, [56, 56]) for f in found)
     assert len({f["c"] for f in found}) > 5
-    found = [neighbour(gemm(100, 3, 64), gemm(512, 512, 77), random).fields for _ in range(50)]
+    found = [neighbour(GemmSampler(), gemm(100, 3, 64), gemm(512, 512, 77), random).fields for _ in range(50)]
     assert all((f["m"] % 8, f["n"], f["k"] % 8) == (4, 3, 0) for f in found)
 
 
@@ -32,7 +34,7 @@ def test_a_leading_dimension_keeps_its_padding():
         {"op": "gemm", "dtype": "fp16", "m": 64, "n": 32, "k": 16, "trans": "TN", "lda": 24}
     )
     random = np.random.default_rng(0)
-    found = [neighbour(parent, gemm(512, 512, 512), random).fields for _ in range(20)]
+    found = [neighbour(GemmSampler(), parent, gemm(512, 512, 512), random).fields for _ in range(20)]
     assert {f["lda"] - f["k"] for f in found} == {8} and len({f["k"] for f in found}) > 1
 
 

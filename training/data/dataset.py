@@ -1,5 +1,6 @@
 """Timings as arrays, with one time for each pair. A *case* is one problem on one device."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -136,6 +137,11 @@ class Dataset:
         for problem in self.problems:
             for name, value in problem.variables.items():
                 values.setdefault(name, set()).add(value)
+        # A request does not bring the derived values, and need not state an option that some problems left out.
+        options = Counter(name for problem in self.problems for name in problem.options)
+        derived = self.catalog.operation.expressions if self.catalog.operation else ()
+        for name in [*derived, *(name for name, uses in options.items() if uses < len(self))]:
+            values.pop(name, None)
         numbers = {n: [float(v) for v in seen if not isinstance(v, str)] for n, seen in values.items()}
         texts = {n: sorted(v for v in seen if isinstance(v, str)) for n, seen in values.items() if n != "op"}
         timed = set(self.instance.tolist())

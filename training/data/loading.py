@@ -15,8 +15,10 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
+from kernelrank.core.records.times import is_possible
 from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
+from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask
 
@@ -142,7 +144,7 @@ def _joined(parts: Sequence[_Rows]) -> _Rows:
 
 def _reduce_repeats(pair: Indices, rows: _Rows, count: int) -> tuple[Floats, Floats, Floats]:
     """For each of `count` pairs: its median time, its least, and two of its repeats."""
-    ran = (rows.status == _STATUSES.index(Status.OK)) & (rows.time_us > 0) & np.isfinite(rows.time_us)
+    ran = (rows.status == _STATUSES.index(Status.OK)) & is_possible(rows.time_us)
     # A kernel that was wrong once is never a winner. A crash or a time-out is overruled by a later success.
     ran &= np.bincount(pair[rows.status == _STATUSES.index(Status.WRONG)], minlength=count)[pair] == 0
     ran &= ~rows.probe | (np.bincount(pair[ran & ~rows.probe], minlength=count)[pair] == 0)
@@ -190,7 +192,7 @@ def from_rows(sources: Sequence[Source], pool: bool = False) -> Dataset:
         log.warning("left out %d rows of instances that the first revision has rebuilt or lacks", stale)
         rows = _Rows._make(np.compress(rows.instance >= 0, column) for column in rows)
 
-    parsed = [problem_from_key(key) for key in keys]
+    catalog, parsed = lookup.bind(catalog, [problem_from_key(key) for key in keys])
     by_id = np.argsort([problem.id for problem in parsed])
     cases, case = np.unique(np.argsort(by_id)[rows.problem] * len(series) + rows.series, return_inverse=True)
     problems = tuple(parsed[i] for i in by_id[cases // len(series)])

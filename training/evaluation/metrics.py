@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelrank.core.expr.program import Floats
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.core.expr.program import Floats, Program
+from kernelrank.ops import lookup
 from kernelrank.training.data.dataset import Dataset, Mask
 
 NEAR = 0.01  # an instance within this regret of the best is as good: uhd_gen's tie, and about our noise
@@ -75,22 +75,12 @@ def noise_floor(data: Dataset) -> dict[str, Any] | None:
 
 def regimes(data: Dataset) -> dict[str, Mask]:
     """Named kinds of case, which overlap. Those that do not occur are left out."""
-    kinds: dict[str, Mask] = {}
-    if data.catalog.op in CONV_OPS:
-        groups = data.variable("groups")
-
-        def largest(*names: str) -> Floats:
-            return np.asarray(np.max([data.variable(name) for name in names], axis=0))
-
-        depthwise = (groups > 1) & (groups == data.variable("c"))
-        kinds |= {
-            "1x1": largest("z", "y", "x") == 1,
-            "strided": largest("stride_d", "stride_h", "stride_w") > 1,
-            "dilated": largest("dilation_d", "dilation_h", "dilation_w") > 1,
-            "grouped": (groups > 1) & ~depthwise,
-            "depthwise": depthwise,
-        }
-    kinds |= {"small": data.best_us < _SMALL_US, "large": data.best_us >= _LARGE_US}
+    operation, cases = lookup.describe(data.catalog.op, data.catalog.operation), np.arange(len(data))
+    program = Program({"!!": [operation.expression(text)]} for text in operation.regimes.values())
+    holds = program.run([p.variables for p in data.problems], [{}], cases, np.zeros_like(cases)) == 1
+    kinds: dict[str, Mask] = dict(zip(operation.regimes, holds.T, strict=True))
+    kinds.setdefault("small", data.best_us < _SMALL_US)
+    kinds.setdefault("large", data.best_us >= _LARGE_US)
     dtypes = np.array([str(problem.variables.get("dtype")) for problem in data.problems])
     for labels in (dtypes, np.array([device.name for device in data.devices])[data.device]):
         if len(names := np.unique(labels).tolist()) > 1:

@@ -7,11 +7,10 @@ import numpy as np
 
 from kernelrank.core.expr.expressions import Expr, literal
 from kernelrank.core.records.problem import Scalar
-from kernelrank.features.definitions import Definitions, guarded
-from kernelrank.features.generate import numeric_names, problem_values
-from kernelrank.features.views import Formulas
+from kernelrank.features.definitions import guarded
+from kernelrank.features.generate import definitions, problem_values
 from kernelrank.models.model import Model
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops import lookup
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 
@@ -28,36 +27,6 @@ _PARAMETERS = {
     "bagging_freq": 5,
 }
 
-_GEMM_VIEWS = {
-    "conv_fwd": ("n * output_area", "group_k", "filter_area * group_c"),
-    "conv_dgrad": ("n * input_area", "group_c", "filter_area * group_k"),
-    "conv_wgrad": ("group_k", "filter_area * group_c", "n * output_area"),
-}
-
-
-def _conv_formulas(op: str) -> Formulas:
-    def divisors(extent: str) -> str:
-        return " + ".join(f"divisible({extent}, {2**i})" for i in range(1, 7))
-
-    return {
-        "group_c": "c / groups",
-        "group_k": "k / groups",
-        "filter_area": "z * y * x",
-        "input_area": "di * hi * wi",
-        "output_area": "do * ho * wo",
-        # hipDNN publishes each tensor's element count.
-        "input_elements": "n * c * input_area",
-        "filter_elements": "k * group_c * filter_area",
-        "output_elements": "n * k * output_area",
-        **dict(zip(("gemm_m", "gemm_n", "gemm_k"), _GEMM_VIEWS[op], strict=True)),
-        "tiles_128": "groups * ceil_div(gemm_m, 128) * ceil_div(gemm_n, 128)",
-        "outputs_per_k": "gemm_m * gemm_n / gemm_k",
-        "divisors_c": divisors("group_c"),
-        "divisors_k": divisors("group_k"),
-        "depthwise": "groups > 1 and groups == c",
-        "plain_3x3": "y == 3 and x == 3 and stride_h * stride_w * dilation_h * dilation_w == 1",
-    }
-
 
 def _scalars(rows: Iterable[Mapping[str, Scalar]]) -> dict[str, Expr]:
     """Every value that varies. Text is its place in sorted order, which the trees take for a number."""
@@ -73,18 +42,11 @@ def _scalars(rows: Iterable[Mapping[str, Scalar]]) -> dict[str, Expr]:
 
 
 def _features(data: Dataset) -> dict[str, Expr]:
-    op = data.catalog.op
-    rows = problem_values(op, data.problems)
-    formulas = (_conv_formulas(op) if op in CONV_OPS else {}) | {"intensity": "flops / bytes"}
-    if op == "gemm":
-        formulas |= {
-            "a_elements": "batch * m * k",
-            "b_elements": "batch * n * k",
-            "c_elements": "batch * m * n",
-        }
+    rows = problem_values(data.catalog, data.problems)
+    formulas = lookup.baseline_features(data.catalog.op) or {"intensity": "flops / bytes"}
     features = _scalars(rows) | _scalars(device.variables for device in data.devices)
     features |= _scalars(instance.variables for instance in data.catalog.instances)
-    derived = Definitions(numeric_names(rows)).define(formulas)
+    derived = definitions(data.catalog, rows).define(formulas)
     return features | {name: guarded(expr) for name, expr in derived.items()} or {"constant": guarded(0)}
 
 

@@ -4,7 +4,6 @@ They exist only inside a fit. No figure is ever measured on them.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,79 +12,29 @@ from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.features.definitions import guarded
 from kernelrank.models.model import Model
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops import lookup
 from kernelrank.ops.parse import parse_problem
+from kernelrank.ops.sampling import Sampler
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 
-_FROM_OTHER = 0.6  # the chance for each extent that it comes from the other problem
 _JITTERED = 0.4  # the chance that a neighbour's extents then move a little more
 _REACH = 2  # no neighbour is more than this many times as large as the largest timed problem
-_WIDEST_VECTOR = 8
 _MOST_ROWS = 2_500_000
 _UNTIMED_US = 1e12  # behind everything that ran on the parent
 
-# For each leading dimension, the extent that it strides across: with N, with T, and which operand says so.
-_ACROSS = {"lda": ("mk", 0), "ldb": ("kn", 1), "ldc": ("mm", 0), "ldd": ("mm", 0)}
 
-
-def _scaled(value: int, spread: float, random: np.random.Generator) -> int:
-    return max(1, round(value * 2 ** random.normal(0, spread)))
-
-
-def _vector(extent: int) -> int:
-    return min(extent & -extent, _WIDEST_VECTOR)
-
-
-def _moved(own: int, other: int, jittered: bool, random: np.random.Generator) -> int:
-    """`own`, or about `other`. The same vector widths divide it, so that the same instances serve it."""
-    value, vector = own, _vector(own)
-    odd = vector < _WIDEST_VECTOR
-    if odd and own < 16:  # such as an image's three colours, which are a kind of problem and not a size
-        return own
-    if random.random() < _FROM_OTHER:
-        value = other if _vector(other) == vector else vector * (max(1, round(other / vector)) | odd)
-    if jittered and random.random() < 0.6:
-        unit = min(value & -value, 64 if random.random() < 0.6 else _WIDEST_VECTOR)
-        value = unit * (_scaled(value // unit, 0.5, random) | odd)
-    return value
-
-
-def _conv(fields: dict[str, Any], other: dict[str, Any], jittered: bool, random: np.random.Generator) -> None:
-    fields["n"] = _scaled(other["n"], 0.6, random) if jittered else other["n"]
-    if random.random() < _FROM_OTHER and len(other["input"]) == len(fields["input"]):
-        fields["input"] = other["input"]
-    if jittered and random.random() < 0.6:
-        factor = 2 ** random.normal(0, 0.3)
-        fields["input"] = [max(1, round(extent * factor)) for extent in fields["input"]]
-    if (groups := fields["groups"]) > 1:
-        fields["groups"] = max(
-            2, _moved(groups, max(1, other["c"] * groups // fields["c"]), jittered, random)
-        )
-        fields |= {name: fields[name] // groups * fields["groups"] for name in "ck"}
-    else:
-        fields |= {name: _moved(fields[name], other[name], jittered, random) for name in "ck"}
-
-
-def _gemm(fields: dict[str, Any], other: dict[str, Any], jittered: bool, random: np.random.Generator) -> None:
-    moved = {name: _moved(fields[name], other[name], jittered, random) for name in "mnk"}
-    for name, (extents, operand) in _ACROSS.items():
-        if name in fields:  # it keeps its padding
-            extent = extents[fields["trans"][operand] == "T"]
-            fields[name] = max(1, fields[name] + moved[extent] - fields[extent])
-    fields |= moved
-
-
-def neighbour(parent: Problem, other: Problem, random: np.random.Generator) -> Problem:
-    """`parent`'s kind of problem, with some of `other`'s sizes. Where the operation is unknown, `parent` itself."""
-    if parent.op not in (*CONV_OPS, "gemm"):
+def neighbour(sampler: Sampler, parent: Problem, other: Problem, random: np.random.Generator) -> Problem:
+    """`parent`'s kind of problem, with some of `other`'s sizes. Where no size may vary, `parent` itself."""
+    if not sampler.varies:
         return parent
     fields = parent.to_json()
-    (_gemm if parent.op == "gemm" else _conv)(fields, other.to_json(), random.random() < _JITTERED, random)
+    sampler.blend(fields, other.to_json(), random.random() < _JITTERED, random)
     try:
-        return parse_problem(fields)
-    except InputError:  # the input shrank below the filter
+        found = replace(parse_problem(fields), derive=parent.derive)
+    except InputError:  # such as an image that shrank below the filter
         return parent
+    return found if sampler.allows(found.fields) else parent
 
 
 class Neighbourhood:
@@ -93,6 +42,7 @@ class Neighbourhood:
 
     def __init__(self, data: Dataset, random: np.random.Generator) -> None:
         self._data, self._random = data, random
+        self._sampler = lookup.sampler(lookup.describe(data.catalog.op, data.catalog.operation))
         self._most = {name: _REACH * data.variable(name).max() for name in ("flops", "bytes")}
         self._timed = {data.catalog.labels[i]: i for i in np.unique(data.instance).tolist()}
         # A model without trees applies the rules natively, many times faster than the catalog does.
@@ -100,9 +50,11 @@ class Neighbourhood:
 
     def _near(self, parent: Problem) -> Problem:
         other = self._data.problems[self._random.integers(len(self._data))]
-        found = neighbour(parent, other, self._random)
-        if found is not parent and any(float(found.variables[n]) > most for n, most in self._most.items()):
-            return neighbour(parent, parent, self._random)
+        found = neighbour(self._sampler, parent, other, self._random)
+        if found is not parent and any(
+            float(found.variables.get(n, 0)) > most for n, most in self._most.items()
+        ):
+            return neighbour(self._sampler, parent, parent, self._random)
         return found
 
     def _candidates(self, problem: Problem, parent: int) -> tuple[Indices, Floats]:

@@ -1,5 +1,6 @@
 """Finding the features of a catalog whose knob names, or whose operation, are unknown."""
 
+import logging
 from collections.abc import Mapping
 from itertools import permutations
 
@@ -9,7 +10,8 @@ import numpy as np
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.progress import Progress
 from kernelrank.features import unnamed
-from kernelrank.features.generate import Roofline, generate
+from kernelrank.features.generate import Roofline, generate, unknown_knobs
+from kernelrank.ops import lookup, tiling
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
@@ -27,6 +29,8 @@ _GAIN = 0.995  # a trial must lower the loss to this share of the best so far
 # decide the grid, and a wrong one costs more. Trials differ by 3 to 5% by chance.
 _TOLERATED = 1.1
 _THRESHOLDS = {"tile_m": _GAIN, "split_k": 1.03}
+
+log = logging.getLogger(__name__)
 
 
 class _Trials:
@@ -94,8 +98,11 @@ def choose_features(
 ) -> tuple[dict[str, Expr], dict[str, str]]:
     """The features for `data`, and the roles that they assume. Nothing is searched where names suffice."""
     roles, catalog = dict(roles), data.catalog
-    sides = unnamed.extents(catalog.op, data.problems)
-    has_view, has_tiles = "gemm_m" in sides, {"tile_m", "tile_n"} <= roles.keys()
+    for feature, knob in unknown_knobs(catalog).items():
+        log.warning("the feature %s is left out, because the catalog has no %s", feature, knob)
+    sides = unnamed.extents(catalog, data.problems)
+    has_view = tuple(sides) == tiling.SIDES
+    has_tiles = {"tile_m", "tile_n"} <= {*roles, *lookup.feature_formulas(catalog)}
     groups = unnamed.quotients(catalog, sides) if search and not (has_view and has_tiles) else []
     if not groups or len(set(data.ids)) < _FEWEST_CASES:
         return generate(catalog, data.problems, data.devices, roles, roofline), roles

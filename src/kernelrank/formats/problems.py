@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from kernelrank.formats import spellings
 from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
 from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 from kernelrank.ops.parse import parse_problem
 
 Record = Mapping[str, Any]
@@ -32,11 +33,15 @@ _ORDERS = dict.fromkeys(("r", "row", "rowmajor"), "T") | dict.fromkeys(
 
 @dataclass
 class Defaults:
-    """What fills in for a file. `notes` counts what had to be assumed or passed over, for the user to read."""
+    """What fills in for a file. `notes` counts what had to be assumed or passed over, for the user to read.
+
+    `fields` are those that the operation is known to have, from its catalog or its model.
+    """
 
     op: str | None = None
     dtype: str | None = None
     layout: str | None = None
+    fields: Collection[str] = ()
     notes: Counter[str] = field(default_factory=Counter)
     ignored: Counter[str] = field(default_factory=Counter)
 
@@ -78,6 +83,31 @@ def stated(record: Record, field: str) -> Any:
     return record.get(key_for(record, field))
 
 
+def count_key(record: Record, defaults: Defaults) -> str | None:
+    """The key that says how often the record occurs, if one does.
+
+    An operation of the user's own may have a field of such a name. It is taken as one where the catalog has
+    it, or where the problem would otherwise have no size at all.
+    """
+    if (key := key_for(record, "count")) not in record:
+        return None
+    if f"problem.{key}" in record or family_of(tuple(record), stated(record, "op"), defaults):
+        return key
+    if key in defaults.fields:
+        return count_key({name: value for name, value in record.items() if name != key}, defaults)
+    if not defaults.fields and not any(
+        type(_whole(v)) in (int, float) for n, v in record.items() if n != key
+    ):
+        defaults.notes[f"{key} is the only number, so it was taken as a size and not as a repeat count"] += 1
+        return None
+    return key
+
+
+def _own_name(key: str) -> str:
+    bare = key.removeprefix("problem.")
+    return bare if spellings.names_count(bare) else key
+
+
 def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
     """One problem for each direction that `record` asks for."""
     op = stated(record, "op")
@@ -88,8 +118,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             raise InputError(
                 f"{names} is neither a convolution nor a GEMM: name its operation with --op", "op"
             )
-        used = key_for(record, "op"), key_for(record, "count")
-        scalars = {k: v for k, v in record.items() if v is not None and k not in used}
+        used = key_for(record, "op"), count_key(record, defaults)
+        scalars = {_own_name(k): v for k, v in record.items() if v is not None and k not in used}
         op = defaults.op if op is None else op
         if nested := [name for name, value in scalars.items() if isinstance(value, dict | list | tuple)]:
             raise InputError(
@@ -163,6 +193,10 @@ def gemm_problem(fields: Record, defaults: Defaults) -> Problem:
     """From fields under our own flat names. Leading dimensions are kept only where they are not packed."""
     gemm = {name: _whole(fields[name]) for name in ("m", "n", "k", "batch") if name in fields}
     gemm |= {"op": "gemm", "trans": _trans(fields, defaults), "dtype": _dtype(fields, defaults)}
+    for name in ("dtype_a", *OPTION_DEFAULTS):
+        if (value := fields.get(name)) is not None:
+            typed = spellings.parse_dtype(str(value)) if name.startswith("dtype") else None
+            gemm[name] = _flag(value, name) if name == "bias" else typed or value
     problem = parse_problem(gemm)
     m, n, k, trans = (problem.fields[name] for name in ("m", "n", "k", "trans"))
     packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}

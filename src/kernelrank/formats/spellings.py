@@ -9,6 +9,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.formats.cells import squash
 from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 
 FWD, DGRAD, WGRAD = CONV_OPS
 
@@ -83,7 +84,7 @@ _GEMM = {
     "trans": "transab transpose",
     "trans_a": "transposea ta at atranspose opa layouta alayout",
     "trans_b": "transposeb tb bt btranspose opb layoutb blayout",
-    **dict.fromkeys(("lda", "ldb", "ldc", "ldd"), ""),
+    **dict.fromkeys(("lda", "ldb", "ldc", "ldd", *OPTION_DEFAULTS), ""),
 }
 
 
@@ -123,28 +124,34 @@ _BY_FILTER_AXIS = {
 }
 _VAGUE = ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype", "layout")
 _COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
-_TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_?fnuz|_r$")
+_TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_r$")
 _MORE_TYPES = _index(
     {
         "fp32": "32f",
         "fp16": "16f",
         "bf16": "16bf",
-        "fp8": "e4m3 f8e4m3 f8e4m3fn float8_e4m3",
-        "bf8": "e5m2 f8e5m2",
+        "fp8": "e4m3 8f_e4m3 f8e4m3 f8e4m3fn float8_e4m3",
+        "bf8": "e5m2 8f_e5m2 f8e5m2",
     }
 )
 
 
 @lru_cache(maxsize=256)
 def parse_dtype(text: str) -> str | None:
-    """Our name for a type as a file spells it, or None. The FNUZ forms of 8-bit floats count as the plain ones."""
-    name = _TYPE_AFFIXES.sub("", text.strip().lower())
-    return canonical_dtype(name) or _MORE_TYPES.get(name)
+    """Our name for a type as a file spells it, or None."""
+    name, fnuz = re.subn("_?fnuz", "", _TYPE_AFFIXES.sub("", text.strip().lower()))
+    found = canonical_dtype(name) or _MORE_TYPES.get(name)
+    return canonical_dtype(f"{found}_fnuz") if fnuz else found
 
 
 def names_commands(name: str) -> bool:
     """Whether a heading or a key says that its values are benchmark commands."""
     return bool(_COMMANDS.fullmatch(squash(name)))
+
+
+def names_count(name: str) -> bool:
+    """Whether a heading or a key usually says how often a problem occurs."""
+    return _FIELDS[""].get(squash(name)) == "count"
 
 
 def is_field(name: str) -> bool:
@@ -173,7 +180,9 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
     if "a_type" in fields:  # beside it, this is the type of the output, D
         fields.pop("d_type", None)
     elif "dtype" in fields:
-        fields = {name: field for name, field in fields.items() if squash(name) not in ("dtypea", "adtype")}
+        of_a = [name for name in fields if squash(name) in ("dtypea", "adtype")]
+        fields = {name: field for name, field in fields.items() if name not in of_a}
+        fields |= dict.fromkeys(of_a if family == "gemm" else (), "dtype_a")
     return fields
 
 

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.records.dtypes import ELEMENT_BITS, canonical_dtype
 from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_EXTENT, MAX_TEXT
 
 
@@ -33,11 +33,11 @@ def whole(value: Any, name: str, least: int = 1) -> int:
     return value
 
 
-def dtype_of(raw: Mapping[str, Any]) -> str:
-    spelling = text(raw, "dtype")
+def dtype_of(raw: Mapping[str, Any], key: str = "dtype") -> str:
+    spelling = text(raw, key)
     if name := canonical_dtype(spelling):
         return name
-    raise InputError(f"unknown dtype {brief(spelling)}: use one of {', '.join(ELEMENT_BYTES)}", "dtype")
+    raise InputError(f"unknown {key} {brief(spelling)}: use one of {', '.join(ELEMENT_BITS)}", key)
 
 
 def refuse_unknown(raw: Mapping[str, Any], known: tuple[str, ...]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
-from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_FIELDS, MAX_TEXT, Problem
+from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_FIELDS, MAX_TEXT, OWN_COUNT, Problem
 from kernelrank.ops.conv import problem as conv
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.fields import text
@@ -15,7 +15,10 @@ from kernelrank.ops.gemm import problem as gemm
 
 
 def parse_problem(raw: object) -> Problem:
-    """Validate a problem in JSON form and fill in its defaults. A `count` key is ignored."""
+    """Validate a problem in JSON form and fill in its defaults.
+
+    A convolution or a GEMM ignores a `count` key. For any other operation it is a field, unless `problem.count` is.
+    """
     if isinstance(raw, Problem):
         return raw
     if not isinstance(raw, Mapping):
@@ -29,6 +32,11 @@ def parse_problem(raw: object) -> Problem:
     return Problem(canonical_json(fields), fields)
 
 
+def has_parser(op: str) -> bool:
+    """Whether its problems get a canonical form. Those of any other operation keep the user's spelling."""
+    return op in CONV_OPS or op == "gemm"
+
+
 def problem_from_key(key: str) -> Problem:
     return parse_problem(json.loads(key))
 
@@ -40,10 +48,11 @@ def _named_scalars(raw: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in raw.items():
         if not isinstance(name, str) or len(name) > MAX_TEXT or name.startswith(("kernel.", "device.")):
             raise InputError(f"{brief(name)} cannot name a problem's value: rename it", "problem")
-        if name == "count":
+        if name == "count" and OWN_COUNT in raw:
             continue
+        name = "count" if name == OWN_COUNT else name
         if isinstance(value, str):
-            fields[name] = text(raw, name) if value else value
+            fields[name] = text({name: value}, name) if value else value
         elif isinstance(value, bool):
             fields[name] = value
         elif isinstance(value, Real) and -1e300 < value < 1e300:  # type: ignore[operator]
@@ -52,13 +61,3 @@ def _named_scalars(raw: Mapping[str, Any]) -> dict[str, Any]:
         else:
             raise InputError(f"{name} must be a finite number, text or a boolean, not {brief(value)}", name)
     return fields
-
-
-def standard_variables(op: str) -> set[str]:
-    """The variables that every problem of `op` has."""
-    sample: dict[str, Any] = {"op": op}
-    if op in CONV_OPS:
-        sample |= {"dtype": "fp32", "layout": "NWC", "n": 1, "c": 1, "k": 1, "input": [1], "filter": [1]}
-    elif op == "gemm":
-        sample |= {"dtype": "fp32", "m": 1, "n": 1, "k": 1}
-    return set(parse_problem(sample).variables)

@@ -1,88 +1,174 @@
-"""Random problems: layers of real networks, neighbours of a problem, and free draws.
+"""Random problems of an operation: layers of real networks, neighbours of a problem, and free draws.
 
-Each function gives a problem's fields. A few draws are impossible, and the caller's parser refuses those.
+Each draw is a problem's fields. A few draws are impossible, and the caller's parser refuses those.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cache
 from random import Random
 from typing import Any
 
+import numpy as np
+
+from kernelrank.core.expr.expressions import evaluator
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
-from kernelrank.ops.conv.networks import NETWORKS, linear_layers, network_layers
-from kernelrank.ops.conv.problem import CONV_OPS
 
 Fields = dict[str, Any]
 
-# The fields in which AMD's engines record the geometry that a kernel is built for.
-BAKED = (
-    "cpg",
-    "kpg",
-    *(f"{name}_{axis}" for name in ("filter", "stride", "pad", "dilation") for axis in "dhw"),
-)
-
-_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_TOKENS = tuple(2**power for power in range(15))
+FROM_OTHER = 0.6  # the chance for each extent of a blend that it comes from the other problem
+_WIDEST_VECTOR = 8
 
 
-@cache
-def _linear_layers() -> list[tuple[int, int]]:
-    return list(dict.fromkeys(linear_layers()))
-
-
-def _between(random: Random, low: float, high: float) -> int:
+def between(random: Random, low: float, high: float) -> int:
     """Uniform in the logarithm."""
     return round(math.exp(random.uniform(math.log(low), math.log(high))))
 
 
-def _aligned(random: Random, value: float) -> int:
+def aligned(random: Random, value: float) -> int:
     """Mostly a multiple of 8 or more, as in real use, but often enough not, since kernels branch on it."""
     multiple = random.choices((1, 2, 4, 8, 16, 32, 64), (2, 1, 1, 5, 3, 3, 3))[0]
     return max(round(value / multiple) * multiple if value >= multiple else round(value), 1)
 
 
-def _scaled(random: Random, value: int) -> int:
-    return _aligned(random, value * 2 ** random.uniform(-1, 1))
+def scaled(random: Random, value: int) -> int:
+    return aligned(random, value * 2 ** random.uniform(-1, 1))
 
 
-def _batch(random: Random) -> int:
-    return random.choice(_BATCHES) if random.random() < 0.7 else _between(random, 1, 256)
+def jitter(value: int, spread: float, random: np.random.Generator) -> int:
+    return max(1, round(value * 2 ** random.normal(0, spread)))
 
 
-def real(random: Random, op: str) -> Fields:
-    if op == "gemm":
-        (m, k), n = random.choice(_linear_layers()), random.choice(_TOKENS)
-        # Column-major, a linear layer's forward pass, its data gradient and its weight gradient.
-        trans, m, n, k = random.choices([("TN", m, n, k), ("NN", k, n, m), ("NT", k, m, n)], (2, 1, 1))[0]
-        return {"m": m, "n": n, "k": k, "trans": trans}
-    layers = network_layers(random.choice(NETWORKS))
-    return vars(random.choice(layers)) | {"n": random.choice(_BATCHES)}
+def _vector(extent: int) -> int:
+    return min(extent & -extent, _WIDEST_VECTOR)
 
 
-def neighbour(random: Random, fields: Mapping[str, Any], op: str) -> Fields:
-    """Sizes move by up to a factor of two. Filter, stride, padding and the kind of grouping stay."""
-    moved = {name: value for name, value in fields.items() if name not in ("lda", "ldb", "ldc", "ldd")}
-    if op == "gemm":
-        return moved | {
-            name: _scaled(random, moved[name]) for name in random.sample("mnk", random.randint(1, 3))
-        }
-    changes = random.sample(("batch", "channels", "extents"), random.randint(1, 3))
-    if "batch" in changes:
-        moved["n"] = _batch(random)
-    if "extents" in changes:
-        scale, aspect = 2 ** random.uniform(-1, 1), random.choice((1, 1, 1, 0.75, 1.33, 2))
-        *others, width = (extent * scale for extent in moved["input"])
-        moved["input"] = [max(round(extent), 1) for extent in (*others, width * aspect)]
-    if "channels" in changes:
-        c, k, groups = moved["c"], moved["k"], moved["groups"]
-        if groups > 1:
-            more = max(_scaled(random, groups), 2)
-            moved |= {"groups": more, "c": c // groups * more, "k": k // groups * more}
-        else:  # an image's few channels are a fact of the input
-            moved["c"] = c if c < 8 else _scaled(random, c)
-            moved["k"] = moved["c"] if c == k and random.random() < 0.5 else _scaled(random, k)
-    return moved
+def blended(own: int, other: int, jittered: bool, random: np.random.Generator) -> int:
+    """`own`, or about `other`. The same vector widths divide it, so that the same instances serve it."""
+    value, vector = own, _vector(own)
+    odd = vector < _WIDEST_VECTOR
+    if odd and own < 16:  # such as an image's three colours, which are a kind of problem and not a size
+        return own
+    if random.random() < FROM_OTHER:
+        value = other if _vector(other) == vector else vector * (max(1, round(other / vector)) | odd)
+    if jittered and random.random() < 0.6:
+        unit = min(value & -value, 64 if random.random() < 0.6 else _WIDEST_VECTOR)
+        value = unit * (jitter(value // unit, 0.5, random) | odd)
+    return value
+
+
+class Sampler(ABC):
+    """A draw has no type or layout: the caller chooses among `dtypes` and `layouts`, where there are any.
+
+    `lacks` names the fields that it cannot draw. With any, only a user's own problems can be varied.
+    """
+
+    dtypes: Sequence[str] = ("bf16", "fp16", "fp32")
+    layouts: Sequence[str] = ()
+    lacks: Sequence[str] = ()
+    baked_fields: Sequence[str] = ()
+    has_layers = True
+    varies = True
+
+    @abstractmethod
+    def real(self, random: Random) -> Fields:
+        """A layer of a real network."""
+
+    @abstractmethod
+    def neighbour(self, random: Random, fields: Mapping[str, Any]) -> Fields:
+        """Sizes move by up to a factor of two."""
+
+    @abstractmethod
+    def free(self, random: Random) -> Fields: ...
+
+    @abstractmethod
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+        """Give `fields` some of `other`'s sizes, so that the same instances still serve it."""
+
+    def baked(self, random: Random, geometry: Mapping[str, int]) -> Fields:
+        """A layer with the geometry that some kernel is built for. Its keys are among `baked_fields`."""
+        return self.real(random)
+
+    def allows(self, fields: Mapping[str, Any]) -> bool:
+        """Whether a draw that the parser accepts makes sense."""
+        return True
+
+
+class DeclaredSampler(Sampler):
+    """It follows the declaration's `layers`, `vary` and `require`."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self._vary = {name: entry for name, entry in operation.vary.items() if name != "dtype"}
+        self._ranges = {name: entry for name, entry in self._vary.items() if "max" in entry}
+        self._conditions = [evaluator(operation.expression(text)) for text in operation.require]
+        self._layers = operation.layers or [{}]
+        self.has_layers, self.varies = bool(operation.layers), bool(self._ranges)
+        stated = {*self._vary, *(name for name in operation.fields if all(name in x for x in self._layers))}
+        self.lacks = [name for name in operation.fields if name not in (*stated, "dtype")]
+        if "dtype" in operation.vary:
+            self.dtypes = operation.vary["dtype"].get("values", ())
+        elif "dtype" in stated or "dtype" not in operation.fields:
+            self.dtypes = ()
+
+    def _within(self, name: str, value: float) -> int:
+        low, high, step = (self._ranges[name][key] for key in ("min", "max", "multiple"))
+        return int(min(max(round(value / step), -(-low // step)), high // step) * step)
+
+    def _completed(self, random: Random, layer: Mapping[str, Any], powers_of_two: float) -> Fields:
+        fields = dict(layer)
+        for name, entry in self._vary.items():
+            if name in fields:
+                continue
+            if "values" in entry:
+                fields[name] = random.choice(entry["values"])
+            elif entry.get("often") in fields and random.random() < 0.6:
+                fields[name] = self._within(name, fields[entry["often"]])
+            else:
+                size = between(random, entry["min"], entry["max"])
+                even = (
+                    2 ** round(math.log2(size)) if random.random() < powers_of_two else aligned(random, size)
+                )
+                fields[name] = self._within(name, even)
+        return fields
+
+    def real(self, random: Random) -> Fields:
+        return self._completed(random, random.choice(self._layers), 0.5)
+
+    def free(self, random: Random) -> Fields:
+        layer = {name: value for name, value in random.choice(self._layers).items() if name not in self._vary}
+        return self._completed(random, layer, 0)
+
+    def _keep_equal(self, before: Mapping[str, Any], after: Fields) -> None:
+        for name, entry in self._ranges.items():
+            if (other := entry.get("often")) in before and before.get(name) == before[other]:
+                after[name] = self._within(name, after[other])
+
+    def _sizes(self, fields: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._ranges if type(fields.get(name)) is int and fields[name] > 0]
+
+    def neighbour(self, random: Random, fields: Mapping[str, Any]) -> Fields:
+        moved, names = dict(fields), self._sizes(fields)
+        for name in random.sample(names, random.randint(1, len(names))) if names else ():
+            moved[name] = self._within(name, scaled(random, fields[name]))
+        self._keep_equal(fields, moved)
+        return moved
+
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+        before = dict(fields)
+        for name in self._sizes(fields):
+            size = (
+                blended(fields[name], other[name], jittered, random)
+                if name in self._sizes(other)
+                else fields[name]
+            )
+            step = self._ranges[name]["multiple"]
+            fields[name] = size if fields[name] % step else max(round(size / step), 1) * step
+        self._keep_equal(before, fields)
+
+    def allows(self, fields: Mapping[str, Any]) -> bool:
+        return all(holds(fields) for holds in self._conditions)
 
 
 def scalar_neighbour(random: Random, fields: Mapping[str, Any], examples: Sequence[Problem]) -> Fields:
@@ -95,56 +181,5 @@ def scalar_neighbour(random: Random, fields: Mapping[str, Any], examples: Sequen
             moved[name] = theirs
             if sizes and random.random() < 0.7:  # between the two, keeping their common alignment
                 step = math.gcd(value, theirs)
-                moved[name] = _between(random, value / step, theirs / step) * step
+                moved[name] = between(random, value / step, theirs / step) * step
     return moved
-
-
-def free(random: Random, op: str) -> Fields:
-    if op not in CONV_OPS:
-        sizes = {name: _aligned(random, _between(random, 8, 16384)) for name in "mnk"}
-        batch = 1 if random.random() < 0.8 else _between(random, 2, 256)
-        return sizes | {"batch": batch, "trans": random.choice(("NN", "NT", "TN", "TT"))}
-    rank = random.choices((1, 2, 3), (1, 18, 1))[0]
-    side = _between(random, 4, (8192, 320, 96)[rank - 1])
-    extents = [side if random.random() < 0.7 else _between(random, side / 2, side * 2) for _ in range(rank)]
-    size = random.choices((1, 2, 3, 4, 5, 7, 9, 11), (30, 3, 35, 3, 12, 10, 4, 3))[0]
-    window = [size if random.random() < 0.9 else random.choice((1, 3, 5, 7)) for _ in range(rank)]
-    dilation = random.choices((1, 2, 3, 4), (88, 7, 2, 3))[0] if size > 1 else 1
-    padded = random.random() < 0.8
-    grouping = random.choices(("dense", "grouped", "depthwise"), (6, 2, 2))[0]
-    c, k, groups = _aligned(random, _between(random, 3, 2048)), _aligned(random, _between(random, 8, 2048)), 1
-    if grouping == "depthwise":
-        groups = c = k
-        k *= random.choices((1, 2), (19, 1))[0]
-    elif grouping == "grouped":
-        groups = random.choice((2, 3, 4, 8, 16, 32, 64))
-        c, k = (groups * _aligned(random, max(total / groups, 2)) for total in (c, k))
-    return {
-        "n": _batch(random),
-        "c": c,
-        "k": k,
-        "groups": groups,
-        "input": extents,
-        "filter": window,
-        "stride": [random.choices((1, 2, 3, 4), (66, 28, 2, 4))[0]] * rank,
-        "pad": [dilation * (f - 1) // 2 * padded for f in window],
-        "dilation": [dilation] * rank,
-    }
-
-
-def baked(random: Random, op: str, geometry: Mapping[str, int]) -> Fields:
-    """A real layer's sizes around a geometry that some kernel is built for. Its keys are among `BAKED`."""
-    rank = 3 if geometry.get("filter_d", 1) > 1 else 2
-    layer = real(random, op)
-    while len(layer["input"]) != rank:
-        layer = real(random, op)
-    layer = neighbour(random, layer, op)
-    for name in ("filter", "stride", "dilation", "pad"):
-        if name == "pad":
-            layer[name] = [d * (f - 1) // 2 for f, d in zip(layer["filter"], layer["dilation"], strict=True)]
-        axes = zip("dhw"[-rank:], layer[name], strict=True)
-        layer[name] = [geometry.get(f"{name}_{axis}", value) for axis, value in axes]
-    if width := geometry.get("cpg") or geometry.get("kpg"):
-        groups = max(max(layer["c"], layer["k"]) // width, 1)
-        layer |= {"groups": groups} | {name: groups * geometry.get(f"{name}pg", width) for name in "ck"}
-    return layer

@@ -1,6 +1,31 @@
-"""Cross features: what a tiling does to a problem. Trees cannot divide, so they are given the quotients."""
+"""Features of a tiled kernel. Trees cannot divide, so they are given the quotients.
 
-from kernelrank.features.views import Formulas, alignment
+They see a problem as `gemm_count` matrix products of `gemm_m` x `gemm_n` x `gemm_k`, which an operation defines
+among its features. `run_k` is the stretch of K that is contiguous in memory, which a K tile cannot cross. `align_m`
+is there where M can run along memory, as pixels never do. An operation's feature replaces one here of the same name.
+"""
+
+from kernelrank.core.records.operation import Formulas
+
+SIDES = ("gemm_m", "gemm_n", "gemm_k")
+
+# Spellings of Triton, Composable Kernel, rocKE, CUTLASS, Tensile and rocMLIR, in lower case and without
+# separators. Earlier ones win.
+KNOB_SPELLINGS = {
+    "tile_m": "tilem blockm blocksizem mperblock gemmmperblock mt0 macrotile0 macrotilem mtile ctam bm tm",
+    "tile_n": "tilen blockn blocksizen nperblock gemmnperblock mt1 macrotile1 macrotilen ntile ctan bn tn",
+    "tile_k": "tilek blockk blocksizek kperblock gemmkperblock mt2 depthu macrotilek ktile ctak bk tk",
+    "split_k": "splitk ksplit numksplit gsu globalsplitu kbatch splitkfactor splitkslices numkvsplits",
+    "warps": "warps numwarps nwarps warpcount numwaves wavesperblock",
+    "warps_m": "warpm warpsm mwarp mwaves wavesm",
+    "warps_n": "warpn warpsn nwarp nwaves wavesn",
+    "threads": "threads numthreads blocksize threadsperblock workgroupsize",
+    "threads_m": "wg0 workgroup0",
+    "threads_n": "wg1 workgroup1",
+    "stages": "stages numstages nstages pipelinestages prefetchstages",
+    "shared_bytes": "sharedbytes ldsbytes ldssize lds smem smembytes sharedmemory shared",
+    "registers": "registers regs nregs numregs vgprs vgprcount vgpr",
+}
 
 # CUs and KiB of shared memory for each CU, of the commonest part of each arch. Imported tables rarely say.
 _USUAL = {
@@ -11,6 +36,21 @@ _USUAL = {
     "gfx950": (256, 160),
     "sm_80": (108, 164),
     "sm_90": (132, 228),
+}
+
+
+def alignment(extent: str) -> str:
+    """The largest power of two, up to 128, that divides `extent`."""
+    return " ".join(f"{2**i} if divisible({extent}, {2**i}) else" for i in range(7, 0, -1)) + " 1"
+
+
+BY_NAME: Formulas = {
+    "gemm_m": ("m", "M"),
+    "gemm_n": ("n", "N"),
+    "gemm_k": ("k", "K"),
+    "gemm_count": ("batch", "batch_count", "1"),
+    "run_k": "gemm_k",
+    "align_m": alignment("gemm_m"),
 }
 
 

@@ -15,14 +15,16 @@ from typing import TYPE_CHECKING
 from kernelrank.cli import bench_options, options
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import write_bytes
+from kernelrank.ops import EXAMPLE_OP
 
 if TYPE_CHECKING:
     from kernelrank.collector.corpus import Corpus, Serves
     from kernelrank.core.records.catalog import Catalog
 
-EXAMPLE = """kernelrank corpus --catalog conv_dgrad --count 2000 --out shapes.jsonl
-kernelrank corpus served.jsonl --catalog conv_dgrad --held-out test.jsonl --revision latest --out next.jsonl
-kernelrank corpus --engine hipkernel:Gfx950ConvDgradAot --count 500 --out shapes.jsonl"""
+EXAMPLE = f"""kernelrank corpus --catalog {EXAMPLE_OP} --count 2000 --out shapes.jsonl
+kernelrank corpus served.jsonl --catalog {EXAMPLE_OP} --held-out test.jsonl --revision latest --out next.jsonl
+kernelrank corpus --op attention_decode --count 500 --out shapes.jsonl
+kernelrank corpus --engine NAME --count 500 --out shapes.jsonl"""
 
 _CPU_BYTES = 2**23
 
@@ -71,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.devices.cpu import CPU_ARCHES
     from kernelrank.formats.shapes import read_shapes
     from kernelrank.hipdnn.bench.corpus import for_engine
+    from kernelrank.ops import lookup
     from kernelrank.ops.parse import problem_from_key
 
     if args.catalog and (args.engine or args.descriptors):
@@ -87,20 +90,27 @@ def run(args: argparse.Namespace) -> None:
     op = catalog.op if catalog else args.op or (engine.op if engine else None)
     if args.op not in (None, op):
         raise InputError(f"the catalog is for {op}, not {args.op}: leave --op out", "op")
-    own, held_out = (read_shapes(paths, op, args.dtype, args.layout) for paths in (args.files, args.held_out))
+    stated = catalog.operation if catalog else None
+    own, held_out = (
+        read_shapes(paths, op, args.dtype, args.layout, fields=stated.fields if stated else ())
+        for paths in (args.files, args.held_out)
+    )
     own.report()
     held_out.report()
     if op is None:
         if len(ops := {problem.op for problem in own.counts}) != 1:
             raise InputError(
-                "name the operation: pass --catalog, --revision or --op, such as --op conv_dgrad"
+                "name the operation: pass --catalog, --revision or --op, such as --op " + EXAMPLE_OP
             )
         (op,) = ops
 
     usual = _CPU_BYTES if arch in ("cpu", *CPU_ARCHES) else Recipe.max_bytes
     memory = usual if args.memory is None else args.memory
     dtypes, layouts = ([flag] if flag else [] for flag in (args.dtype, args.layout))
-    recipe = Recipe(op, args.count, args.seed, memory, dtypes, layouts)
+    examples = [problem for problem in [*own.counts, *known] if problem.op == op]
+    if stated is None or stated.only_names:
+        stated = lookup.settle(op, stated, examples)
+    recipe = Recipe(lookup.describe(op, stated), args.count, args.seed, memory, dtypes, layouts)
     recipe = for_engine(recipe, engine, args.arch) if engine else recipe
     serves = bench.serves if bench else _rules(catalog)
     _write(args, op, generate(recipe, serves, own.counts, held_out.counts, known))
@@ -118,7 +128,7 @@ def _write(args: argparse.Namespace, op: str, corpus: "Corpus") -> None:
     if len(corpus.counts) < args.count:
         log.warning("only %s shapes fit the catalog's rules and the limits", f"{len(corpus.counts):,}")
 
-    lines = [problem.to_json() | {"count": count} for problem, count in corpus.counts.items()]
+    lines = [problem.listed(count) for problem, count in corpus.counts.items()]
     text = "".join(json.dumps(line) + "\n" for line in lines)
     result = {"op": op, "problems": len(lines), "sources": corpus.sources, "left_out": left_out}
     summary = f"{len(lines):,} {op} shapes: " + ", ".join(

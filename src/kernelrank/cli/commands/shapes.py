@@ -12,9 +12,10 @@ from pathlib import Path
 
 from kernelrank.cli import options
 from kernelrank.core.errors import InputError, brief
+from kernelrank.ops import EXAMPLE_OP
 
-EXAMPLE = """kernelrank shapes miopen.log --only conv_dgrad > shapes.jsonl
-kernelrank shapes sizes.csv --op gemm --dtype bf16
+EXAMPLE = f"""kernelrank shapes miopen.log --only {EXAMPLE_OP} > shapes.jsonl
+kernelrank shapes sizes.csv --op rmsnorm --dtype bf16
 kernelrank shapes shapes.jsonl --to miopen"""
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
             if args.to == "miopen":
                 print(to_command(problem) + f"  # count={count}" * (count > 1))
             else:
-                print(json.dumps(problem.to_json() | {"count": count}))
+                print(json.dumps(problem.listed(count)))
             written += 1
         except InputError as error:
             log.warning("not written: %s: %s", problem, error)

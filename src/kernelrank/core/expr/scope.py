@@ -7,17 +7,25 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Expr, references, validate
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Rule
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.toml_table import get, only, suggestion, within
 
 
 class Scope:
-    """A bare name is a definition, a knob or a problem's variable. `kernel.` or `problem.` says which."""
+    """A bare name is a definition, a knob or a problem's variable. `kernel.` or `problem.` says which.
+
+    Where it is none of these, or a variable, it may be one of the operation's `shorthands`, such as `flops`.
+    """
 
     def __init__(
-        self, variables: Collection[str], knobs: Collection[str], definitions: Mapping[str, Any]
+        self,
+        variables: Collection[str],
+        knobs: Collection[str],
+        definitions: Mapping[str, Any],
+        shorthands: Mapping[str, Expr],
     ) -> None:
         self._variables, self._knobs, self._definitions = variables, knobs, definitions
+        self._shorthands = shorthands
         self._parsed: dict[str, Expr] = {}
         self._expanding: list[str] = []
         self._knobs_read: dict[str, list[str]] = {}
@@ -53,15 +61,17 @@ class Scope:
         prefix, _, rest = name.partition(".")
         if prefix == "kernel" and rest in self._knobs:
             return f"${name}"
-        if prefix == "problem" and rest in self._variables:
-            return f"${rest}"
+        if prefix == "problem" and (rest in self._variables or rest in self._shorthands):
+            return self._shorthands.get(rest, f"${rest}")
         meanings = sum(name in names for names in (self._definitions, self._knobs, self._variables))
         if meanings > 1:
             raise InputError(f"{name} has two meanings: write kernel.{name} or problem.{name}, or rename one")
-        if not meanings and name in ELEMENT_BYTES:
+        if name in self._shorthands and name not in self._definitions and name not in self._knobs:
+            return self._shorthands[name]
+        if not meanings and name in ELEMENT_BITS:
             raise InputError(f"unknown name {name}: a type is text, so write '{name}' in quotes")
         if not meanings:
-            known = {*self._variables, *self._knobs, *self._definitions}
+            known = {*self._variables, *self._knobs, *self._definitions, *self._shorthands}
             raise InputError(f"unknown name {name}: {suggestion(name, known)}")
         if name not in self._definitions:
             return f"${KERNEL}{name}" if name in self._knobs else f"${name}"

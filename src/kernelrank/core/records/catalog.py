@@ -13,6 +13,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Expr, evaluate, references, validate
 from kernelrank.core.expr.program import Indices, Program
 from kernelrank.core.files import canonical_json
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem, Scalar
 
 
@@ -70,6 +71,7 @@ class Catalog:
     `checked` says that the rules are complete; imported timings and hipDNN descriptors have none.
     `roles` maps a role in feature generation, such as `tile_m`, to the knob that plays it.
     `engine` is what a hipDNN catalog remembers of its descriptors, and is otherwise empty.
+    `operation` is the declaration that travels with it, or only the names of the fields that it knows.
     """
 
     name: str
@@ -78,6 +80,7 @@ class Catalog:
     checked: bool = False
     roles: Mapping[str, str] = field(default_factory=dict)
     engine: Mapping[str, Any] = field(default_factory=dict)
+    operation: Operation | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "instances", tuple(sorted(self.instances, key=lambda i: i.label)))
@@ -140,6 +143,11 @@ class Catalog:
             row[indices] = True
         return Program({"!!": [rule.require]} for rule in self.rules), binds
 
+    def unknown_options(self, problem: Problem) -> list[str]:
+        """Its kernels would leave these out of the result, a bias for example, and no rule says so."""
+        known = self.operation.fields if self.operation else ()
+        return [name for name in problem.options if name not in known]
+
     def serves(self, problems: Sequence[Problem]) -> NDArray[np.bool_]:
         """A row for each problem: which instances serve it."""
         program, binds = self._rule_program
@@ -151,13 +159,15 @@ class Catalog:
             rows, columns = np.divmod(np.arange(len(some) * count), count)
             holds = program.run([p.variables for p in some], knobs, rows, columns) == 1
             served[start : start + step] = (holds | ~binds[columns]).all(axis=1).reshape(-1, count)
-        served[[problem.op != self.op for problem in problems]] = False
+        served[[p.op != self.op or bool(self.checked and self.unknown_options(p)) for p in problems]] = False
         return served
 
     def why_none(self, problem: Problem, labels: Iterable[str] | None = None) -> str:
         """The commonest reasons why the instances, or those of `labels`, refuse `problem`."""
         if problem.op != self.op:
             return f"the catalog is for {self.op}, not {problem.op}"
+        if self.checked and (unknown := self.unknown_options(problem)):
+            return f"the problem states {' and '.join(unknown)}, which the catalog does not list among its variables"
         reasons = Counter(self[label].refusal(problem) for label in labels or self.labels)
         return "; ".join([reason for reason, _ in reasons.most_common() if reason][:3])
 
@@ -173,6 +183,7 @@ class Catalog:
             "checked": self.checked,
             "roles": dict(self.roles),
             "engine": dict(self.engine),
+            **({"operation": self.operation.to_json()} if self.operation else {}),
             "rules": [{"require": rule.require, "reason": rule.reason} for rule in self.rules],
             "blocks": list(grids),
             "instances": [
@@ -207,6 +218,13 @@ class Catalog:
             )
             for entry in stored["instances"]
         )
+        operation = Operation.from_json(stored["operation"]) if "operation" in stored else None
         return cls(
-            stored["name"], stored["op"], instances, stored["checked"], stored["roles"], stored["engine"]
+            stored["name"],
+            stored["op"],
+            instances,
+            stored["checked"],
+            stored["roles"],
+            stored["engine"],
+            operation,
         )

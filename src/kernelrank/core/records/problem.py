@@ -13,17 +13,22 @@ MAX_EXTENT = 2**31 - 1
 MAX_ELEMENTS = 2**53  # expressions compute in float64, which counts exactly up to here
 MAX_FIELDS = 1024
 MAX_TEXT = 256
+OWN_COUNT = "problem.count"  # how a shape list spells a field named count
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Made by `parse_problem`. `key` is the canonical JSON text: equal problems have equal keys."""
+    """Made by `parse_problem`. `key` is the canonical JSON text: equal problems have equal keys.
+
+    `options` names the fields that change what a kernel must compute, and that most problems leave out.
+    """
 
     key: str
     fields: Mapping[str, Any] = field(compare=False, repr=False)
     derive: Callable[[Mapping[str, Any]], Mapping[str, Scalar]] | None = field(
         default=None, compare=False, repr=False
     )
+    options: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def op(self) -> str:
@@ -36,6 +41,12 @@ class Problem:
 
     def to_json(self) -> dict[str, Any]:
         return {name: list(v) if isinstance(v, list) else v for name, v in self.fields.items()}
+
+    def listed(self, count: int) -> dict[str, Any]:
+        """As a line of a shape list, in which `count` says how often it occurs."""
+        return {OWN_COUNT if name == "count" else name: v for name, v in self.to_json().items()} | {
+            "count": count
+        }
 
     @cached_property
     def variables(self) -> Mapping[str, Scalar]:

@@ -13,6 +13,7 @@ from kernelrank.formats.documents import Undefined
 from kernelrank.formats.problems import Defaults, gemm_problem
 from kernelrank.formats.shapes.miopen import Flags
 from kernelrank.formats.spellings import fields_of, parse_dtype
+from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 
 MAX_CASES = 100_000  # of one YAML entry, whose lists multiply
 
@@ -90,7 +91,9 @@ def _gemm(settings: Mapping[str, Any], defaults: Defaults) -> Problem:
     if str(settings.get("groupedgemm", "0")).lower() not in ("0", "false"):
         raise InputError("a problem cannot describe a grouped GEMM")
     known = fields_of(tuple(name for name in settings if name != "b"), "gemm")
-    fields = {"trans_a": "N"} | {field: settings[name] for name, field in known.items()}
+    fields = {"trans_a": "N"} | {
+        field: settings[name] for name, field in known.items() if field not in OPTION_DEFAULTS
+    }
     if "matmul" not in function[0] and not function[2]:  # rocBLAS reads batch_count only in batched functions
         fields.pop("batch", None)
     for name in ("lda", "ldb", "ldc", "ldd"):
@@ -99,7 +102,7 @@ def _gemm(settings: Mapping[str, Any], defaults: Defaults) -> Problem:
     for name, off in _EPILOGUE.items():
         if str(settings.get(name, off[0])).lower() not in off:
             defaults.notes[
-                "bias, activation and scaling are not part of a problem, and were passed over"
+                "bias, activation and scaling are not read from a bench's settings, and were passed over"
             ] += 1
     return gemm_problem(fields | {"dtype": _dtype(settings, function[1], defaults)}, defaults)
 

@@ -1,7 +1,7 @@
 """Tell a shape list's format from its content, and read it."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
@@ -26,15 +26,18 @@ def read_shapes(
     op: str | None = None,
     dtype: str | None = None,
     layout: str | None = None,
+    *,
+    fields: Collection[str] = (),
 ) -> Shapes:
     """`op`, `dtype` and `layout` fill in what a file leaves out. A folder stands for the shape lists in it.
 
+    `fields` are those that the operation is known to have, which tells a size named `count` from a repeat count.
     What cannot be read is listed in the result, but a path that gives no problem at all is an error.
     """
     shapes = Shapes()
     for path in map(Path, paths):
         files = sorted(p for p in path.rglob("*") if p.suffix in _SUFFIXES) if path.is_dir() else [path]
-        readings = [_read_file(file, Defaults(op, dtype, layout), file != path) for file in files]
+        readings = [_read_file(file, Defaults(op, dtype, layout, fields), file != path) for file in files]
         unread = [entry for reading in readings for entry in reading.unread]
         if not any(reading.counts for reading in readings):
             first = min(unread, key=lambda entry: entry.reason == _NO_COMMAND, default=None)

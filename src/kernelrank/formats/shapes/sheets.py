@@ -42,7 +42,10 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
             problems = (
                 problems_from_record(record, reading.defaults) if plain else _other(record, reading.defaults)
             )
-            reading.count(problems * repeats, stated(record, "count"))
+            if plain or not any(map(spellings.names_commands, record)):
+                reading.add(record, problems * repeats)
+            else:
+                reading.count(problems * repeats, stated(record, "count"))
         except InputError as error:
             reasons[number] = str(error)
     if timed:

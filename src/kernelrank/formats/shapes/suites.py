@@ -98,7 +98,7 @@ class Suite:
             taken = set(spellings.fields_of(tuple(node), family).values())
             fields = spellings.fields_of(tuple(shared), family)
             record |= {name: shared[name] for name, field in fields.items() if field not in taken}
-        self._reading.count(problems_from_record(record, self._defaults), stated(record, "count"))
+        self._reading.add(record, problems_from_record(record, self._defaults))
 
 
 def _is_case(node: Mapping[str, Any]) -> bool:

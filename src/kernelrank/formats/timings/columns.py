@@ -93,6 +93,8 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             role = _choice(name, stated[name], family, roles)
         elif role == "problem" and not family:
             pass
+        elif not family and spellings.names_count(name):
+            role = "count"
         elif family and not role and (held := _vague_field(name, sheet)):
             role, roles.field[name] = "problem", held
         elif role not in ("knob", "outcome", *CONDITIONS, *CARRIED) and (
@@ -221,6 +223,9 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         raise InputError(
             f"a {family} has no field {brief(extra[0])}: rank it as named scalars, with --op NAME"
         )
+    counts = roles.of("count")
+    for name in counts:
+        roles.ignore(name, "a repeat count")
     if not roles.of("instance"):
         _knobs_without_labels(columns, roles, family)
     labels = roles.of("instance") or roles.of("knob")
@@ -251,7 +256,7 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
     if family:
         _leftovers(columns, roles, instances[0], family)
     else:
-        _named_scalars(columns, roles, instances[0])
+        _named_scalars(columns, roles, instances[0], counts)
 
 
 def _gaps_apart(column: Column) -> Codes:
@@ -306,8 +311,17 @@ def _leftovers(columns: Mapping[str, Column], roles: Roles, instances: Codes, fa
             roles.ignore(name, "describes the problem")
 
 
-def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes) -> None:
-    """A column belongs to the problem unless it varies among the instances of what the others call one."""
+def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes, counts: list[str]) -> None:
+    """A column belongs to the problem unless it varies among the instances of what the others call one.
+
+    One of the `counts` does only where it tells apart whole sets of rows that would otherwise be one problem.
+    """
+    for name in counts:
+        rest = _grouped(columns, [n for n in roles.of("problem", "") if not _measured(columns[n])])[0]
+        merged, apart = (len(group(rest, instances, *more)[1]) for more in ((), [columns[name].codes]))
+        rows_each = len(instances) / len(group(rest, columns[name].codes)[1])
+        if apart > merged and (rows_each > 1.5 or instances.max() == 0):
+            roles.role[name], roles.why[name] = "problem", "it tells problems apart"
     for name in roles.of(""):
         if headings.leaning(name) == "problem":
             roles.role[name] = "problem"

@@ -30,6 +30,7 @@ from kernelrank.formats.timings.devices import resolve_device
 from kernelrank.formats.timings.outcomes import outcomes
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_knobs
+from kernelrank.ops import lookup
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import parse_problem
 
@@ -217,6 +218,13 @@ def _spoiled_knobs(part: Part) -> Iterator[str]:
             )
 
 
+def _passed_over_counts(part: Part) -> Iterator[str]:
+    for name in part.roles.of("ignore") if not part.family else ():
+        if spellings.names_count(name) and name in part.columns and len(part.columns[name].values) > 1:
+            flag = brief(f"{name}=problem")
+            yield f"{brief(name)} was taken as a repeat count: if it is a size, pass --column {flag}"
+
+
 def _labels(part: Part) -> Column:
     """Each row's label, or None. Knobs make it up where the table has none, or where it hides a setting."""
     named = [
@@ -273,7 +281,8 @@ def _flops(part: Part, problems: Column) -> Any:
     if part.roles.unit in headings.US_PER_UNIT:  # `variables` is dear for hundreds of thousands of problems
         return np.full(len(part.rows), np.nan)
     stated = [name for name in part.sheet.names if squash(name) in ("flops", "flop", "totalflops")]
-    source = problems.map(lambda problem: problem.variables.get("flops"))
+    operation = lookup.settle(problems.values[0].op, None, problems.values)
+    source = problems.map(lambda p: (operation.bind(p) if operation else p).variables.get("flops"))
     if stated and not part.family:
         source = part.sheet.column(stated[0]).take(part.rows)
     return np.array([v if type(v) in (int, float) else np.nan for v in source.values], float)[source.codes]
@@ -320,5 +329,5 @@ def _imported(part: Part, problems: Column, labels: Column, defaults: Defaults, 
     }
     name = str(part.first("revision") or "")
     revision = Revision(catalog, conditions)
-    notes = [*notes, *defaults.notes, *_spoiled_knobs(part)]
+    notes = [*notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
     return Imported(revision, pa.table(rows), source, name, part.roles.describe(), notes)

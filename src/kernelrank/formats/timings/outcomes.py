@@ -1,4 +1,4 @@
-"""Each row's status and time. Zero, negative and wrong results never become times."""
+"""Each row's status and time. Impossible readings and wrong results never become times."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.times import is_possible
 from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
 from kernelrank.formats.tables import Column, group
 from kernelrank.formats.timings import headings
@@ -101,7 +102,7 @@ def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
     speeds = np.array([headings.FLOPS_PER_US.get(unit, 0.0) for _, unit in readings])[column.codes]
     if np.isnan(flops[speeds > 0]).any():
         raise InputError(
-            f"column {brief(name)} is a speed, but only convolutions and GEMMs have a known FLOP count: "
+            f"column {brief(name)} is a speed, but only the built-in operations have a known FLOP count: "
             "add a column of times, or a `flops` column",
             name,
         )
@@ -124,7 +125,7 @@ def outcomes(
     """The `status`, `time_us` and `reason` columns. `flops` is each row's, or NaN."""
     (name,) = roles.of("time")
     times = _times(columns[name], name, roles.unit, flops)
-    unusable = ~((times > 0) & np.isfinite(times))
+    unusable = ~is_possible(times)
     cells, codes = np.unique(columns[name].codes[unusable], return_inverse=True)
     by_time = np.zeros(len(times), dtype=np.int32)
     by_time[unusable] = codes + 1

@@ -1,4 +1,4 @@
-"""Applicability rules that a user attaches to an imported catalog, which has none of its own."""
+"""Rules, and a declared operation, that a user attaches to an imported catalog, which has neither."""
 
 import logging
 from collections.abc import Sequence
@@ -13,10 +13,12 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
 from kernelrank.formats.timings.record import Imported
+from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-rules"
@@ -30,9 +32,9 @@ def attach_rules(path: Path, revision: Revision, imports: Sequence[Imported]) ->
     rows = pa.concat_tables(row_format.conform(imported.rows) for imported in imports).combine_chunks()
     keys, labels = rows["problem"].combine_chunks(), rows["instance"].combine_chunks()
     problems = [problem_from_key(key) for key in keys.dictionary.to_pylist()]
-    catalog = _with_rules(
-        path, revision.catalog, {name for problem in problems for name in problem.variables}
-    )
+    catalog = _with_rules(path, revision.catalog, problems)
+    if not catalog.checked:
+        return replace(revision, catalog=catalog)
 
     served = catalog.serves(problems)
     pairs = (
@@ -57,13 +59,19 @@ def attach_rules(path: Path, revision: Revision, imports: Sequence[Imported]) ->
     return replace(revision, catalog=catalog)
 
 
-def _with_rules(path: Path, catalog: Catalog, variables: set[str]) -> Catalog:
+def _with_rules(path: Path, catalog: Catalog, problems: Sequence[Problem]) -> Catalog:
     document = {"format": FORMAT, "version": 1} | read_toml(path)
     check_format(document, FORMAT, VERSION, path)
     with within(path):
-        only(document, "format", "version", "define", "roles", "rules", "blocks")
-        get(document, "rules", list)
-        scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}))
+        only(document, "format", "version", "define", "roles", "rules", "blocks", "operation")
+        if "operation" in document:
+            catalog = replace(catalog, operation=lookup.declare(catalog.op, document["operation"]))
+        else:
+            get(document, "rules", list)
+        catalog = lookup.bind(catalog, problems)[0]
+        variables = {name for problem in problems for name in problem.variables}
+        shorthands = lookup.shorthands(catalog.op, catalog.operation) if catalog.operation else {}
+        scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}), shorthands)
         rules = scope.rules(document)
         with within("blocks"):
             blocks = scope.parse(document["blocks"]) if "blocks" in document else None
@@ -72,4 +80,9 @@ def _with_rules(path: Path, catalog: Catalog, variables: set[str]) -> Catalog:
             if knob not in catalog.knob_names:
                 raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
     instances = tuple(replace(i, rules=i.rules + rules, blocks=blocks or i.blocks) for i in catalog.instances)
-    return replace(catalog, instances=instances, checked=True, roles={**catalog.roles, **roles})
+    return replace(
+        catalog,
+        instances=instances,
+        checked=catalog.checked or "rules" in document,
+        roles={**catalog.roles, **roles},
+    )

@@ -69,6 +69,13 @@ def problem_to_graph(problem: Problem) -> dict[str, Any]:
             "op",
         )
     operation, fields = OPERATIONS[problem.op], problem.fields
+    if problem.options or fields["dtype"] not in DTYPE_CODES:
+        name = next(iter(problem.options), "dtype")
+        raise InputError(
+            f"a problem whose {name} is {fields[name]} cannot be written as a hipDNN graph: "
+            "run hipdnn_bench on your own graphs and import its output",
+            name,
+        )
     data_type = DATA_TYPES[DTYPE_CODES[fields["dtype"]] - 1]
     compute = {"fp64": "double", "int8": "int32", "int32": "int32"}.get(fields["dtype"], "float")
     shapes = dict(zip(operation.roles, _tensors(problem), strict=True))

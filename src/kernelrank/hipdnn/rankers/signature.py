@@ -29,7 +29,10 @@ def graph_expressions(op: str, spatial_dims: int | None = None) -> dict[str, Exp
     """Each problem variable of `op` in hipDNN's terms. A known `spatial_dims` makes them far smaller."""
     roles = [NODE + role for role in OPERATIONS[op].roles]
     code = f"{roles[0]}.data_type"
-    sizes = {size: [DTYPE_CODES[n] for n, s in ELEMENT_BYTES.items() if s == size] for size in (2, 4, 1, 8)}
+    sizes = {
+        size: [DTYPE_CODES[n] for n, s in ELEMENT_BYTES.items() if s == size and n in DTYPE_CODES]
+        for size in (2, 4, 1, 8)
+    }
     texts = _conv(roles, spatial_dims) if op in CONV_OPS else _gemm(*roles)
     texts |= {
         "op": repr(op),

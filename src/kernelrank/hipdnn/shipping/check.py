@@ -3,43 +3,28 @@
 import json
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import references
 from kernelrank.core.expr.program import Floats, Indices
-from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.catalog import labelled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel
-from kernelrank.hipdnn.graphs.graph import ALIASES
 from kernelrank.hipdnn.rankers.runtime import Ranker, decide, load_rankers
+from kernelrank.hipdnn.rankers.samples import sample_problems
 from kernelrank.hipdnn.rankers.scoring import runtime_values
 from kernelrank.hipdnn.rankers.shipped import ShippedModel, as_model
 from kernelrank.hipdnn.timings.binding import baked_values, could_serve
-from kernelrank.ops.conv.problem import CONV_OPS
-from kernelrank.ops.parse import parse_problem
 
 ORACLE = "hipdnn_uhd_features"
 _ORACLE_ROWS = 2000
 _ORACLE_TIMEOUT_S = 120
 _MOST_SAMPLES = 64
-
-# n, c, k, extent, filter, stride, groups: a stem, pointwise, dense, strided, grouped and depthwise layer.
-_LAYERS = (
-    (8, 3, 64, 224, 7, 2, 1),
-    (32, 256, 64, 56, 1, 1, 1),
-    (32, 128, 128, 28, 3, 1, 1),
-    (1, 256, 512, 14, 3, 2, 1),
-    (64, 128, 128, 56, 3, 1, 32),
-    (16, 96, 96, 112, 3, 2, 96),
-)
-_MATRICES = ((1, 4096, 4096), (128, 256, 64), (4096, 1024, 512), (8192, 8192, 8192))
 
 
 class Pairs(NamedTuple):
@@ -103,7 +88,7 @@ def _score(
     problems = [problem for problem in given if problem.op == catalog.op]
     if given and not problems:
         raise InputError(f"{verdict.ranker} ranks {catalog.op}, and no problem given is one: check --shapes")
-    problems = problems or list(dict.fromkeys(_samples(model, list(kernels.values()))))[:_MOST_SAMPLES]
+    problems = problems or list(dict.fromkeys(sample_problems(model, list(kernels.values()))))[:_MOST_SAMPLES]
     fits = [[could_serve(kernels[k], baked) for k in catalog.labels] for baked in map(baked_values, problems)]
     if not any(map(any, fits)):
         return
@@ -128,54 +113,6 @@ def _score(
     elif oracle := shutil.which(ORACLE):
         verdict.second_opinion = oracle
         verdict.faults += _second_opinion(oracle, model, pairs, rows)
-
-
-def _samples(model: ShippedModel, kernels: Sequence[Kernel]) -> Iterator[Problem]:
-    op = model.catalog.op
-    stated = {canonical_dtype(str(kernel.metadata.get("dtype"))) for kernel in kernels}
-    dtypes = sorted(filter(None, stated)) or list(model.choices.get("dtype", ["bf16"]))
-    if op == "gemm":
-        for dtype in dtypes:
-            yield from (
-                parse_problem({"op": op, "dtype": dtype, "m": m, "n": n, "k": k}) for m, n, k in _MATRICES
-            )
-    elif op in CONV_OPS:
-        seen = 3 if any(str(entry).endswith(".dims[4]") for entry in model.features.values()) else 2
-        rank = int(model.ranges.get("spatial_dims", [seen])[-1])
-        layouts = sorted(
-            {str(k.metadata.get("layout", "NHWC")) for k in kernels} & {"NHWC", "NCHW", "NDHWC", "NCDHW"}
-        )
-        for dtype in dtypes:
-            for layer in _LAYERS:
-                yield parse_problem(_layer(op, dtype, (layouts or ["NHWC"])[-1], rank, layer))
-        for kernel in kernels:
-            with suppress(InputError, TypeError):  # the fields may mean something else in this engine
-                yield from _baked_for(kernel, op, dtypes[0], rank)
-    elif model.ranges:
-        # Passed-through graphs cannot be made up, but the ends of the training ranges can be scored.
-        for end in (0, 1):
-            values = {ALIASES.get(name, name): ends[end] for name, ends in model.ranges.items()}
-            aliases = {alias: values[name] for alias, name in ALIASES.items() if name in values}
-            yield parse_problem(
-                {**values, **aliases, **{k: v[0] for k, v in model.choices.items()}, "op": op}
-            )
-
-
-def _layer(op: str, dtype: str, layout: str, rank: int, layer: Sequence[int]) -> dict[str, Any]:
-    n, c, k, extent, size, stride, groups = layer
-    axes = {"input": extent, "filter": size, "stride": stride, "pad": size // 2, "dilation": 1}
-    counts = {"op": op, "dtype": dtype, "layout": layout, "n": n, "c": c, "k": k, "groups": groups}
-    return counts | {name: [value] * rank for name, value in axes.items()}
-
-
-def _baked_for(kernel: Kernel, op: str, dtype: str, rank: int) -> Iterator[Problem]:
-    baked = kernel.metadata
-    if any(baked.get(name) for name in ("filter_h", "stride_h", "cpg")):
-        layer = (8, 32 * (baked.get("cpg") or 8), 32 * (baked.get("kpg") or 8), 28, 3, 1, 32)
-        fields = _layer(op, baked.get("dtype", dtype), baked.get("layout", "NHWC"), rank, layer)
-        for name in ("filter", "stride", "pad", "dilation"):
-            fields[name] = [baked.get(f"{name}_{axis}") or fields[name][0] for axis in "dhw"[-rank:]]
-        yield parse_problem(fields)
 
 
 def _second_opinion(oracle: str, model: ShippedModel, pairs: Pairs, rows: Floats) -> list[str]:

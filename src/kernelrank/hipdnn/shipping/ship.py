@@ -191,7 +191,7 @@ def _translated(model: Model, absent: Mapping[str, Scalar]) -> tuple[list[Expr],
     used = np.unique(trees.feature[split])
     device_names = {name for device in model.devices for name in device.variables}
     fewest, most = model.ranges.get("spatial_dims", (1, 3))
-    # Right for convolutions of any rank, or where that is more than hipDNN takes, for the rank in training.
+    # Right for any number of spatial axes, or where that is more than hipDNN takes, for the number in training.
     for spatial_dims in (None, int(most) if fewest == most else None):
         translate = Translator(model.catalog.op, spatial_dims, device_names, absent)
         signature = [translate(features[i]) for i in used] or ["$graph.node_count"]

@@ -1,7 +1,7 @@
 """The layers of well-known networks, worked out from the stages that their papers describe."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -322,26 +322,3 @@ def network_layers(name: str, size: int | None = None) -> tuple[Layer, ...]:
 def conv_layers() -> list[Layer]:
     """The distinct convolutions of all the networks."""
     return list(dict.fromkeys(layer for name in NETWORKS for layer in network_layers(name)))
-
-
-# Hidden size, feed-forward size, the width of the keys, and the vocabulary.
-_TRANSFORMERS = {
-    "bert-base": (768, 3072, 768, 30522),
-    "bert-large": (1024, 4096, 1024, 30522),
-    "gpt2-xl": (1600, 6400, 1600, 50257),
-    "llama2-7b": (4096, 11008, 4096, 32000),
-    "llama2-13b": (5120, 13824, 5120, 32000),
-    "llama3-8b": (4096, 14336, 1024, 128256),
-    "llama3-70b": (8192, 28672, 1024, 128256),
-    "qwen2-7b": (3584, 18944, 512, 152064),
-}
-
-
-def linear_layers() -> Iterator[tuple[int, int]]:
-    """The outputs and inputs of transformers' linear layers, whole and split over 2 to 8 GPUs."""
-    for hidden, inner, keys, vocabulary in _TRANSFORMERS.values():
-        for ways in (1, 2, 4, 8):
-            for outputs in (hidden + 2 * keys, inner, vocabulary):
-                yield math.ceil(outputs / ways), hidden
-            for inputs in (hidden, inner):
-                yield hidden, inputs // ways

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.dtypes import element_bytes
 from kernelrank.core.records.problem import MAX_EXTENT, Problem, Scalar
 from kernelrank.ops.fields import dtype_of, refuse_oversized, refuse_unknown, required, text, whole
 
@@ -117,7 +117,7 @@ def _conv_variables(conv: Mapping[str, Any]) -> dict[str, Scalar]:
     z, y, x = ones + conv["filter"]
     stride, dilation = ones + conv["stride"], ones + conv["dilation"]
     pad, pad_end = zeros + conv["pad"], zeros + conv["pad_end"]
-    outputs, per_output, size = n * k * do * ho * wo, c // groups * z * y * x, ELEMENT_BYTES[conv["dtype"]]
+    outputs, per_output, size = n * k * do * ho * wo, c // groups * z * y * x, element_bytes(conv["dtype"])
     return {
         "op": conv["op"], "dtype": conv["dtype"], "layout": conv["layout"],
         "n": n, "c": c, "k": k, "groups": groups,
@@ -132,5 +132,5 @@ def _conv_variables(conv: Mapping[str, Any]) -> dict[str, Scalar]:
         "channels_last": conv["layout"] in _CHANNELS_LAST,
         "element_bytes": size,
         "flops": 2 * outputs * per_output,
-        "bytes": size * (n * c * di * hi * wi + outputs + k * per_output),
+        "bytes": math.ceil(size * (n * c * di * hi * wi + outputs + k * per_output)),
     }  # fmt: skip

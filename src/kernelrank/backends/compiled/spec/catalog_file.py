@@ -20,10 +20,11 @@ from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor
 from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
-from kernelrank.ops.parse import standard_variables
+from kernelrank.ops import lookup
 
 FORMAT = "kernelrank-catalog"
 VERSION = 1
@@ -31,18 +32,12 @@ MAX_COMBINATIONS = 1_000_000
 
 _KEYS = (
     "format", "version", "name", "op", "variables", "roles", "define", "tensors", "rules", "kernels",
-    "arguments", "families", "references", "tolerance", "exclude", "defaults",
+    "arguments", "families", "references", "tolerance", "exclude", "defaults", "operation",
 )  # fmt: skip
 _FAMILY_KEYS = (
     "label", "knobs", "where", "rules", "steps", "workspace", "deterministic", "priority", "archs", "variants",
 )  # fmt: skip
 _VARIANT_KEYS = ("suffix", "knobs", "where", "archs")
-_STANDARD_TENSORS: dict[str, tuple[str, ...]] = {
-    "conv_fwd": ("x", "w", "y"),
-    "conv_dgrad": ("dy", "w", "dx"),
-    "conv_wgrad": ("x", "dy", "dw"),
-    "gemm": ("a", "b", "c"),
-}
 
 log = logging.getLogger(__name__)
 
@@ -113,26 +108,47 @@ def read_catalog_file(path: Path, exclude: Mapping[str, str] | None = None) -> C
         return _Reader(only(document, *_KEYS), path, exclude or {}).read()
 
 
+def _operation(name: str, document: Mapping[str, Any]) -> Operation | None:
+    listed = list(map(str, get(document, "variables", list, [])))
+    if "operation" not in document:
+        return Operation(name, listed) if listed else None
+    if listed:
+        raise InputError("[operation] names the fields: move the variables there, as its `fields`")
+    with within("operation"):
+        return lookup.declare(name, document["operation"])
+
+
 class _Reader:
     def __init__(self, document: dict[str, Any], path: Path, exclude: Mapping[str, str]) -> None:
         self._document, self._folder, self._more_excluded = document, path.resolve().parent, exclude
         self._name, self._op = get(document, "name", str, path.stem), get(document, "op", str)
-        self._variables = standard_variables(self._op) | set(map(str, get(document, "variables", list, [])))
+        self._operation = _operation(self._op, document)
+        self._variables = lookup.standard_variables(self._op) | {
+            *(self._operation.fields if self._operation else ())
+        }
+        self._shorthands = lookup.shorthands(self._op, self._operation)
         self._kernels = Kernels(document, self._folder)
-        tensors = get(document, "tensors", dict, {} if self._op in _STANDARD_TENSORS else None)
+        tensors = get(document, "tensors", dict, {} if lookup.standard_tensors(self._op) else None)
         self.tensors = dict(map(self._tensor, tensors.items()))
         self._plans: dict[str, Plan] = {}
         self._archs: dict[str, list[str]] = {}
 
     def read(self) -> CatalogFile:
         instances = self._families(
-            "families", [*(self.tensors or _STANDARD_TENSORS.get(self._op, ())), WORKSPACE]
+            "families", [*(self.tensors or lookup.standard_tensors(self._op)), WORKSPACE]
         )
         inputs = [name for name, tensor in self.tensors.items() if not tensor.output]
         references = self._families("references", [*inputs, EXPECTED])
         excluded = self._excluded({instance.label for instance in instances})
         kept = tuple(instance for instance in instances if instance.label not in excluded)
-        catalog = Catalog(self._name, self._op, kept, True, get(self._document, "roles", dict, {}))
+        catalog = Catalog(
+            self._name,
+            self._op,
+            kept,
+            True,
+            get(self._document, "roles", dict, {}),
+            operation=self._operation,
+        )
         for role, knob in catalog.roles.items():
             if knob not in catalog.knob_names:
                 raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
@@ -155,7 +171,12 @@ class _Reader:
         defined, defaults = (get(self._document, key, dict, {}) for key in ("define", "defaults"))
         if both := defined.keys() & defaults.keys():
             raise InputError(f"{min(both)} is in both define and defaults: remove one")
-        return Scope(self._variables, knobs, defined | {n: v for n, v in defaults.items() if n not in knobs})
+        return Scope(
+            self._variables,
+            knobs,
+            defined | {n: v for n, v in defaults.items() if n not in knobs},
+            self._shorthands,
+        )
 
     def _tensor(self, item: tuple[str, Any]) -> tuple[str, Tensor]:
         name, table = item
@@ -245,7 +266,7 @@ class _Reader:
 
 @cache
 def _builtin_tensors(op: str) -> Mapping[str, Tensor]:
-    if op not in _STANDARD_TENSORS:
+    if not lookup.standard_tensors(op):
         raise InputError("buffer loads need the sizes of the tensors: list them in [tensors]")
     path = builtin_path(op, find_target("gfx950"))
     return _Reader(read_toml(path), path, {}).tensors

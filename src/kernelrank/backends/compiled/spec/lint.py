@@ -9,7 +9,7 @@ from kernelrank.core.expr.expressions import Expr, split
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.plan import EXPECTED
 from kernelrank.core.toml_table import suggestion
-from kernelrank.ops.conv.problem import CONV_OPS
+from kernelrank.ops.parse import has_parser
 
 
 def unwritten(file: CatalogFile) -> dict[str, str]:
@@ -38,7 +38,7 @@ def _compared_with_dtype(expr: Expr) -> Iterator[str]:
 
 
 def _misspelt_types(file: CatalogFile) -> Iterator[str]:
-    if file.catalog.op not in (*CONV_OPS, "gemm"):  # other operations' problems keep the user's spelling
+    if not has_parser(file.catalog.op):  # other operations' problems keep the user's spelling
         return
     rules = {rule.key: rule for instance in file.catalog.instances for rule in instance.rules}
     for text in sorted({text for rule in rules.values() for text in _compared_with_dtype(rule.require)}):
