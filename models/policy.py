@@ -3,8 +3,9 @@
 import logging
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +19,10 @@ from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.files import check_format, read_bytes
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.device import DeviceInfo, is_description, is_generic, names_product
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.text import decode
-from kernelrank.models.targets import differences, names_product, parse_device
+from kernelrank.models.targets import differences, may_be_amd, parse_device, partition_modes, product_arch
 from kernelrank.ops.lookup import BUILT_IN
 
 FORMAT = "kernelrank-policy"
@@ -45,13 +46,23 @@ class Entry:
     op: str
     reason: str
 
-    def covers(self, device: DeviceInfo) -> bool:
-        if self.device is None:
-            return True
-        # A warning overlooks what is not stated, but an entry holds only for a card known to match.
-        stated = all(getattr(device, key) for key in ("arch", "partition") if getattr(self.device, key))
-        named = not self.device.name or names_product(device.name)
-        return stated and named and not differences(self.device, device)
+
+@lru_cache(maxsize=256)
+def _covers(wanted: DeviceInfo, card: DeviceInfo, pins: bool) -> tuple[bool, str]:
+    """Whether an entry for `wanted` holds on `card`, and why that is a guess, if it is one."""
+    card = replace(card, arch=card.arch or product_arch(card.name))
+    if differences(wanted, card) or (is_description(wanted.name) and names_product(card.name)):
+        return False, ""
+    if wanted.arch and not card.arch:
+        return False, f"the arch of {card} is not known"
+    if not partition_modes(wanted.partition).keys() <= partition_modes(card.partition).keys():
+        return False, f"the partition mode of {card} is not known" if may_be_amd(card) else ""
+    if is_generic(wanted.name) and may_be_amd(card):
+        return True, f"ROCm calls many products {brief(wanted.name)}, so name the product or its arch"
+    if wanted.name in ("", card.name) or names_product(card.name):
+        return True, ""
+    # A ban may guard against a hang, so it holds on a card that could be its product. A pin must be sure.
+    return not pins and bool(product_arch(wanted.name)), f"it is not known whether {card} is a {wanted.name}"
 
 
 class Effects(NamedTuple):
@@ -72,6 +83,14 @@ class Policy:
             self._warned.add(message)
             log.warning("%s", message)
 
+    def _holds(self, entry: Entry, device: DeviceInfo) -> bool:
+        if entry.device is None:
+            return True
+        holds, guess = _covers(entry.device, device, entry.pins)
+        if guess:
+            self._warn_once(f"{entry.name} {'is applied, though' if holds else 'has no effect:'} {guess}")
+        return holds
+
     def matches(self, catalog: Catalog) -> list[list[int]]:
         """For each entry, the instances that it names. One that names none is probably a typo, and warns."""
         if id(catalog) not in self._matched:
@@ -90,7 +109,7 @@ class Policy:
         banned: dict[int, str] = {}
         pinned: list[int] = []
         for entry, indices in zip(self.entries, self.matches(catalog), strict=True):
-            if not indices or not entry.covers(device):
+            if not indices or not self._holds(entry, device):
                 continue
             applies = entry.when(problem.variables)
             if applies is None and (unknown := sorted(entry.reads - problem.variables.keys())):

@@ -6,10 +6,17 @@ from dataclasses import asdict, fields, replace
 from functools import lru_cache
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.device import (
+    ARCH,
+    PRODUCTS,
+    DeviceInfo,
+    is_description,
+    is_generic,
+    names_product,
+)
 from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_TEXT
 
-_ARCH = re.compile(r"(gfx[0-9a-f]+|sm_\d+[a-z]?)(:.*)?", re.IGNORECASE)
+_AMD_WORD = re.compile(r"AMD|INSTINCT|RADEON|MI\d+\w*")
 _FIELDS = {field.name: field.type for field in fields(DeviceInfo)}
 
 
@@ -18,7 +25,7 @@ def parse_device(raw: object) -> DeviceInfo | None:
     if raw is None or isinstance(raw, DeviceInfo):
         return raw
     if isinstance(raw, str):
-        raw = {"arch" if _ARCH.fullmatch(raw) else "name": raw}
+        raw = {"arch" if ARCH.fullmatch(raw) else "name": raw}
     if not isinstance(raw, Mapping):
         raise InputError(f"device must be a name, an arch or an object, not {brief(raw)}", "device")
     for name, value in raw.items():
@@ -34,17 +41,39 @@ def parse_device(raw: object) -> DeviceInfo | None:
     return DeviceInfo(**{"name": "", **raw})
 
 
-def names_product(name: str) -> bool:
-    """An imported table that states no product has its arch, or `unknown`, in that place."""
-    return name not in ("", "unknown") and not _ARCH.fullmatch(name)
+def product_arch(name: str) -> str:
+    """The arch of an AMD product, as of `AMD Instinct MI355X VF`, or nothing if it is not a known one."""
+    return next((PRODUCTS[word][0] for word in sorted(_words(name)) if word in PRODUCTS), "")
 
 
-def _same_product(a: str, b: str) -> bool:
+def may_be_amd(device: DeviceInfo) -> bool:
+    if device.arch:
+        return device.arch.lower().startswith("gfx")
+    return not names_product(device.name) or any(map(_AMD_WORD.fullmatch, _words(device.name)))
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", name.upper()))
+
+
+def _same_product(a: DeviceInfo, b: DeviceInfo) -> bool:
     """`H100` names `NVIDIA H100 80GB HBM3`, but `MI300` does not name `MI300X`."""
-    if not (names_product(a) and names_product(b)):
-        return True
-    first, second = (set(re.findall(r"[^\W_]+", name.lower())) for name in (a, b))
-    return first <= second or second <= first
+    if is_description(a.name) and is_description(b.name):
+        return a.name == b.name
+    if names_product(a.name) and names_product(b.name):
+        first, second = _words(a.name), _words(b.name)
+        return first <= second or second <= first
+    named, unnamed = (a, b) if names_product(a.name) else (b, a)
+    if not named.arch and unnamed.arch and (arch := product_arch(named.name)):
+        return arch == _base_arch(unnamed.arch)
+    return may_be_amd(named) or not (is_generic(unnamed.name) or is_description(unnamed.name))
+
+
+def partition_modes(partition: str) -> dict[str, str]:
+    """`SPX/NPS1` states both kinds of mode, and `SPX` or `NPS1` only one."""
+    compute, _, memory = re.sub(r"[\W_]+", " ", partition.upper()).partition("NPS")
+    memory, _, after = memory.strip().partition(" ")
+    return {kind: mode for kind, mode in (("compute", compute.strip() or after), ("memory", memory)) if mode}
 
 
 def _base_arch(arch: str) -> str:
@@ -58,19 +87,21 @@ def differences(asked: DeviceInfo, known: DeviceInfo) -> tuple[str, ...]:
     found = []
     if asked.arch and known.arch and _base_arch(asked.arch) != _base_arch(known.arch):
         found.append(f"arch {asked.arch}, not {known.arch}")
-    if not _same_product(asked.name, known.name):
-        found.append(f"product {asked.name}, not {known.name}")
+    if not _same_product(asked, known):
+        found.append(f"product {asked.name or asked.arch}, not {known.name or known.arch}")
     if asked.cu_count and known.cu_count and asked.cu_count != known.cu_count:
         found.append(f"{asked.cu_count} CUs, not {known.cu_count}")
-    if asked.partition and known.partition and asked.partition.lower() != known.partition.lower():
+    modes = partition_modes(known.partition)
+    if any(modes.get(kind, mode) != mode for kind, mode in partition_modes(asked.partition).items()):
         found.append(f"partition {asked.partition}, not {known.partition}")
     return tuple(found)
 
 
-def distance(asked: DeviceInfo, known: DeviceInfo) -> tuple[bool, int]:
-    """Smaller is nearer. Another arch is further away than any other difference."""
+def distance(asked: DeviceInfo, known: DeviceInfo) -> tuple[bool, int, bool]:
+    """Smaller is nearer. Another arch is further away than any other difference, and a name settles a tie."""
     found = differences(asked, known)
-    return any(text.startswith("arch") for text in found), len(found)
+    unconfirmed = bool(asked.name) and asked.name != known.name and not names_product(known.name)
+    return any(text.startswith("arch") for text in found), len(found), unconfirmed
 
 
 @lru_cache(maxsize=256)
@@ -81,7 +112,13 @@ def resolve(asked: DeviceInfo | None, known: Sequence[DeviceInfo]) -> tuple[Devi
     nearest = min(known, key=lambda device: distance(asked, device))
     device = replace(nearest, **{name: value for name, value in asdict(asked).items() if value})
     found = differences(asked, nearest)
-    if not found and names_product(nearest.name):
-        device = replace(device, name=max(asked.name, nearest.name, key=len))
+    if not found:  # the fuller statement of the two. A card that could not name itself stays unnamed
+        device = replace(device, partition=max(asked.partition, nearest.partition, key=len))
+        if names_product(asked.name) and names_product(nearest.name):
+            device = replace(device, name=max(asked.name, nearest.name, key=len))
+    elif not asked.name and found[0].startswith("arch"):
+        device = replace(device, name=asked.arch)
+    elif not asked.arch:
+        device = replace(device, arch=product_arch(asked.name) or device.arch)
     mismatch = f"the model was trained on {nearest}, and this device has {'; '.join(found)}" if found else ""
     return device, device.variables, mismatch

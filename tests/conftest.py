@@ -80,6 +80,17 @@ def hip_env(tmp_path_factory):
     return {"ROCM_PATH": str(library.parents[1]), "LD_LIBRARY_PATH": str(library.parent)}
 
 
+@pytest.fixture(scope="session", params=["hip-python", "hip-python-7"])
+def either_hip_env(request, hip_env):
+    """`hip_env` with the installed hip-python, and then with 7.2, whose calls and library search differ."""
+    if request.param == "hip-python":
+        return hip_env
+    folder = Path(sys.prefix) / request.param
+    if not folder.is_dir():
+        pytest.skip(f"needs hip-python 7.2 in {folder}, where `.ci/setup dev` puts it")
+    return hip_env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 @pytest.fixture(scope="session")
 def gpu():
     """This machine's first real GPU."""

@@ -22,6 +22,7 @@ from kernelrank.collector.sweep import SLOW_RATIO
 from kernelrank.core.child import Child, ChildDied, ChildTimedOut
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import cache_dir, write_bytes
+from kernelrank.core.records.device import names_product
 from kernelrank.core.records.plan import Tensor
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
@@ -102,6 +103,9 @@ def _check_cards(cards: Sequence[Card]) -> Finding:
     text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     if len(kinds) > 1:
         return Finding("cards", FAILED, f"{text}: their timings cannot be pooled, so choose with --device")
+    if not names_product(cards[0].info.name):
+        fix = "update libdrm's amdgpu.ids, and in a container mount /sys"
+        return Finding("cards", WARNING, f"{text}: neither ROCm nor the PCI id names the product, so {fix}")
     return Finding("cards", OK, text)
 
 

@@ -55,13 +55,6 @@ def reclaim(submission: Submission) -> list[Chunk]:
     return orphans
 
 
-def _keep_to_granted_cards() -> None:
-    """Slurm gives the node's own card numbers in several masks, and HIP would apply one on top of the other."""
-    if granted := os.environ.get("ROCR_VISIBLE_DEVICES"):
-        os.environ["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(granted.count(",") + 1)))
-        os.environ.pop("GPU_DEVICE_ORDINAL", None)
-
-
 def run_task(root: str, name: str, make_setup: MakeSetup) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("kernelrank").setLevel(logging.INFO)
@@ -129,7 +122,6 @@ class _Task:
 
     def _setup(self) -> Setup:
         request = self._submission.manifest.request
-        _keep_to_granted_cards()
         setup = self._make_setup(request.options, self._submission.problems)
         if setup.cards[0].kind == "cpu" and request.options.device != "cpu":
             raise KernelrankError("it found no GPU: load ROCm with --setup, or use --device cpu")

@@ -33,8 +33,8 @@ def test_the_probe_builds_without_a_warning(kernelrank):
     assert "warning:" not in kernelrank("doctor", "--device", "cpu", "--seconds", "0.1").stderr
 
 
-def test_a_broken_card_a_dead_timer_and_a_bad_store_each_fail(kernelrank, hip_env, tmp_path):
-    bench = Bench(kernelrank, "hip", hip_env)
+def test_a_broken_card_a_dead_timer_and_a_bad_store_each_fail(kernelrank, either_hip_env, tmp_path):
+    bench = Bench(kernelrank, "hip", either_hip_env)
     catalog = bench.built(bench.arguments({"good": ("good", 1)}))[2]
     (tmp_path / "broken1").touch()
     env = {"STANDIN_CARDS": "2", "STANDIN_BROKEN": str(tmp_path / "broken"), "STANDIN_DEAD_TIMER": "1"}
@@ -43,6 +43,15 @@ def test_a_broken_card_a_dead_timer_and_a_bad_store_each_fail(kernelrank, hip_en
     )
     failed = [key for key, verdict in verdicts(result).items() if verdict == "failed"]
     assert failed == [("store", ""), ("timer", "hip:0"), ("probe", "hip:1")]
+
+
+def test_under_plain_srun_the_granted_card_is_found_and_one_without_a_name_is_a_warning(kernelrank, hip_env):
+    masks = {"STANDIN_CARDS": "4", "ROCR_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}
+    result = kernelrank.json(
+        "doctor", "--seconds", "0.1", env=hip_env | masks | {"STANDIN_NAME": "AMD Radeon Graphics"}
+    )
+    assert (verdicts(result)["cards", ""], verdicts(result)["timer", "hip:0"]) == ("warning", "ok")
+    assert result["checks"][-1]["card"] == "hip:0 (0000:a3:00.0)"
 
 
 def test_a_mask_that_leaves_no_card_fails(kernelrank, hip_env):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers.faults import Bench, matvec
+from helpers.faults import matvec
 
 
 def times_under_delay(bench, *flags):
@@ -26,5 +26,5 @@ def test_short_kernels_keep_their_order_under_host_delay(bench):
         assert times == pytest.approx({"a": 3, "b": 4})
 
 
-def test_without_the_gate_the_stand_in_counts_the_delay(kernelrank, hip_env):
-    assert min(times_under_delay(Bench(kernelrank, "hip", hip_env), "--no-gate").values()) >= 50
+def test_without_the_gate_the_stand_in_counts_the_delay(standin):
+    assert min(times_under_delay(standin, "--no-gate").values()) >= 50

@@ -88,7 +88,8 @@ def open_card(card: Card) -> GpuDevice:
         context=int(context),
         get_context=cu.cuCtxGetCurrent,
         set_context=cu.cuCtxSetCurrent,
-        load_module=cu.cuModuleLoadData,
+        clear_error=None,  # the driver keeps no last error
+        load_module=lambda path: cu.cuModuleLoadData(path.read_bytes()),
         get_function=cu.cuModuleGetFunction,
         allow_shared=lambda function, size: cu.cuFuncSetAttribute(function, dynamic_shared, size),
         unload_module=cu.cuModuleUnload,

@@ -22,7 +22,8 @@ class Calls:
     context: int  # what makes this card current: its ordinal in HIP, and its primary context in CUDA
     get_context: Call  # ()
     set_context: Call  # (context)
-    load_module: Call  # (image)
+    clear_error: Call | None  # ()
+    load_module: Call  # (path)
     get_function: Call  # (module, name)
     allow_shared: Call  # (function, bytes)
     unload_module: Call  # (module)
@@ -42,9 +43,14 @@ class Calls:
     elapsed_ms: Call  # (start, end)
 
 
-def check(result: tuple[Any, ...], doing: str) -> Any:
-    """What a driver call returned, or its error as an exception."""
+def check(result: tuple[Any, ...], doing: str, clear_error: Call | None = None) -> Any:
+    """What a driver call returned, or its error as an exception.
+
+    HIP keeps a thread's last error until it is read, and PyTorch would raise it after its own next launch.
+    """
     if result[0]:
+        if clear_error:
+            clear_error()
         kind = OutOfMemory if result[0] == _OUT_OF_MEMORY else DeviceError
         raise kind(f"{getattr(result[0], 'name', result[0])} while {doing}")
     return result[1] if len(result) > 1 else None
@@ -60,27 +66,29 @@ class GpuDevice:
         calls = self._calls
         result = calls.get_context()
         if result[0]:
-            check(result, "asking for the current card")
+            check(result, "asking for the current card", calls.clear_error)
         if (previous := int(result[1])) == calls.context:
             return None
-        check(calls.set_context(calls.context), "opening the card")
+        check(calls.set_context(calls.context), "opening the card", calls.clear_error)
         # A CUDA thread without a context is on card 0 already, and CUDA's runtime would give it this one.
         return previous if previous or self.card.ordinal else None
 
     def restore(self, previous: int | None) -> None:
         if previous is not None:
-            check(self._calls.set_context(previous), "returning to the caller's card")
+            check(
+                self._calls.set_context(previous), "returning to the caller's card", self._calls.clear_error
+            )
 
     def _call(self, doing: str, call: Call, *arguments: Any) -> Any:
         previous = self.activate()
         try:
-            return check(call(*arguments), doing)
+            return check(call(*arguments), doing, self._calls.clear_error)
         finally:
             self.restore(previous)
 
     def load(self, path: Path, kernel: Kernel) -> Function:
         calls = self._calls
-        module = self._call("loading a code object", calls.load_module, path.read_bytes())
+        module = self._call("loading a code object", calls.load_module, path)
         try:
             handle = self._call("finding the kernel", calls.get_function, module, kernel.symbol.encode())
             self._call("reserving shared memory", calls.allow_shared, handle, kernel.shared_bytes)
@@ -100,7 +108,7 @@ class GpuDevice:
                 function.handle, *grid, *block, kernel.shared_bytes, stream, params, calls.no_extra
             )
             if result[0]:
-                check(result, "launching")
+                check(result, "launching", calls.clear_error)
         finally:
             if previous is not None:
                 self.restore(previous)

@@ -7,20 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.device import PRODUCTS, DeviceInfo, is_generic
 
-# Products with one size. MI250 and MI250X count one die, which is what a process sees as a device.
-_PRODUCTS = {
-    "MI355X": ("gfx950", 256),
-    "MI350X": ("gfx950", 256),
-    "MI325X": ("gfx942", 304),
-    "MI300X": ("gfx942", 304),
-    "MI300A": ("gfx942", 228),
-    "MI250X": ("gfx90a", 110),
-    "MI250": ("gfx90a", 104),
-    "MI210": ("gfx90a", 104),
-    "MI100": ("gfx908", 120),
-}
 _ARCH = r"gfx(?:9[0-9][0-9a-c]|1[0-9]{3})|sm_[0-9]{2,3}"
 
 
@@ -36,7 +24,7 @@ def parse_device(text: str) -> DeviceInfo:
             name = f"{name}, {part}" if name else part
     if not name and not arch:
         raise InputError(f"--device {brief(text)} names no device: use, for example, MI355X or gfx942,304")
-    known_arch, known_count = _PRODUCTS.get((name.upper().split() or [""])[-1], ("", 0))
+    known_arch, known_count = PRODUCTS.get((name.upper().split() or [""])[-1], ("", 0))
     return DeviceInfo(name or arch, arch or known_arch, cu_count or known_count)
 
 
@@ -51,7 +39,11 @@ def resolve_device(
     arch, cu_count = arch.partition(":")[0], stated.get("cu_count") or 0
     if type(cu_count) not in (int, float) or not 0 <= cu_count < 100_000 or cu_count % 1:
         raise InputError(f"the CU count {brief(cu_count)} is not a whole number: correct it", "cu_count")
-    if name:
+    if is_generic(name) and not given:
+        notes.append(
+            f"ROCm calls many products {brief(name)}: pass --device, so that their timings are kept apart"
+        )
+    if name and not (is_generic(name) and given):
         device = DeviceInfo(name) if arch or "," in name or name.isdecimal() else parse_device(name)
         if given and given.name.lower() not in f"{name} {arch}".lower():
             notes.append(f"the table states the device {brief(name)}, so --device was not used")

@@ -16,6 +16,8 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
+from kernelrank.devices.hip import EVENTS
+from kernelrank.devices.hip_runtime import mended_mask
 from kernelrank.hipdnn.bench.process import Bench, BenchFailed, Listing
 from kernelrank.hipdnn.bench.runner import BenchSetup, labels_of
 from kernelrank.hipdnn.descriptors.catalog import engine_revision, source_kind
@@ -70,7 +72,8 @@ def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Seque
     ]
     probe, listing = _first_served(on_cards, problems)
     known = cards[0].info if cards[0].runtime else None
-    conditions = outcomes.conditions(info := _device(listing, known), cards[0].runtime)
+    runtime = cards[0].runtime.removesuffix(EVENTS)  # the bench times with events of its own
+    conditions = outcomes.conditions(info := _device(listing, known), runtime)
     for card, on_card in zip(cards[1:], on_cards[1:], strict=False):
         other = _listing(on_card, probe)
         if other.candidates and _device(other, known and card.info).identity != info.identity:
@@ -151,7 +154,9 @@ def _cards(choice: str) -> tuple[list[Card], dict[int, str]]:
     if not (match := re.fullmatch(r"auto|hip(?::(\d{1,4}(?:,\d{1,4})*))?", choice)):
         raise InputError(f"hipdnn_bench runs on HIP, not on {brief(choice)}: use hip, or cards as in hip:0,2")
     outer = _mask("ROCR_VISIBLE_DEVICES")
-    inner = _mask("HIP_VISIBLE_DEVICES") or (None if outer else _mask("CUDA_VISIBLE_DEVICES"))
+    inner = None if mended_mask() else _mask("HIP_VISIBLE_DEVICES")
+    if not (inner or mended_mask()) and (not outer or os.environ.get("CUDA_VISIBLE_DEVICES")):
+        inner = _mask("CUDA_VISIBLE_DEVICES")
     try:
         cards = find_cards(choice.replace("auto", "hip"))
     except InputError:

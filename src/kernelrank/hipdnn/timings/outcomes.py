@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernelrank.core.expr.expressions import DEVICE
-from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.device import DeviceInfo, is_generic, name_from_memory
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Conditions
 
@@ -61,10 +62,11 @@ def device(values: Mapping[str, Any], stated: DeviceInfo | None = None) -> Devic
         name: int(v) if v > 0 else getattr(stated, name, 0) for name, v in read.items()
     }
     arch = str(values.get("device_arch") or values.get("arch") or "").partition(":")[0]
-    if stated is not None:
-        return DeviceInfo(stated.name, arch or stated.arch, partition=stated.partition, **numbers)
-    memory, clock = numbers["total_global_mem"] / 2**30, numbers["memory_clock_rate"] // 1000
-    return DeviceInfo(f"GPU with {memory:.0f} GiB at {clock} MHz" if memory else "unknown", arch, **numbers)
+    stated = stated or DeviceInfo("")
+    found = DeviceInfo(stated.name, arch or stated.arch, partition=stated.partition, **numbers)
+    return (
+        found if found.name and not is_generic(found.name) else replace(found, name=name_from_memory(found))
+    )
 
 
 def conditions(on: DeviceInfo, runtime: str = "") -> Conditions:
