@@ -19,7 +19,7 @@ from kernelrank.core.records.plan import WORKSPACE, Values
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import DeviceError
-from kernelrank.devices.discovery import find_cards, open_device
+from kernelrank.devices.discovery import find_card, open_device
 from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
@@ -90,6 +90,7 @@ class Dispatcher:
     """`catalog` is a built-in name, a catalog file or a built folder. Safe across threads, and forks on the CPU.
 
     The ranking comes from `endpoint`, else from `model`, else it is the catalog's declared order.
+    `device` is the calling thread's current card unless it numbers another. No call changes the current card.
     `tune` times each new shape's shortlist once, and keeps the winner in the folder `cache`.
     `capacity` bounds the shapes kept in memory, and the winners kept on disk.
     """
@@ -117,7 +118,7 @@ class Dispatcher:
         client = Client(endpoint, timeout_s=timeout_s) if isinstance(endpoint, str) else endpoint
         if not device.startswith("cpu"):
             forks.refuse_inherited_gpu()
-        card = find_cards(device)[0]
+        card = find_card(device)
         self.built = open_built(catalog, card.info.arch)
         self.device = open_device(card)
         self._ranker = Ranker(self.built.catalog, card.info, local, client, rules, constraints)
@@ -157,18 +158,22 @@ class Dispatcher:
             key: object = marshal.dumps(problem, 2)  # type: ignore[arg-type]
         except ValueError:
             key = parse_problem(problem).key
-        self.device.activate()
         if stream is None:
             stream = current_stream(buffers, self.device.card.ordinal)
         elif type(stream) is not int or stream < 0:
             stream = stream_handle(stream)
-        ready = self._thread.ready.get(key)
-        if ready is not None and (not ready.choice.retry_at or self._still_holds(ready.choice)):
-            try:
-                return self._run(ready, ready.tensors.addresses(buffers, stream), stream)
-            except DeviceError:
-                self._thread.ready.pop(key, None)
-        return self._walk(key, parse_problem(problem), buffers, stream)
+        previous = self.device.activate()  # for the whole call: DLPack's producers use the current card too
+        try:
+            ready = self._thread.ready.get(key)
+            if ready is not None and (not ready.choice.retry_at or self._still_holds(ready.choice)):
+                try:
+                    return self._run(ready, ready.tensors.addresses(buffers, stream), stream)
+                except DeviceError:
+                    self._thread.ready.pop(key, None)
+            return self._walk(key, parse_problem(problem), buffers, stream)
+        finally:
+            if previous is not None:
+                self.device.restore(previous)
 
     def _run(self, ready: _Ready, addresses: dict[str, int], stream: int) -> Dispatch:
         size = ready.workspace_bytes
@@ -340,8 +345,6 @@ class Dispatcher:
 
     def close(self) -> None:
         """Free the workspaces and the connection. No other thread may be launching."""
-        if not self._lost_gpu:
-            self.device.activate()
         self._workspaces.close()
         self._ranker.close()
 
