@@ -1,4 +1,4 @@
-"""The store under rival writers, readers and compactors, and with files that are damaged."""
+"""The store under concurrent writers, readers and compactors, and with files that are damaged."""
 
 import json
 import os
@@ -199,6 +199,31 @@ def test_a_damaged_part_is_named_and_never_merged_away(store, damage):
         with pytest.raises(InputError, match=r"part-a\.parquet is damaged"):
             action(ID)
     assert len(files(store)) == 2
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_no_damaged_byte_gives_another_error_or_other_rows(store, merged):
+    store.append(ID, rows(1.25, 2.5), "a")
+    if merged:
+        store.append(ID, rows(3), "b")
+        store.compact(ID)
+    (path,), intact, draw = files(store), store.read(ID).to_pylist(), random.Random(0)
+    data = path.read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    # A dictionary page's header holds its number of values, and no checksum covers it.
+    columns = pq.read_metadata(path).row_group(0)
+    headers = [columns.column(i).dictionary_page_offset for i in range(1, 4)]
+    flips = [(start + i, 128) for start in headers for i in range(24)]
+    flips += [(draw.randrange(end), 1 << draw.randrange(8)) for end in [footer, len(data)] * 75]
+    refused = 0
+    for place, bit in flips:
+        path.write_bytes(data[:place] + bytes([data[place] ^ bit]) + data[place + 1 :])
+        try:
+            assert store.read(ID).to_pylist() == intact
+        except InputError as error:
+            assert f"{path.name} is damaged" in str(error) or "upgrade kernelrank" in str(error)
+            refused += 1
+    assert refused > len(flips) / 2
 
 
 def test_a_link_to_nowhere_is_no_empty_part(store):

@@ -27,6 +27,7 @@ MERGED_ROWS = 2**20  # what a compactor holds in memory, about 200 MB
 
 _PREFIX, _MERGED, _SUFFIX = "part-", "part-merged-", ".parquet"
 _HOLDS = b"parts"
+_NEVER_NULL = ("row_id", "problem", "instance", "status")
 _FILES_AT_ONCE = 256  # small tables waste memory until they are joined
 _READERS = 4  # a shared file system is slow to open a file, and not to read it
 _LISTINGS = 20
@@ -62,6 +63,15 @@ def _part_of(name: str) -> str:
     return name[len(_PREFIX) : -len(_SUFFIX)]
 
 
+def _validate(rows: pa.Table, columns: Sequence[str], count: int) -> None:
+    """Checksums cover the pages' data. Damage to a page's header or to the footer shows only in what is read."""
+    if len(rows) != count or list(rows.schema) != [SCHEMA.field(name) for name in columns]:
+        raise ValueError("its rows are not as it describes them")
+    rows.validate(full=True)
+    if any(rows[name].null_count for name in _NEVER_NULL if name in columns):
+        raise ValueError("values are missing")
+
+
 def _open(path: Path, columns: Sequence[str]) -> _File | None:
     """None if the file is no longer there."""
     try:
@@ -71,15 +81,16 @@ def _open(path: Path, columns: Sequence[str]) -> _File | None:
                 "format": stated.get(b"format", b"").decode(),
                 "version": int(stated.get(b"version", 0)),
             }
+            if header["format"] != FORMAT or header["version"] == 0:
+                raise ValueError("it does not name its format")
             check_format(header, FORMAT, VERSION, path)
             merged = path.name.startswith(_MERGED)
             holds = dict(json.loads(stated[_HOLDS])) if merged else {_part_of(path.name): count}
             rows = file.read(columns, use_threads=False).replace_schema_metadata() if columns else None
-        if sum(holds.values()) != count or (
-            rows is not None
-            and (len(rows) != count or rows.schema.types != [SCHEMA.field(c).type for c in columns])
-        ):
-            raise ValueError("its rows are not as it describes them")
+        if sum(holds.values()) != count:
+            raise ValueError("its parts are not as it describes them")
+        if rows is not None:
+            _validate(rows, columns, count)
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
@@ -193,7 +204,7 @@ def compact(folder: Path, most_rows: int = MERGED_ROWS) -> Compaction:
 
 
 def _groups(files: Iterable[_File], most_rows: int) -> list[list[str]]:
-    """Files that share a part, as a killed or a rival compactor leaves them, go together."""
+    """Files that share a part, as a killed or a concurrent compactor leaves them, go together."""
     groups: list[list[str]] = []
     group_of: dict[str, list[str]] = {}
     room = -1
@@ -214,7 +225,7 @@ def _merge(folder: Path, names: Sequence[str]) -> None:
     tables, sources = [], []
     for start in range(0, len(names), _FILES_AT_ONCE):
         opened = (_open(folder / name, SCHEMA.names) for name in names[start : start + _FILES_AT_ONCE])
-        files = [file for file in opened if file]  # a rival has taken the others
+        files = [file for file in opened if file]  # another compactor has taken the others
         tables.append(_joined(_new_rows(files, taken), SCHEMA.names))
         sources += [file.name for file in files]
     if len(taken) < 2:
