@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -91,5 +92,7 @@ def parent_connection() -> Connection:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(sys.argv[2]):  # the parent died before that call
         sys.exit(1)
+    # Crashes are routine here. A dump, such as ROCr's gpucore.<pid>, can fill the disk and outlast the time-out.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.set_inheritable(int(sys.argv[1]), False)
     return Connection(int(sys.argv[1]))
