@@ -15,13 +15,12 @@ from collections.abc import Callable
 from table_shapes import table_shapes
 
 from kernelrank.backends.compiled.lookup import open_built
-from kernelrank.backends.compiled.timer import Shot
 from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.core.records.plan import Values
 from kernelrank.devices.discovery import find_cards
 
-WARM_UPS, TIMED, JUDGING, LEADERS = 3, 10, 31, 6
+WARM_UPS, TIMED, RETIMINGS, LEADERS = 3, 10, 31, 6
 PLACES, SHORT_US = 31, 20
 
 
@@ -46,8 +45,10 @@ def fixed(runner: DeviceRunner, task: Task) -> dict[str, float]:
 
 def place_effect_us(runner: DeviceRunner, task: Task, label: str, overlap: bool) -> list[float]:
     """For one kernel launched again and again: each place's reading, less the median of them all."""
-    launch = runner.launcher.prepare(runner.launcher.built.plans[label], Values(task.problem.variables))
-    readings = runner.timer.time([Shot(launch, runner.rig.buffers)] * (1 + PLACES), overlap=overlap)[1:]
+    built, values = runner.launcher.built, Values(task.problem.variables)
+    launch = runner.launcher.prepare(built.plans[label], values), built.workspace_bytes(label, values)
+    check = runner.rig.check if overlap else runner.rig.sample
+    readings = [verdict.reading for verdict in check([launch] * (1 + PLACES))[1:]]
     middle = statistics.median(readings)
     return [reading - middle for reading in readings]
 
@@ -63,26 +64,28 @@ def main() -> None:
     problems, rng = table_shapes(args.shapes), random.Random(0)
     protocols: dict[str, Callable[[DeviceRunner, Task], dict[str, float]]] = {"ours": ours, "3 + 10": fixed}
     totals = {name: defaultdict[str, float](float) for name in protocols}
-    pairs, effects = 0, defaultdict[bool, list[list[float]]](list)
+    pairs, ratios, effects = 0, [], defaultdict[bool, list[list[float]]](list)
     for problem, served in zip(problems, built.catalog.serves(problems), strict=True):
         task = Task(
             problem, tuple(x for x, serves in zip(built.catalog.labels, served, strict=True) if serves)
         )
         pairs += len(task.labels)
-        leaders = {}
+        leaders, times = {}, {}
         for name, protocol in protocols.items():
             before = runner.timer.launches, runner.timer.device_us, time.perf_counter()
-            times = protocol(runner, task)
+            times[name] = protocol(runner, task)
             totals[name]["launches"] += runner.timer.launches - before[0]
             totals[name]["device"] += (runner.timer.device_us - before[1]) / 1e6
             totals[name]["wall"] += time.perf_counter() - before[2]
-            leaders[name] = sorted(times, key=times.__getitem__)[:LEADERS]
-        judged = sorted({label for labels in leaders.values() for label in labels})
-        order = [label for _ in range(JUDGING) for label in rng.sample(judged, len(judged))]
-        truth = {label: statistics.median(times) for label, times in repeat(runner, task, order).items()}
+            leaders[name] = sorted(times[name], key=times[name].__getitem__)[:LEADERS]
+        retimed = sorted({label for labels in leaders.values() for label in labels})
+        order = [label for _ in range(RETIMINGS) for label in rng.sample(retimed, len(retimed))]
+        truth = {label: statistics.median(own) for label, own in repeat(runner, task, order).items()}
         for name, labels in leaders.items():
             totals[name]["regret"] += (1 - min(truth.values()) / truth[labels[0]]) / len(problems)
-        if truth[winner := leaders["ours"][0]] < SHORT_US:
+        winner = leaders["ours"][0]
+        ratios.append(times["ours"][winner] / truth[winner])
+        if truth[winner] < SHORT_US:
             for overlap in (False, True):
                 effects[overlap].append(place_effect_us(runner, task, winner, overlap))
 
@@ -94,6 +97,12 @@ def main() -> None:
     print(f"{b['launches'] / a['launches']:.2f} times fewer launches (target 3)")
     print(f"{b['device'] / a['device']:.2f} times less device time (target 5)")
     print(f"regret {a['regret'] - b['regret']:+.4f} against the fixed protocol's (target: at most +0.001)")
+    print(f"{pairs / a['wall']:,.0f} checked pairs a second")
+    low, *_, high = statistics.quantiles(ratios, n=10)
+    print(
+        f"a winner's time over that of its unchecked launches: median {statistics.median(ratios):.3f}, "
+        f"deciles {low:.3f} to {high:.3f}"
+    )
     for overlap, rows in effects.items():
         by_place, step = [statistics.median(place) for place in zip(*rows, strict=True)], 2 if overlap else 3
         moved = max(by_place) - min(by_place)

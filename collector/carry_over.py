@@ -2,25 +2,26 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from kernelrank.collector import confirming
 from kernelrank.collector.collect import Collector
-from kernelrank.collector.confirming import Verdict
-from kernelrank.core.errors import InputError
+from kernelrank.collector.confirming import Agreement
+from kernelrank.core.errors import InputError, counted
 from kernelrank.core.expr.program import Indices
 from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.differences import differences
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
-from kernelrank.core.store.columns import numbered, with_columns
+from kernelrank.core.store.columns import numbered, retried, with_columns
 from kernelrank.core.store.rows import SCHEMA
 from kernelrank.core.store.store import Store
 from kernelrank.ops.parse import problem_from_key
@@ -32,7 +33,7 @@ _REFUSED_FORMAT = "kernelrank-refused-runs"
 log = logging.getLogger(__name__)
 
 
-class Donor(NamedTuple):
+class Source(NamedTuple):
     """`labels` gives the new label of each instance whose rows still hold."""
 
     revision: Revision
@@ -40,7 +41,7 @@ class Donor(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Estate:
+class Offer:
     """The `rows` on offer, as the new revision would hold them, and how many come from each revision.
 
     `mixes` says that new timings will be ranked against them, because an instance is new or serves more.
@@ -59,7 +60,7 @@ class Inheritance:
     rows: int
     refused: int
     sources: dict[str, int]
-    sample: Verdict | None
+    sample: Agreement | None
 
 
 def _same_knobs(old: Instance, new: Instance) -> bool:
@@ -76,50 +77,85 @@ def _unchanged(old: Catalog, new: Catalog, vouched: bool) -> dict[str, str]:
         if (was.digest == now.digest if was.digest and now.digest else vouched and _same_knobs(was, now))
     }
     gone, fresh = ([i for i in c.instances if i.digest and i.label not in labels] for c in (old, new))
-    uses, heirs = Counter(i.digest for i in [*gone, *fresh]), {i.digest: i.label for i in fresh}
-    return labels | {i.label: heirs[i.digest] for i in gone if i.digest in heirs and uses[i.digest] == 2}
+    uses, successors = Counter(i.digest for i in [*gone, *fresh]), {i.digest: i.label for i in fresh}
+    return labels | {
+        i.label: successors[i.digest] for i in gone if i.digest in successors and uses[i.digest] == 2
+    }
 
 
-def donors(store: Store, revision: Revision) -> Iterator[Donor]:
+def _checks(revision: Revision) -> set[str]:
+    cases = revision.check_cases.instances if revision.check_cases else ()
+    return {revision.conditions.check, *(case.digest for case in cases)}
+
+
+def _changes(old: Revision, new: Revision) -> dict[str, tuple[str, str]]:
+    """The conditions that differ. The check is among them only if it can be the same for no problem."""
+    changes = differences(old, new).conditions
+    return {
+        name: pair for name, pair in changes.items() if name != "check" or not _checks(old) & _checks(new)
+    }
+
+
+def _checked_alike(old: Revision, new: Revision, problems: Sequence[Problem]) -> NDArray[np.bool_]:
+    """A revision that states no check is offered to one that does only if the user has vouched for it."""
+    if old.conditions.check in ("", new.conditions.check):
+        return np.ones(len(problems), dtype=bool)
+    pairs = zip(old.checks_of(problems), new.checks_of(problems), strict=True)
+    return np.array([was == now != "" for was, now in pairs], dtype=bool)
+
+
+def matching_sources(store: Store, revision: Revision) -> Iterator[Source]:
     """The revisions with the same conditions and some of the same binaries, newest first."""
     if not any(instance.digest for instance in revision.catalog.instances):
         return
     for other in (store.revision(i) for i in reversed(store.ids()) if i != revision.id):
-        alike = (other.catalog.op, other.conditions.key) == (revision.catalog.op, revision.conditions.key)
-        if alike and (labels := _unchanged(other.catalog, revision.catalog, vouched=False)):
-            yield Donor(other, labels)
+        if not _changes(other, revision) and (labels := _unchanged(other.catalog, revision.catalog, False)):
+            yield Source(other, labels)
 
 
-def _protocol_changed(old: Revision, new: Revision) -> bool:
-    """Between two versions of our own protocol."""
-    protocols = {old.conditions.protocol, new.conditions.protocol}
-    return len(protocols) == 2 and all(name.startswith("kernelrank-") for name in protocols)
+def _waivable(old: Revision, new: Revision) -> set[str]:
+    """The conditions that a user may declare unchanged. A check that is known to differ is never one."""
+    ours = all(revision.conditions.protocol.startswith("kernelrank-") for revision in (old, new))
+    return {"compiler", "runtime", *["protocol"] * ours, *["check"] * (not old.conditions.check)}
 
 
-def warn_of_protocol(store: Store, revision: Revision) -> None:
-    """An upgrade can change the protocol. The user changed nothing, and would not expect to time it all again."""
+def warn_of_fresh_start(store: Store, revision: Revision) -> None:
+    """Say why everything is timed again although no kernel changed: after an upgrade, or under a new check."""
     for old in (store.revision(i) for i in reversed(store.ids())):
-        if _protocol_changed(old, revision) and list(differences(old, revision).conditions) == ["protocol"]:
+        changes, waivable = _changes(old, revision), _waivable(old, revision)
+        related = old.catalog.index.keys() & revision.catalog.index.keys()
+        if not related or not changes.keys() & {"protocol", "check"} or changes.keys() - waivable - {"check"}:
+            continue
+        if changes.keys() - waivable:
             log.warning(
-                "revision %s was timed by protocol %s and this is %s, so its rows are not inherited. "
-                "To keep them, stop and run again with --inherit %s",
-                old.id,
-                old.conditions.protocol,
-                revision.conditions.protocol,
+                "the reference, the tolerance or the tensors have changed since revision %s, so every pair is "
+                "checked and timed again. A model that was trained on it may pick kernels that now fail: train again",
                 old.id,
             )
             return
+        unstated = "check" in changes
+        log.warning(
+            "revision %s was timed by protocol %s and this is %s%s. It keeps its rows, but a new revision is timed "
+            "from the start. To copy them %sinstead, stop and run again with --inherit %s",
+            old.id,
+            old.conditions.protocol,
+            revision.conditions.protocol,
+            ", and it does not say which reference and tolerance checked it" * unstated,
+            "unchecked " * unstated,
+            old.id,
+        )
+        return
 
 
-def vouched_donor(old: Revision, new: Revision) -> Donor:
+def vouched_source(old: Revision, new: Revision) -> Source:
     """For a user who knows that the toolchain, or code that has no digest, changed in nothing that matters."""
-    changes = differences(old, new).conditions
-    waived = ["compiler", "runtime", *(["protocol"] if _protocol_changed(old, new) else [])]
+    changes, waived = _changes(old, new), _waivable(old, new)
     if name := next((name for name in changes if name not in waived), None):
         was, now = (value or "unstated" for value in changes[name])
+        meaning = " (the reference, the tolerance and the tensors)" * (name == "check")
         raise InputError(
-            f"the timings of revision {old.id} do not compare with these: its {name} is {was}, not {now}. "
-            "Leave out --inherit"
+            f"the timings of revision {old.id} do not compare with these: its {name}{meaning} is {was}, "
+            f"not {now}. Leave out --inherit"
         )
     labels = _unchanged(old.catalog, new.catalog, vouched=True)
     before, after = (revision.catalog.engine.get("kernels", {}) for revision in (old, new))
@@ -129,7 +165,7 @@ def vouched_donor(old: Revision, new: Revision) -> Donor:
             for a, b in labels.items()
             if before.get(a, {}).get("fingerprint") == after.get(b, {}).get("fingerprint")
         }
-    return Donor(old, labels)
+    return Source(old, labels)
 
 
 def _refused_runs(store: Store) -> set[str]:
@@ -152,53 +188,59 @@ class _Pairs:
         return np.array(problems, np.intp)[problem], np.array(instances, np.intp)[instance]
 
 
-def _candidates(rows: pa.Table, problem: Indices, donor: Donor, catalog: Catalog) -> Indices:
+def _candidates(rows: pa.Table, problem: Indices, source: Source, catalog: Catalog) -> Indices:
     """For a catalog without rules: the old count less what is gone, or 0 if an instance has come."""
-    if len(donor.labels) < len(catalog.instances):
+    if len(source.labels) < len(catalog.instances):
         return np.zeros(len(rows), np.intp)
     names, instance = numbered(rows["instance"])
-    gone = np.array([name not in donor.labels for name in names], dtype=bool)[instance]
+    gone = np.array([name not in source.labels for name in names], dtype=bool)[instance]
     lost = np.unique(problem[gone] * len(names) + instance[gone]) // max(len(names), 1)
     left = rows["candidates"].to_numpy() - np.bincount(lost, minlength=problem.max(initial=0) + 1)[problem]
     return np.asarray(left).clip(0)
 
 
-def estate(
+def inheritable(
     store: Store,
     revision: Revision,
-    offered: Collection[Donor],
+    offered: Collection[Source],
     within: Callable[[Problem], bool] = lambda problem: True,
     vouched: bool = False,
-) -> Estate:
-    """A pair's rows come from the newest donor that has any, and only if the revision has none itself.
+) -> Offer:
+    """A pair's rows come from the newest source that has any, and only if the revision has none itself.
 
     So nothing is inherited twice along a chain of revisions, or back into the revision that it came from.
     """
     catalog, pairs = revision.catalog, _Pairs(revision.catalog)
     refused = set() if vouched else _refused_runs(store)
-    own = store.read(revision.id, ["problem", "instance", "status"]) if offered else SCHEMA.empty_table()
+    own = (
+        store.read(revision.id, ["problem", "instance", "status", "reason"])
+        if offered
+        else SCHEMA.empty_table()
+    )
     problem, instance = pairs(own)
     listed = problem * pairs.width + instance
-    tried = listed[pc.not_equal(own["status"], "skipped").to_numpy()]
+    tried = listed[pc.not_equal(own["status"], "skipped").to_numpy() & ~retried(own)]
     tables, sources, mixes, content = [], dict[str, int](), False, []
-    problems: list[Problem] = []
-    for donor in offered:
-        rows = store.read(donor.revision.id)
-        problem, instance = pairs(rows, donor.labels)
+    problems, outdated = list[Problem](), np.empty(0, np.intp)
+    for source in offered:
+        rows = store.read(source.revision.id)
+        problem, instance = pairs(rows, source.labels)
         problems += map(problem_from_key, list(pairs.keys)[len(problems) :])
         runs, run = numbered(rows["run"])
         keep = (instance >= 0) & np.array([name not in refused for name in runs], dtype=bool)[run]
-        keep &= np.array(list(map(within, problems)), dtype=bool)[problem]
+        keep &= np.array(list(map(within, problems)), dtype=bool)[problem] & ~retried(rows)
         skipped = pc.equal(rows["status"], "skipped").to_numpy()
         if catalog.checked:
             served = catalog.serves(problems)
             keep &= served[problem, instance] & ~skipped
             candidates = served.sum(axis=1)[problem]
         else:  # skipped rows are its only record of what else serves a problem
-            candidates = _candidates(rows, problem, donor, catalog)
-        pair = problem * pairs.width + instance
+            candidates = _candidates(rows, problem, source, catalog)
+        pair, alike = problem * pairs.width + instance, _checked_alike(source.revision, revision, problems)
+        outdated = np.concatenate([outdated, pair[keep & ~alike[problem]]])
+        keep &= alike[problem]
         content.append(
-            [donor.revision.id, digest(np.sort(pc.filter(rows["row_id"], keep).to_numpy()).tolist())]
+            [source.revision.id, digest(np.sort(pc.filter(rows["row_id"], keep).to_numpy()).tolist())]
         )
         keep &= ~np.isin(pair, tried) & ~(skipped & np.isin(pair, listed))
         if not keep.any():
@@ -206,11 +248,13 @@ def estate(
         tried, listed = np.concatenate([tried, pair[keep & ~skipped]]), np.concatenate([listed, pair[keep]])
         labels = pa.DictionaryArray.from_arrays(instance[keep].astype(np.int32), catalog.labels)
         tables.append(_marked(with_columns(rows.filter(keep), instance=labels, candidates=candidates[keep])))
-        changed = len(donor.labels) < pairs.width or bool(differences(donor.revision, revision).rules)
+        changed = len(source.labels) < pairs.width or bool(differences(source.revision, revision).rules)
         mixes |= changed and not sources
-        sources[donor.revision.id] = int(keep.sum())
+        sources[source.revision.id] = int(keep.sum())
+    if count := len(np.setdiff1d(outdated, tried)):
+        log.warning("not inheriting %s whose reference or tolerance has changed", counted(count, "pair"))
     rows = pa.concat_tables(tables or [SCHEMA.empty_table()]).combine_chunks()
-    return Estate(rows, sources, mixes, f"{INHERITED}-{digest(content)}")
+    return Offer(rows, sources, mixes, f"{INHERITED}-{digest(content)}")
 
 
 def _marked(rows: pa.Table) -> pa.Table:
@@ -219,26 +263,26 @@ def _marked(rows: pa.Table) -> pa.Table:
     return with_columns(rows, flags=pa.array(marked, pa.string()).take(codes))
 
 
-def inherit(collector: Collector, offer: Estate, preferred: Collection[Problem], doubt: bool) -> Inheritance:
-    """With `doubt`, time a sample again first, on `preferred` problems if there are any among the rows."""
+def inherit(collector: Collector, offer: Offer, preferred: Collection[Problem], confirm: bool) -> Inheritance:
+    """With `confirm`, time a sample again first, on `preferred` problems if there are any among the rows."""
     store, revision = collector.store, collector.revision
-    verdict = confirming.confirm(collector, offer.rows, preferred) if doubt else None
-    if verdict is None or verdict.agreed:
+    agreement = confirming.confirm(collector, offer.rows, preferred) if confirm else None
+    if agreement is None or agreement.agreed:
         store.append(revision.id, offer.rows, offer.part)
-        return Inheritance(len(offer.rows), 0, offer.sources, verdict)
-    if verdict.pairs:
+        return Inheritance(len(offer.rows), 0, offer.sources, agreement)
+    if agreement.pairs:
         runs = sorted(set(pc.unique(offer.rows["run"]).to_pylist()))
-        record = {"format": _REFUSED_FORMAT, "version": 1, "runs": runs, "shift": verdict.shift}
+        record = {"format": _REFUSED_FORMAT, "version": 1, "runs": runs, "shift": agreement.shift}
         write_json(store.folder(revision.id) / f"_refused-{digest(record)}.json", record)
     newest = next(iter(offer.sources))
     log.warning(
         "the timings of revision %s no longer hold (%s), so none is inherited and everything is timed again. "
         "If the card was only disturbed, stop and run again with --inherit %s",
         newest,
-        verdict,
+        agreement,
         newest,
     )
-    return Inheritance(0, len(offer.rows), offer.sources, verdict)
+    return Inheritance(0, len(offer.rows), offer.sources, agreement)
 
 
 def without(store: Store, old: Revision, labels: Collection[str]) -> Revision:
@@ -248,8 +292,8 @@ def without(store: Store, old: Revision, labels: Collection[str]) -> Revision:
     if "kernels" in catalog.engine:
         kernels = {label: catalog.engine["kernels"][label] for label in kept}
         catalog = replace(catalog, engine={**catalog.engine, "kernels": kernels})
-    new = Revision(catalog, old.conditions)
-    offer = estate(store, new, [Donor(old, dict(zip(kept, kept, strict=True)))], vouched=True)
+    new = replace(old, catalog=catalog)
+    offer = inheritable(store, new, [Source(old, dict(zip(kept, kept, strict=True)))], vouched=True)
     store.add(new)
     if len(offer.rows):
         store.append(new.id, offer.rows, offer.part)

@@ -226,7 +226,7 @@ def _jobs(
     labels, order = np.array(catalog.labels, dtype=object), catalog.declared_order
     for problem, serving, asked in zip(request, served, wanted, strict=True):
         known = coverage[problem]
-        missing = asked if settings.again else asked & (known.states <= SKIPPED)
+        missing = asked if settings.again else asked & known.due
         if missing.any() and (settings.again or catalog.checked or not known.complete):
             task = Task(
                 problem=problem,

@@ -29,7 +29,7 @@ _MOST_STRAYS = 1 / 3  # the share of pairs that may each be off by twice the tol
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Agreement:
     """`shift` is the median of new time over old. `strays` of the `pairs` were far off, or failed this time."""
 
     agreed: bool
@@ -67,17 +67,17 @@ def _medians(rows: pa.Table, keys: Collection[str]) -> dict[Pair, float]:
     return {pair: float(np.median(times)) if times else math.inf for pair, times in repeats.items()}
 
 
-def judge(old: dict[Pair, float], new: dict[Pair, float], tolerance: float) -> Verdict:
+def compare(old: dict[Pair, float], new: dict[Pair, float], tolerance: float) -> Agreement:
     moves = np.log([new[pair] / old[pair] for pair in old if pair in new])
     strays, ran = int((np.abs(moves) > 2 * math.log(tolerance)).sum()), moves[np.isfinite(moves)]
     if not len(ran):
-        return Verdict(False, len(moves), strays, None)
+        return Agreement(False, len(moves), strays, None)
     shift = math.exp(np.median(ran))
     agreed = 1 / tolerance <= shift <= tolerance and strays <= _MOST_STRAYS * len(moves)
-    return Verdict(agreed, len(moves), strays, shift)
+    return Agreement(agreed, len(moves), strays, shift)
 
 
-def confirm(collector: Collector, rows: pa.Table, preferred: Collection[Problem]) -> Verdict | None:
+def confirm(collector: Collector, rows: pa.Table, preferred: Collection[Problem]) -> Agreement | None:
     """None if no row has a time to confirm. One disturbed moment must not cost a sweep, so it tries twice."""
     revision = collector.revision
     if not (old := sample(rows, preferred, revision.id)):
@@ -92,7 +92,7 @@ def confirm(collector: Collector, rows: pa.Table, preferred: Collection[Problem]
             collector(request, again=True)
             now = collector.store.read(revision.id)
             fresh = now.filter(pc.invert(pc.is_in(now["row_id"], before)))
-            verdict = judge(old, _medians(fresh, [problem.key for problem in request]), tolerance)
-            if verdict.agreed:
+            agreement = compare(old, _medians(fresh, [problem.key for problem in request]), tolerance)
+            if agreement.agreed:
                 break
-    return verdict
+    return agreement

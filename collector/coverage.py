@@ -10,6 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.columns import retried
 from kernelrank.core.store.store import Store
 
 # What is known of a pair. Of several rows, the highest counts.
@@ -17,16 +18,20 @@ ABSENT, SKIPPED, FAILED, MEASURED = range(4)
 
 
 class Known(NamedTuple):
-    """`states` has one for each instance of the catalog. `candidates` is 0 if no row states it."""
+    """`states` has one for each instance of the catalog. `candidates` is 0 if no row states it.
+
+    `due` marks the instances that a run should time: those never tried, and those that only failed to load.
+    """
 
     states: NDArray[np.int8]
     best_us: float | None
     candidates: int
     rows: NDArray[np.intp]
+    due: NDArray[np.bool_]
 
     @property
     def complete(self) -> bool:
-        return 0 < self.candidates <= int(np.count_nonzero(self.states > SKIPPED))
+        return 0 < self.candidates <= int(np.count_nonzero(~self.due))
 
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[Any], list[str]]:
@@ -58,7 +63,12 @@ class Coverage:
         self._rows = {key: rows for key, rows in zip(keys, groups, strict=False) if len(rows)}
         self._size = len(catalog.instances)
         self.problems, self.rows = len(self._rows), len(table)
-        self.failed = int(np.count_nonzero(self._state == FAILED))
+        self._retried = retried(table)
+        self._settled = (self._state > SKIPPED) & ~self._retried
+        self.failed = int(np.count_nonzero(self._settled & (self._state == FAILED)))
+        if self._retried.any():  # a pair that does not load counts once, and only until it does
+            pairs = problems.astype(np.intp) * self._size + self._instance
+            self.failed += len(np.setdiff1d(pairs[self._retried], pairs[self._settled]))
 
     @property
     def keys(self) -> list[str]:
@@ -71,11 +81,14 @@ class Coverage:
         np.maximum.at(states, self._instance[rows], self._state[rows])
         times = self._time_us[rows][self._state[rows] == MEASURED]
         best_us = float(times.min()) if len(times) else None
-        return Known(states, best_us, int(self._candidates[rows].max(initial=0)), rows)
+        due = np.ones(self._size, dtype=bool)
+        due[self._instance[rows[self._settled[rows]]]] = False
+        return Known(states, best_us, int(self._candidates[rows].max(initial=0)), rows, due)
 
     def reasons(self, known: Known, wanted: NDArray[np.bool_]) -> list[tuple[str, str]]:
         """The status and the reason of each `wanted` instance that has a row and no time."""
         rows = known.rows[self._state[known.rows] < MEASURED]
         rows = rows[wanted[self._instance[rows]] & (self._state[rows] == known.states[self._instance[rows]])]
+        rows = rows[np.argsort(self._settled[rows], kind="stable")]  # any other failure outranks one to load
         one_each = {self._instance[row]: row for row in rows}.values()
         return [(self._statuses[self._status[row]], self._reasons[self._reason[row]]) for row in one_each]

@@ -1,32 +1,40 @@
-"""Our own runner: it checks each instance once on the device, then races those that are near the lead."""
+"""Our own runner: it checks each instance on the device, races those near the lead, and checks the best again."""
 
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from kernelrank.backends.compiled.built import load_built
-from kernelrank.backends.compiled.launcher import Launch, Launcher
+from kernelrank.backends.compiled.check_identity import check_cases
+from kernelrank.backends.compiled.launcher import Blocks, Launcher
 from kernelrank.backends.compiled.timer import Timer
 from kernelrank.collector.race import Race
-from kernelrank.collector.rig import INPUTS, Rig
+from kernelrank.collector.rig import INPUTS, Candidate, Rig, Verdict
 from kernelrank.collector.runner import PREPARING, SEVERAL, Announce, Task
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.measurement import RETRIED, Measurement, Status
 from kernelrank.core.records.plan import Values
 from kernelrank.core.records.problem import Problem
-from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.records.revision import Conditions, Revision, check_digest
 from kernelrank.devices.base import Card, DeviceError, OutOfMemory
 from kernelrank.devices.discovery import open_device
 
-PROTOCOL = "kernelrank-2"  # raise it with any change to the timer, the rig or the race that moves times
+PROTOCOL = "kernelrank-3"  # raise it with any change to the timer, the rig or the race that moves times
 MAX_MODULES = 900  # some drivers fail after a thousand loads in one process
 
 _HELPER_MODULES = 16
 _CHECKS_BETWEEN_CLOCK_READINGS = 8
+_FINALISTS = 3  # the fastest of each problem, which always get the check on reused buffers
+
+# A kernel that remembers its results is right, and quick only on inputs that it has seen. Caches and noise do not
+# explain a gap this wide in every one of so many alternating pairs of launches.
+_NEW_INPUTS_RATIO, _NEW_INPUTS_SLACK_US, _NEW_INPUTS_TRIES = 2, 20.0, 8
+
+_LATER, _REUSED = "on a later launch ", "on buffers that its last launch had used "
 
 # Twice or more what one CU of any current GPU, or one CPU core, does on one-byte elements.
 _PEAK_FLOPS = {"hip": 4e13, "cuda": 4e13, "cpu": 8e12}
@@ -53,9 +61,11 @@ class DeviceSetup:
     @cached_property
     def revision(self) -> Revision:
         built, card, cache = load_built(self.catalog), self.cards[0], "cold" if self.cold else "warm"
-        return Revision(
-            built.catalog, Conditions(card.info, built.compiler, card.runtime, PROTOCOL, cache, INPUTS)
+        cases = check_cases(built)
+        conditions = Conditions(
+            card.info, built.compiler, card.runtime, PROTOCOL, cache, INPUTS, check_digest(cases)
         )
+        return Revision(built.catalog, conditions, cases)
 
     def open(self, card: Card) -> "DeviceRunner":
         return DeviceRunner(self, card)
@@ -70,6 +80,8 @@ class DeviceRunner:
         self.timer = Timer(self.launcher, stream)
         self.rig = Rig(self.launcher, self.timer, stream, setup.seed, setup.cold)
         self.used: set[str] = set()
+        # Whether each instance that was checked on reused buffers has passed every later check in this process.
+        self.reliable: dict[str, bool] = {}
         self._kernels: set[str] = set()
 
     def probe(self) -> float | None:
@@ -88,7 +100,7 @@ class DeviceRunner:
         self._kernels.update(
             step.kernel for label in task.labels for step in self.launcher.built.plans[label]
         )
-        return _Heat(self, task, announce).run()
+        return _TaskRun(self, task, announce).run()
 
     def floor_us(self, problem: Problem) -> float:
         """No kernel can be this quick."""
@@ -99,45 +111,65 @@ class DeviceRunner:
         return 1e6 * flops * size / (_PEAK_FLOPS[self.card.kind] * self.card.info.cu_count)
 
 
-class _Heat:
-    """One task's run."""
+def _far_slower(new_us: float, repeated_us: float) -> bool:
+    return new_us > _NEW_INPUTS_RATIO * repeated_us + _NEW_INPUTS_SLACK_US
 
+
+class _TaskRun:
     def __init__(self, runner: DeviceRunner, task: Task, announce: Announce) -> None:
         self._runner, self._rig, self._task, self._announce = runner, runner.rig, task, announce
         self._race = Race(runner.floor_us(task.problem), task.best_us)
         self._random = random.Random(f"{runner.setup.seed} {task.problem.id}")
-        self._launches: dict[str, tuple[Launch, int]] = {}
+        self._values = Values(task.problem.variables)
+        self._launches: dict[str, Candidate] = {}
         self._untimed: dict[str, Measurement] = {}
 
     def run(self) -> list[Measurement]:
-        self._load()
-        self._announce(PREPARING)
         try:
-            self._stage()
+            if workspaces := self._load():
+                self._announce(PREPARING)
+                self._stage(workspaces)
+                self._screen()
+                self._settle()
         except (OutOfMemory, InputError) as error:
-            for label in self._launches:
+            for label in set(self._task.labels) - self._untimed.keys():
                 self._drop(label, Status.SKIPPED, f"the problem could not be set up: {error}")
-        else:
-            self._screen()
-            self._settle()
         return [self._untimed.get(label) or self._timed(label) for label in self._task.labels]
 
-    def _load(self) -> None:
-        launcher, values = self._runner.launcher, Values(self._task.problem.variables)
+    def _load(self) -> dict[str, int]:
+        """The bytes of workspace for each instance that loads."""
+        launcher, workspaces = self._runner.launcher, {}
         for label in self._task.labels:
             if label not in self._runner.used:  # loading runs a library's constructors, which can crash
                 self._announce(label)
+                try:
+                    launcher.load(launcher.built.plans[label])
+                except (InputError, DeviceError) as error:
+                    self._drop(label, Status.REFUSED, f"{RETRIED}: {error}")
+                    continue
             try:
-                launch = launcher.prepare(launcher.built.plans[label], values)
-                self._launches[label] = launch, launcher.built.workspace_bytes(label, values)
-            except (InputError, DeviceError) as error:
+                workspaces[label] = launcher.built.workspace_bytes(label, self._values)
+            except InputError as error:
+                self._drop(label, Status.REFUSED, str(error))
+        return workspaces
+
+    def _prepare(self, workspaces: Mapping[str, int]) -> None:
+        launcher, blocks = self._runner.launcher, Blocks()
+        for label, size in workspaces.items():
+            try:
+                self._launches[label] = (
+                    launcher.prepare(launcher.built.plans[label], self._values, blocks),
+                    size,
+                )
+            except InputError as error:
                 self._drop(label, Status.REFUSED, str(error))
 
-    def _stage(self) -> None:
+    def _stage(self, workspaces: Mapping[str, int]) -> None:
         needs = (
             self._task.problem,
-            max([0, *(size for _, size in self._launches.values())]),
-            len(self._launches),
+            max(workspaces.values()),
+            len(workspaces),
+            partial(self._prepare, workspaces),
         )
         try:
             self._rig.stage(*needs)
@@ -147,7 +179,7 @@ class _Heat:
 
     def _drop(self, label: str, status: Status, reason: str) -> None:
         self._untimed[label] = self._task.untimed(label, status, reason)
-        self._race.entrants.pop(label, None)
+        self._race.readings.pop(label, None)
 
     def _shuffled(self, labels: Sequence[str]) -> list[str]:
         return self._random.sample(sorted(labels), len(labels))
@@ -164,16 +196,22 @@ class _Heat:
             yield labels[start:stop]
             start = stop
 
-    def _check(self, group: Sequence[str], on_pass: Callable[[str, float], None]) -> None:
-        verdicts = self._rig.check([self._launches[label] for label in group])
-        for label, (reading, fault) in zip(group, verdicts, strict=True):
-            if isinstance(reading, DeviceError):
+    def _passing(
+        self, group: Sequence[str], check: Callable[[list[Candidate]], list[Verdict]], when: str = ""
+    ) -> dict[str, float]:
+        """The reading of each instance that passes. The others are dropped, with `when` before the reason."""
+        readings = {}
+        for label, (reading, fault) in zip(group, check([self._launches[x] for x in group]), strict=True):
+            if isinstance(reading, OutOfMemory):  # drivers load code and scratch memory at a first launch
+                self._drop(label, Status.REFUSED, f"{RETRIED}: {reading}")
+            elif isinstance(reading, DeviceError):
                 self._drop(label, Status.REFUSED, str(reading))
             elif fault:
-                self._drop(label, Status.WRONG, fault)
+                self._drop(label, Status.WRONG, when + fault)
+                self._runner.reliable[label] = False
             else:
-                on_pass(label, reading)
-            self._runner.used.add(label)
+                readings[label] = reading
+        return readings
 
     def _screen(self) -> None:
         task, used = self._task, self._runner.used
@@ -182,32 +220,65 @@ class _Heat:
         deadline = time.monotonic() + (task.seconds or math.inf)
         for group in self._groups(order, _CHECKS_BETWEEN_CLOCK_READINGS if task.seconds else len(order)):
             if time.monotonic() < deadline or task.labels[0] in group:
-                self._check(group, lambda label, reading: self._race.enter(label, reading, label not in used))
+                for label, reading in self._passing(group, self._rig.check).items():
+                    self._race.enter(label, reading, label not in used)
+                used.update(group)
             else:
                 for label in group:
                     self._drop(label, Status.SKIPPED, "the problem's time ran out")
 
     def _settle(self) -> None:
-        """Race, then check the winner once more: a kernel that is right only sometimes must not be the label."""
+        """Race, then check the finalists. If one fails, the race goes on without it."""
+        checked = set[str]()
         while True:
             while labels := self._race.next_round():
                 for group in self._groups(self._shuffled(labels)):
-                    readings = self._rig.repeat([self._launches[label][0] for label in group])
-                    for label, reading in zip(group, readings, strict=True):
-                        if isinstance(reading, DeviceError):
-                            self._drop(label, Status.REFUSED, str(reading))
-                        else:
-                            self._race.add(label, reading)
-            if (winner := self._race.leader()) is None:
+                    for label, reading in self._passing(group, self._rig.sample, _LATER).items():
+                        self._race.add(label, reading)
+            if not (finalists := [label for label in self._finalists() if label not in checked]):
                 return
-            self._announce(winner)
-            self._check([winner], lambda label, reading: None)
-            if winner in self._race.entrants:
+            checked.update(finalists)
+            self._check_finalists(finalists)
+
+    def _finalists(self) -> list[str]:
+        """The fastest few, and any other that this process has yet to check in this way, or has seen fail."""
+        usable = self._race.usable()
+        return usable[:_FINALISTS] + [x for x in usable[_FINALISTS:] if not self._runner.reliable.get(x)]
+
+    def _check_finalists(self, labels: Sequence[str]) -> None:
+        timed, on_new_inputs = self._race.readings, dict[str, float]()
+        if not self._rig.inputs_changed and not all(map(self._runner.reliable.get, labels)):
+            self._announce(PREPARING)
+            self._rig.change_inputs()  # which shows a kernel that keeps any part of its first result
+        for group in self._groups([label for label in labels if not timed[label].samples]):
+            self._passing(group, self._rig.check, _LATER)
+        for group in self._groups([label for label in labels if label in timed]):
+            on_new_inputs |= self._passing(group, self._rig.check_reuse, _REUSED)
+        for label, reading in on_new_inputs.items():
+            self._runner.reliable.setdefault(label, True)
+            if _far_slower(reading, timed[label].time_us):
+                self._compare_new_with_repeated_inputs(label)
+
+    def _compare_new_with_repeated_inputs(self, label: str) -> None:
+        new, repeated, floor_us = list[float](), list[float](), self._runner.floor_us(self._task.problem)
+        for _ in range(_NEW_INPUTS_TRIES):
+            self._announce(label)
+            new += self._passing([label], self._rig.check_reuse, _REUSED).values()
+            if label in self._untimed or not _far_slower(new[-1], self._race.readings[label].time_us):
                 return
+            self._announce(label)
+            repeated += self._passing([label], self._rig.sample, _LATER).values()
+            if label in self._untimed or not repeated[-1] > floor_us:
+                return
+        slow_us, quick_us = min(new), sorted(repeated)[-2]  # one disturbed reading does not clear it
+        if _far_slower(slow_us, quick_us):
+            times = f"{quick_us:.1f} us, and {slow_us:.1f} us on new ones"
+            self._drop(label, Status.INVALID, f"it is quick only on inputs that it has seen: {times}")
+            self._runner.reliable[label] = False
 
     def _timed(self, label: str) -> Measurement:
-        entrant, task = self._race.entrants[label], self._task
-        if entrant.time_us == math.inf:
+        own, task = self._race.readings[label], self._task
+        if own.time_us == math.inf:
             return task.untimed(
                 label, Status.INVALID, "every reading was zero, negative or faster than the peak"
             )
@@ -215,9 +286,9 @@ class _Heat:
             problem=task.problem.key,
             instance=label,
             status=Status.OK,
-            time_us=entrant.time_us,
-            samples=max(len(entrant.samples), 1),
-            spread=entrant.spread,
-            lower_bound=not entrant.samples,
+            time_us=own.time_us,
+            samples=max(len(own.samples), 1),
+            spread=own.spread,
+            lower_bound=not own.samples,
             candidates=task.candidates,
         )

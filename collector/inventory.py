@@ -46,7 +46,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Run:
-    """`rows` includes those that are `withdrawn`. `flagged` rows carry a doubt, such as a slow card."""
+    """`rows` includes those that are `withdrawn`. `flagged` rows carry a warning, such as a slow card."""
 
     run: str
     revision: str

@@ -13,11 +13,15 @@ MOST_BAD_READINGS = 5
 _MARGINS = (0.5, 0.12, 0.06, 0.04, 0.03, 0.025, 0.02)
 _SCREENING_SLACK_US = 2.0  # the checked launch finds the caches as the check left them
 _FIRST_USE_SLACK_US = 1000.0  # a kernel's first launch in a process also brings in its code
+_HOPELESS_RATIO = 10
 
 
 @dataclass
-class Entrant:
-    """`screening` is the time of the checked launch. It stands only if there are no `samples`."""
+class Readings:
+    """`screening` is the time of the checked launch. It stands only if there are no `samples`.
+
+    `close_to_us` is the quickest leader against which it deserves another launch, or NaN if it gets no more.
+    """
 
     first_use: bool = False
     screening: float | None = None
@@ -25,6 +29,7 @@ class Entrant:
     bad_readings: int = 0
     time_us: float = math.inf
     fastest: float = math.inf
+    close_to_us: float = 0.0
 
     @property
     def spread(self) -> float | None:
@@ -38,39 +43,48 @@ class Race:
 
     def __init__(self, floor_us: float = 0.0, best_us: float | None = None) -> None:
         self._floor_us, self._best_us = floor_us, best_us or math.inf
-        self.entrants: dict[str, Entrant] = {}
+        self.readings: dict[str, Readings] = {}
 
     def enter(self, label: str, screening: float, first_use: bool = False) -> None:
-        entrant = self.entrants[label] = Entrant(first_use)
+        own = self.readings[label] = Readings(first_use)
         if screening > self._floor_us:
-            entrant.screening = entrant.time_us = entrant.fastest = screening
+            own.screening = own.time_us = own.fastest = screening
         else:
-            entrant.bad_readings += 1
+            own.bad_readings += 1
+        own.close_to_us = _close_to_us(own)
 
     def add(self, label: str, reading: float) -> None:
-        entrant = self.entrants[label]
+        own = self.readings[label]
         if reading > self._floor_us:
-            entrant.samples.append(reading)
-            entrant.time_us, entrant.fastest = median(entrant.samples), min(entrant.fastest, reading)
+            own.samples.append(reading)
+            own.time_us, own.fastest = median(own.samples), min(own.fastest, reading)
         else:
-            entrant.bad_readings += 1
+            own.bad_readings += 1
+        own.close_to_us = _close_to_us(own)
 
-    def leader(self) -> str | None:
-        timed = [label for label, entrant in self.entrants.items() if entrant.time_us < math.inf]
-        return min(timed, key=lambda label: self.entrants[label].time_us, default=None)
+    @property
+    def _lead_us(self) -> float:
+        return min([self._best_us, *(own.time_us for own in self.readings.values())])
+
+    def usable(self) -> list[str]:
+        """The instances that a model might pick without great loss, fastest first."""
+        limit = _HOPELESS_RATIO * self._lead_us + _FIRST_USE_SLACK_US
+        near = [label for label, own in self.readings.items() if own.time_us < limit]
+        return sorted(near, key=lambda label: self.readings[label].time_us)
 
     def next_round(self) -> list[str]:
-        """Everyone is judged anew each round, so one that was dropped returns if the leader's time drifts up."""
-        lead_us = min([self._best_us, *(entrant.time_us for entrant in self.entrants.values())])
-        close = [label for label, entrant in self.entrants.items() if _is_close(entrant, lead_us)]
+        """Every instance is considered anew each round, so one returns if the leader's time drifts up."""
+        lead_us = self._lead_us
+        close = [label for label, own in self.readings.items() if own.close_to_us <= lead_us]
         wanted = MOST_SAMPLES if len(close) > 1 else LONE_LEADER_SAMPLES
-        return [label for label in close if len(self.entrants[label].samples) < wanted]
+        return [label for label in close if len(self.readings[label].samples) < wanted]
 
 
-def _is_close(entrant: Entrant, lead_us: float) -> bool:
-    if entrant.bad_readings >= MOST_BAD_READINGS:
-        return False
-    count = len(entrant.samples)
-    slack = 0.0 if count else _FIRST_USE_SLACK_US if entrant.first_use else _SCREENING_SLACK_US
-    limit = lead_us * (1 + _MARGINS[min(count, len(_MARGINS) - 1)]) + slack
-    return entrant.fastest <= limit or entrant.fastest == math.inf
+def _close_to_us(own: Readings) -> float:
+    if own.bad_readings >= MOST_BAD_READINGS:
+        return math.nan
+    if own.fastest == math.inf:
+        return 0.0
+    count = len(own.samples)
+    slack = 0.0 if count else _FIRST_USE_SLACK_US if own.first_use else _SCREENING_SLACK_US
+    return (own.fastest - slack) / (1 + _MARGINS[min(count, len(_MARGINS) - 1)])

@@ -1,7 +1,8 @@
 """One problem's tensors on the device, and the check of a launch against the reference, which stays there.
 
 Every buffer lies between guards that are a NaN in every float type, so a kernel that reads past an input spoils
-its result, and one that writes past a buffer changes a guard.
+its result, and one that writes past a buffer changes a guard. The inputs and the expected values
+share one region, so one checksum after a launch shows a write into any of them.
 """
 
 import math
@@ -11,9 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelrank.backends.compiled.built import ALIGNMENT
+from kernelrank.backends.compiled.check_identity import tolerance
 from kernelrank.backends.compiled.launcher import Launch, Launcher
 from kernelrank.backends.compiled.timer import Runnable, Shot, Timer
 from kernelrank.core.errors import InputError
+from kernelrank.core.files import canonical_json
 from kernelrank.core.records.dtypes import ELEMENT_BYTES
 from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Values
 from kernelrank.core.records.problem import Problem
@@ -26,26 +29,27 @@ POISON = 0xFF
 # overruns both an input and its output could copy one guard onto the other unseen.
 _MARK = 0xC1
 
-# An element may be off by relative * |itself| + absolute * the output's root mean square. The first is twice
-# the type's rounding. The second covers any order of fp32 sums, and is under what one dropped term of a
-# million-term sum would change.
-_TOLERANCES = {
-    "bf16": {"relative": 2**-7, "absolute": 2**-10},
-    "fp16": {"relative": 2**-10, "absolute": 2**-10},
-    "fp32": {"relative": 2**-16, "absolute": 2**-12},
-}
-
 # What one checked launch leaves: wrong, unwritten and stray elements, then checksums of the inputs and of the
 # workspace's guards. Kernels want their pointers 16-byte aligned, hence the gaps.
-_SLOT = struct.Struct("<3I4xI12xI12x")
-_INPUTS_AT, _GUARDS_AT = 16, 32
+# The last field counts the wrong elements of a launch on other inputs, which should have some.
+_SLOT = struct.Struct("<3I4xI12xI12xI12x")
+_INPUTS_AT, _GUARDS_AT, _OTHER_INPUTS_AT = 16, 32, 48
+
+# More expected values than this are checksummed once for each batch of launches, until a kernel writes into them.
+# After each launch that would slow collection by 8% on an H100.
+_SMALL_EXPECTED_BYTES = 2**22
+
+_SEED_ARGUMENT = 2  # of the fill kernels
 
 _PROBE_COUNT = 2**21
 _PROBE_SHOTS = 9
 
 
+Candidate = tuple[Runnable, int]  # a launch, and the bytes of its workspace
+
+
 class Verdict(NamedTuple):
-    """`fault` is empty for a right result. `reading` is the timer's."""
+    """The result of checking a launch. `fault` is empty for a right result. `reading` is the timer's."""
 
     reading: float | DeviceError
     fault: str
@@ -80,9 +84,10 @@ class Rig:
     def __init__(self, launcher: Launcher, timer: Timer, stream: int, seed: int, cold: bool) -> None:
         self._launcher, self._timer, self._stream, self._seed = launcher, timer, stream, seed
         self._built, self._device = launcher.built, launcher.device
-        self._regions = {name: Region(self._device) for name in ("in", "out", EXPECTED, WORKSPACE, "results")}
+        self._regions = {name: Region(self._device) for name in ("in", "out", WORKSPACE, "results")}
         self._output = next(name for name, tensor in self._built.tensors.items() if tensor.output)
         self.buffers: dict[str, int] = {}
+        self._expected_was_written = False
         self._evict = self._evictor() if cold else None
 
     def _evictor(self) -> Callable[[], None]:
@@ -101,13 +106,21 @@ class Rig:
         for region in self._regions.values():
             region.release()
 
-    def stage(self, problem: Problem, workspace_bytes: int, most_checks: int) -> None:
-        """Allocate, fill the inputs and run the reference."""
-        references = [r for r in self._built.references.instances if r.refusal(problem) is None]
-        if not references:
+    def stage(
+        self,
+        problem: Problem,
+        workspace_bytes: int,
+        most_checks: int,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
+        """Allocate, fill the inputs and run the reference. `meanwhile` is work for the host while that runs."""
+        reference = next((r for r in self._built.references.instances if r.refusal(problem) is None), None)
+        if reference is None:
             raise InputError(f"no reference serves it: {self._built.references.why_none(problem)}")
         values = Values(problem.variables)
-        self._reference = self._launcher.prepare(self._built.helpers[references[0].label], values)
+        self._reference = self._launcher.prepare(self._built.helpers[reference.label], values)
+        needed = values.count(canonical_json(reference.workspace), "the reference's workspace")
+        workspace_bytes = max(workspace_bytes, needed)
         tensors = {
             name: (dtype, math.prod(shape)) for name, (dtype, shape) in self._built.buffers(problem).items()
         }
@@ -118,18 +131,19 @@ class Rig:
                 )
         dtype, self._count = tensors.pop(self._output)
 
+        # The inputs come last, so that the checksum leaves them in the caches.
         offsets, self._input_bytes = {}, GUARD_BYTES
-        for name, (kind, count) in tensors.items():
+        for name, (kind, count) in {EXPECTED: ("fp32", self._count), **tensors}.items():
             offsets[name] = self._input_bytes
             self._input_bytes += _round_up(count * ELEMENT_BYTES[kind], GUARD_BYTES) + GUARD_BYTES
         self._fills = {
-            name: self.helper(f"fill_{kind}", count=count, seed=(0x9E3779B9 * (i + 1) + self._seed) % 2**32)
-            for i, (name, (kind, count)) in enumerate(tensors.items())
+            name: self.helper(f"fill_{kind}", count=count, seed=0) for name, (kind, count) in tensors.items()
         }
-        limits = {**_TOLERANCES.get(dtype, {}), **self._built.tolerance}
+        limits = tolerance(self._built, dtype)
         guard = GUARD_BYTES // ELEMENT_BYTES[dtype]
         self._compare = self.helper(f"compare_{dtype}", count=self._count, guard=guard, **limits)
-        self._sum_inputs = self.helper("checksum", count=self._input_bytes // 4)
+        self._expected_bytes = _round_up(4 * self._count, GUARD_BYTES) + GUARD_BYTES
+        self._sum_expected = self.helper("checksum", count=self._expected_bytes // 4)
         self._sum_guard = self.helper("checksum", count=GUARD_BYTES // 4)
         self._energy = self.helper("energy", count=self._count)
 
@@ -138,65 +152,139 @@ class Rig:
         inputs = regions["in"].reserve(self._input_bytes)
         self.buffers = {name: inputs + offset for name, offset in offsets.items()} | {
             self._output: regions["out"].reserve(self._output_bytes) + GUARD_BYTES,
-            EXPECTED: regions[EXPECTED].reserve(4 * self._count),
             WORKSPACE: regions[WORKSPACE].reserve(workspace_bytes + 3 * GUARD_BYTES) + GUARD_BYTES,
         }
         self._marks = [
             self.buffers[name] + (count + 1) * ELEMENT_BYTES[kind] - min(2, ELEMENT_BYTES[kind])
             for name, (kind, count) in tensors.items()
         ]
-        self._results = regions["results"].reserve(_SLOT.size * (most_checks + 1))
+        self._results = regions["results"].reserve(_SLOT.size * (most_checks + 2))
+        self._draws = self._draw = 0
+        self._restore(meanwhile)
+
+    def change_inputs(self) -> None:
+        """Put new values into the same buffers, and run the reference on them."""
+        self._draws = self._draw = self._draws + 1
         self._restore()
 
-    def _restore(self) -> None:
-        """The first slot gets the reference's mean square, and the checksums of intact inputs and guards."""
+    @property
+    def inputs_changed(self) -> bool:
+        return self._draw > 0
+
+    def _fill_inputs(self, draw: int) -> None:
+        for place, (name, fill) in enumerate(self._fills.items(), 1 + draw * len(self._fills)):
+            fill.set_argument(_SEED_ARGUMENT, (0x9E3779B9 * place + self._seed) % 2**32)
+            fill.run({"data": self.buffers[name]}, self._stream)
+
+    def _restore(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """The first slot gets the reference's mean square, and the checksums of the intact buffers."""
         device, stream, inputs = self._device, self._stream, self._regions["in"].address
+        each_launch = self._expected_was_written or self._expected_bytes <= _SMALL_EXPECTED_BYTES
+        self._skipped_bytes = 0 if each_launch else self._expected_bytes
+        self._sum_inputs = self.helper("checksum", count=(self._input_bytes - self._skipped_bytes) // 4)
         device.fill(inputs, POISON, self._input_bytes, stream)
-        device.fill(self.buffers[EXPECTED], POISON, 4 * self._count, stream)
         device.fill(self._results, 0, _SLOT.size, stream)
         for mark in self._marks:
             device.fill(mark, _MARK, 1, stream)
-        for name, fill in self._fills.items():
-            fill.run({"data": self.buffers[name]}, stream)
+        self._fill_inputs(self._draw)
         self._reference.run(self.buffers, stream)
+        self._fill_inputs(self._draw)  # a reference may use its inputs as scratch memory
         self._energy.run({"wanted": self.buffers[EXPECTED], "result": self._results}, stream)
-        self._sum_inputs.run({"data": inputs, "result": self._results + _INPUTS_AT}, stream)
+        self._sum_inputs.run(
+            {"data": inputs + self._skipped_bytes, "result": self._results + _INPUTS_AT}, stream
+        )
+        self._checksum_expected(self._results)
         for _ in range(2):
             self._sum_guard.run({"data": inputs, "result": self._results + _GUARDS_AT}, stream)
+        if meanwhile:
+            meanwhile()
         device.synchronize(stream)
-        slot = device.read(self._results, _SLOT.size)
-        self._intact = _SLOT.unpack(slot)[3:]
-        if not math.isfinite(struct.unpack_from("<f", slot)[0]):
+        self._first_slot = device.read(self._results, _SLOT.size)
+        self._intact = _SLOT.unpack(self._first_slot)[3:]
+        if not math.isfinite(struct.unpack_from("<f", self._first_slot)[0]):
             raise InputError("the reference left elements unwritten or not finite: fix the reference")
 
-    def check(self, launches: Sequence[tuple[Runnable, int]]) -> list[Verdict]:
-        """Run each launch, given with its workspace's size, once on a poisoned output, timed and checked."""
-        verdicts: list[Verdict] = []
-        while pending := launches[len(verdicts) :]:
-            first = self._results + _SLOT.size
-            self._device.fill(first, 0, _SLOT.size * len(pending), self._stream)
-            shots = [
-                Shot(
-                    launch,
-                    self.buffers,
-                    partial(self._poison, workspace),
-                    partial(self._inspect, workspace, first + i * _SLOT.size),
-                )
-                for i, (launch, workspace) in enumerate(pending)
-            ]
-            readings = self._timer.time(shots, overlap=True)
-            slots = _SLOT.iter_unpack(self._device.read(first, _SLOT.size * len(pending)))
+    def _checksum_expected(self, slot: int) -> None:
+        """The sum goes to the slot's last field, which neither the first slot nor a batch's last one uses."""
+        if self._skipped_bytes:
+            data = self._regions["in"].address
+            self._sum_expected.run({"data": data, "result": slot + _OTHER_INPUTS_AT}, self._stream)
+
+    def check(self, launches: Sequence[Candidate]) -> list[Verdict]:
+        """Run each launch once on a poisoned output and workspace, and check it. The readings are rough."""
+        return self._checked(launches, self._on_poison, overlap=True)
+
+    def sample(self, launches: Sequence[Candidate]) -> list[Verdict]:
+        """Like `check`, but one launch at a time, for exact readings."""
+        return self._checked(launches, self._on_poison, overlap=False)
+
+    def check_reuse(self, launches: Sequence[Candidate]) -> list[Verdict]:
+        """Check each launch as a program calls it: its buffers hold what its last launch, on other inputs, left.
+
+        The reading is of that earlier launch, whose inputs no kernel has seen before.
+        """
+        return self._checked(launches, self._on_leftovers, overlap=True)
+
+    def repeat(self, launches: Sequence[Runnable]) -> list[float | DeviceError]:
+        """Time each launch once more, unchecked. This is only for kernels that have passed."""
+        return self._timer.time([Shot(launch, self.buffers, self._evict) for launch in launches])
+
+    def _on_poison(self, launch: Runnable, workspace: int, slot: int) -> list[Shot]:
+        before, after = partial(self._poison, workspace), partial(self._inspect, workspace, slot)
+        return [Shot(launch, self.buffers, before, after)]
+
+    def _on_leftovers(self, launch: Runnable, workspace: int, slot: int) -> list[Shot]:
+        def fill_new_inputs() -> None:
+            self._draws += 1
+            self._fill_inputs(self._draws)
+            self._poison(workspace)
+
+        def refill() -> None:
+            self._compare_output(slot + _OTHER_INPUTS_AT)
+            self._fill_inputs(self._draw)
+
+        inspect = partial(self._inspect, workspace, slot)
+        return [Shot(launch, self.buffers, fill_new_inputs), Shot(launch, self.buffers, refill, inspect)]
+
+    def _checked(
+        self,
+        launches: Sequence[Candidate],
+        shots_of: Callable[[Runnable, int, int], list[Shot]],
+        overlap: bool,
+    ) -> list[Verdict]:
+        verdicts, most = list[Verdict](), len(launches)
+        while pending := launches[len(verdicts) :][:most]:
+            places = [self._results + _SLOT.size * (i + 1) for i in range(len(pending) + 1)]
+            self._device.fill(places[0], 0, _SLOT.size * len(places), self._stream)
+            shots = [shot for one, at in zip(pending, places, strict=False) for shot in shots_of(*one, at)]
+            shots[-1] = shots[-1]._replace(after=partial(self._end_batch, shots[-1], places[-1]))
+            readings = self._timer.time(shots, overlap=overlap)[:: len(shots) // len(pending)]
+            results = self._device.read(self._results, _SLOT.size * (len(places) + 1))
+            _, *slots, last = _SLOT.iter_unpack(results)
+            expected_intact = last[-1] == self._intact[-1]
+            if not (expected_intact and results.startswith(self._first_slot)):
+                # No verdict of this batch can be trusted. They run again singly, to find the one that wrote.
+                if len(pending) == 1:
+                    verdicts.append(Verdict(readings[0], "it wrote outside its buffers"))
+                most = 1
+                self._expected_was_written |= not expected_intact
+                self._restore()
+                continue
+            if len(shots) > len(pending) and not self.inputs_changed and not all(slot[-1] for slot in slots):
+                self.change_inputs()  # one gave the same result on other inputs, so only a new reference can tell
+                continue
             for (_, workspace), reading, slot in zip(pending, readings, slots, strict=True):
-                damage = "" if isinstance(reading, DeviceError) else self._damage(slot, workspace)
+                damage = self._damage(slot, workspace)
                 verdicts.append(Verdict(reading, damage or self._mismatch(*slot[:2])))
                 if damage:  # those after it ran on spoiled data, so they run again
                     self._restore()
                     break
         return verdicts
 
-    def repeat(self, launches: Sequence[Runnable]) -> list[float | DeviceError]:
-        """Time each launch once more, unchecked."""
-        return self._timer.time([Shot(launch, self.buffers, self._evict) for launch in launches])
+    def _end_batch(self, last: Shot, slot: int) -> None:
+        assert last.after
+        last.after()
+        self._checksum_expected(slot)
 
     def _poison(self, workspace: int) -> None:
         self._device.fill(self._regions["out"].address, POISON, self._output_bytes, self._stream)
@@ -206,18 +294,22 @@ class Rig:
         if self._evict:
             self._evict()
 
+    def _compare_output(self, result: int) -> None:
+        against = {"wanted": self.buffers[EXPECTED], "mean_square": self._results}
+        self._compare.run({"data": self._regions["out"].address, "result": result, **against}, self._stream)
+
     def _inspect(self, workspace: int, slot: int) -> None:
         regions, stream = self._regions, self._stream
-        against = {"wanted": self.buffers[EXPECTED], "mean_square": self._results}
-        self._compare.run({"data": regions["out"].address, "result": slot, **against}, stream)
-        self._sum_inputs.run({"data": regions["in"].address, "result": slot + _INPUTS_AT}, stream)
+        self._compare_output(slot)
+        inputs = regions["in"].address + self._skipped_bytes
+        self._sum_inputs.run({"data": inputs, "result": slot + _INPUTS_AT}, stream)
         if workspace:
             after = self.buffers[WORKSPACE] + _round_up(workspace, ALIGNMENT)
             for guard in (regions[WORKSPACE].address, after):
                 self._sum_guard.run({"data": guard, "result": slot + _GUARDS_AT}, stream)
 
     def _damage(self, slot: tuple[int, ...], workspace: int) -> str:
-        _, _, stray, inputs, guards = slot
+        _, _, stray, inputs, guards, _ = slot
         if stray:
             return "it wrote outside its output"
         if inputs != self._intact[0]:

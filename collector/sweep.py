@@ -161,17 +161,17 @@ class Sweep:
 
     def _retire(self, supervisor: Supervisor, reason: str, kept: list[_Kept], in_hand: Job | None) -> None:
         card, since_ms = supervisor.card, int(1000 * supervisor.probed_at)
-        doubtful = [entry for entry in kept if entry.at_ms >= since_ms]
-        if doubtful:  # the span ends, since the card may pass a later probe of the same run
+        unconfirmed = [entry for entry in kept if entry.at_ms >= since_ms]
+        if unconfirmed:  # the span ends, since the card may pass a later probe of the same run
             host = socket.gethostname()
             self._store.withdraw(Withdrawal(self._run, reason, host, card.address, since_ms, _now_ms()))
-        returned = [entry.job for entry in doubtful] + ([in_hand] if in_hand else [])
+        returned = [entry.job for entry in unconfirmed] + ([in_hand] if in_hand else [])
         log.warning(
             "%s is retired (%s): %d problems are set aside for another card", card, reason, len(returned)
         )
         with self._lock:
             self.retired[str(card)] = reason
             self._pending.extend(returned)
-            self.timed -= sum(entry.timed for entry in doubtful)
-            for entry in doubtful:
+            self.timed -= sum(entry.timed for entry in unconfirmed)
+            for entry in unconfirmed:
                 self._progress.advance(-len(entry.job.task.labels))

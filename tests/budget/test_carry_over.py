@@ -183,11 +183,11 @@ def test_one_disturbed_sample_is_taken_again(store, first):
     assert collect(site, store, PROBLEMS)["inherited"] == OLD_ROWS
 
 
-def test_the_verdict_counts_failures_and_scatter_as_well_as_the_median():
+def test_the_sample_counts_failures_and_scatter_as_well_as_the_median():
     old = {("p", str(i)): 10.0 for i in range(9)}
 
     def agreed(*times):
-        return confirming.judge(old, dict(zip(old, times, strict=False)), 1.08).agreed
+        return confirming.compare(old, dict(zip(old, times, strict=False)), 1.08).agreed
 
     assert agreed(*[10.5] * 8, 30)
     assert not agreed(*[8] * 9)
@@ -196,7 +196,7 @@ def test_the_verdict_counts_failures_and_scatter_as_well_as_the_median():
     assert not agreed()
 
 
-def test_withdrawing_a_run_follows_its_rows_into_the_heir(store, first):
+def test_withdrawing_a_run_follows_its_rows_into_the_new_revision(store, first):
     result = collect(Formula(tiles()[1:]), store, PROBLEMS)
     store.withdraw(Withdrawal(first["run"], "a bad card"))
     assert rows_of(store, result) == []

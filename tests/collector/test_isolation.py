@@ -2,19 +2,23 @@
 
 import os
 import re
+import resource
 from contextlib import chdir, closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from helpers.faults import Bench, matvec, misbehave, processes_in, stored_rows
+from helpers.faults import Bench, matvec, misbehave, processes_in, stored_rows, wait_until
+from helpers.modelled_device import ModelledDevice, in_process
 from kernelrank.backends.compiled.built import load_built
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.collector.supervisor import Supervisor
+from kernelrank.core.child import Child
 from kernelrank.core.errors import InputError
 from kernelrank.core.store.store import Store
+from kernelrank.devices.base import DeviceError, OutOfMemory
 from kernelrank.devices.discovery import find_cards
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import load_dataset
@@ -113,6 +117,69 @@ def test_a_sweep_of_more_kernels_than_a_process_may_load_blames_none(standin, tm
     ).save()
     standin.command(*arguments, env=standin.env | {"STANDIN_MODULE_LIMIT": "1000"})
     assert [row["status"] for row in stored_rows(standin.store)] == ["ok"] * 5000
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("load", DeviceError("hipErrorInvalidImage while loading a code object")),
+        ("load", OutOfMemory("hipErrorOutOfMemory while loading a code object")),
+        ("launch", OutOfMemory("hipErrorOutOfMemory while launching")),
+    ],
+)
+def test_a_kernel_that_fails_to_load_is_tried_again_by_each_run_until_it_does(kernelrank, step, error):
+    class Failing(ModelledDevice):
+        def load(self, path, kernel):
+            if step == "load" and self.name_of(kernel) == "matvec":
+                raise error
+            return super().load(path, kernel)
+
+        def matvec_us(self, call):
+            raise error
+
+    bench, two = Bench(kernelrank), {"a": ("good", 20), "b": ("good", 30)}
+    with in_process(Failing):
+        for _ in range(2):
+            summary = bench.collect(two, shapes=2, code=1)
+            assert (summary["timed"], summary["failed"], summary["requested"]["failed"]) == (4, 4, 4)
+    assert {(row["status"], row["reason"].partition(": ")[2]) for row in bench.rows()} == {
+        ("refused", str(error))
+    }
+    with in_process():
+        later = [bench.collect(two, shapes=2) for _ in range(2)]
+    assert [(run["timed"], run["failed"], run["requested"]["measured"]) for run in later] == [
+        (4, 0, 4),
+        (0, 0, 4),
+    ]
+    data = load_dataset(Store(bench.store), ["latest"])
+    assert data.complete.all() and sorted(data.time_us) == pytest.approx([20, 20, 30, 30])
+
+
+def test_a_launch_that_the_driver_refuses_is_not_tried_again(kernelrank):
+    class Refusing(ModelledDevice):
+        def matvec_us(self, call):
+            if call.cost_us == 30:
+                raise DeviceError("hipErrorInvalidValue while launching")
+            return call.cost_us
+
+    bench = Bench(kernelrank)
+    with in_process(Refusing):
+        assert [bench.collect({"a": ("good", 20), "b": ("good", 30)})["timed"] for _ in range(2)] == [2, 0]
+    assert bench.statuses() == {"a": "ok", "b": "refused"}
+
+
+@pytest.mark.parametrize("module", ["worker", "doctor.readings"])
+def test_a_child_that_runs_kernels_may_not_dump_core(module):
+    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    if hard == 0:
+        pytest.skip("needs a machine that allows core dumps")
+    resource.setrlimit(resource.RLIMIT_CORE, (hard, hard))
+    try:
+        child = Child(f"kernelrank.collector.{module}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
+    with closing(child):
+        wait_until(lambda: resource.prlimit(child._process.pid, resource.RLIMIT_CORE)[0] == 0, 120)
 
 
 def test_a_problem_too_large_for_memory_is_skipped_with_the_reason(standin):

@@ -1,11 +1,13 @@
 """Timings that can be trusted: host delay, drift, caches and a timer that lies."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from helpers.faults import Bench, stored_rows
+from helpers.modelled_device import ModelledDevice, in_process
 from kernelrank.collector.rig import INPUTS
 from kernelrank.core.errors import InputError
 from kernelrank.core.store.store import Store
@@ -13,17 +15,34 @@ from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation import metrics
 
 
+class Drifting(ModelledDevice):
+    """Its clock slows by 15% over the first 40 launches."""
+
+    def matvec_us(self, call):
+        return call.cost_us * (1 + 0.15 * min(self.matvecs / 40, 1))
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_drift_and_catalog_order_do_not_decide_the_winner(kernelrank, order):
-    bench, instances = Bench(kernelrank), [(f"k{i}", ("drifting", 1000 * 1.05**i)) for i in range(6)]
-    bench.collect(dict(instances[::order]))
+    bench, instances = Bench(kernelrank), [(f"k{i}", ("good", 1000 * 1.05**i)) for i in range(6)]
+    with in_process(Drifting):
+        bench.collect(dict(instances[::order]))
     assert min(bench.rows(), key=lambda row: row["time_us"])["instance"] == "k0"
 
 
 def test_repeats_go_to_near_winners_and_a_hopeless_kernel_gets_one_launch(kernelrank):
+    launched = []
+
+    class Counting(ModelledDevice):
+        def matvec_us(self, call):
+            launched.append(call.cost_us)
+            return call.cost_us
+
     bench = Bench(kernelrank)
     costs = {"best": 1000, "twin": 1003, "behind": 1300, "hopeless": 300_000}
-    bench.collect({label: ("good", cost) for label, cost in costs.items()})
+    with in_process(Counting):
+        bench.collect({label: ("good", cost) for label, cost in costs.items()})
+    assert launched.count(costs["hopeless"]) == 1
     rows = bench.by_label()
     assert [rows[label]["samples"] for label in costs] == [11, 11, 1, 1]
     assert [rows[label]["lower_bound"] for label in costs] == [False, False, False, True]
@@ -31,31 +50,33 @@ def test_repeats_go_to_near_winners_and_a_hopeless_kernel_gets_one_launch(kernel
 
 
 def test_cold_caches_name_another_winner_in_another_revision(kernelrank):
-    bench, revisions = Bench(kernelrank), []
-
-    def fastest(mode, steady_us):
-        instances = {"cache_bound": ("cache_bound", 0), "steady": ("good", steady_us)}
-        flags = ["--cache", mode, "--inherit", "none"]
-        revisions.append(bench.collect(instances, *flags, groups=1, rows=16, depth=4096, scale=0)["revision"])
+    bench, revisions, times = Bench(kernelrank), [], {}
+    for mode in ("warm", "cold"):
+        with in_process():
+            instances = {"cache_bound": ("cache_bound", 100), "steady": ("good", 120)}
+            revisions.append(bench.collect(instances, "--cache", mode)["revision"])
         rows = stored_rows(bench.store, revisions[-1])
-        assert [row["cache"] for row in rows] == [mode, mode]
-        return min(rows, key=lambda row: row["time_us"])
-
-    def modes_disagree():
-        # Caches differ between machines, so the steady kernel is set between the other's two times.
-        warm_us, cold_us = (fastest(mode, 5000)["time_us"] for mode in ("warm", "cold"))
-        winners = (fastest(mode, (warm_us * cold_us) ** 0.5)["instance"] for mode in ("warm", "cold"))
-        return cold_us > 1.5 * warm_us and list(winners) == ["cache_bound", "steady"]
-
-    assert any(modes_disagree() for _ in range(6))  # other processes can empty a warm cache
+        assert [(row["cache"], row["lower_bound"]) for row in rows] == [(mode, False)] * 2
+        times[mode] = {row["instance"]: round(row["time_us"]) for row in rows}
+    assert times == {
+        "warm": {"cache_bound": 100, "steady": 120},
+        "cold": {"cache_bound": 100 + ModelledDevice.MISS_US, "steady": 120},
+    }
     with pytest.raises(InputError, match="mix cold and warm"):
         load_dataset(Store(bench.store), revisions, pool=True)
 
 
 def test_near_ties_count_as_tied_and_retiming_gives_a_noise_floor(kernelrank):
-    bench, instances = Bench(kernelrank), {"a": ("noisy", 300), "b": ("noisy", 301), "far": ("good", 400)}
-    for flags in ([], ["--again"]):
-        bench.collect(instances, *flags, shapes=40)
+    noise = random.Random(0)
+
+    class Noisy(ModelledDevice):
+        def matvec_us(self, call):
+            return call.cost_us * noise.gauss(1, 0.02)
+
+    bench, instances = Bench(kernelrank), {"a": ("good", 300), "b": ("good", 301), "far": ("good", 400)}
+    with in_process(Noisy):
+        for flags in ([], ["--again"]):
+            bench.collect(instances, *flags, shapes=40)
     data = load_dataset(Store(bench.store), ["latest"])
     loss = {label: np.median(1 - data.speed[data.instance == i]) for label, i in data.catalog.index.items()}
     assert max(loss["a"], loss["b"]) < metrics.NEAR < loss["far"]

@@ -15,7 +15,7 @@ C_TYPES |= {"u64": ctypes.c_uint64, "f32": ctypes.c_float, "f64": ctypes.c_doubl
 
 def packed(arguments, grid=()):
     args = tuple(Argument(kind, json.dumps(value)) for kind, value in arguments)
-    return PackedStep(Step("k", args, tuple(map(json.dumps, grid))), Values({}), None)
+    return PackedStep(Step("k", args, tuple(map(json.dumps, grid))), Values({}), None, {})
 
 
 @given(st.lists(st.tuples(st.sampled_from(sorted(C_TYPES)), st.integers(1, 2**24)), min_size=1, max_size=12))
@@ -26,7 +26,7 @@ def test_arguments_lie_where_a_c_struct_puts_them(arguments):
     fields = [getattr(Struct, name) for name, _ in Struct._fields_]
     assert layout([kind for kind, _ in arguments]) == [(field.offset, field.size) for field in fields]
     step = packed(arguments)
-    pointers = (ctypes.c_void_p * len(arguments)).from_address(step.params)
+    pointers = (ctypes.c_void_p * len(arguments)).from_address(step.arguments.params)
     assert [
         (k, C_TYPES[k].from_address(p).value) for (k, _), p in zip(arguments, pointers, strict=True)
     ] == arguments

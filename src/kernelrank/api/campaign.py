@@ -74,12 +74,12 @@ class Campaign:
         self._vouched = inherit not in ("auto", "none")
         # Now, before the new revision is added and becomes `latest`.
         store, revision = collector.store, collector.revision
-        donors = list(carry_over.donors(store, revision)) if inherit == "auto" else []
+        sources = list(carry_over.matching_sources(store, revision)) if inherit == "auto" else []
         if self._vouched:
-            donors = [carry_over.vouched_donor(store.revision(inherit), revision)]
-        elif inherit == "auto" and not donors and revision.id not in store.ids():
-            carry_over.warn_of_protocol(store, revision)
-        self._offer = carry_over.estate(store, revision, donors, within, self._vouched)
+            sources = [carry_over.vouched_source(store.revision(inherit), revision)]
+        elif inherit == "auto" and not sources and revision.id not in store.ids():
+            carry_over.warn_of_fresh_start(store, revision)
+        self._offer = carry_over.inheritable(store, revision, sources, within, self._vouched)
         self._confirm = self._offer.mixes or self._vouched
         self._inheritance: Inheritance | None = None
         collector.on_open = self._inherit

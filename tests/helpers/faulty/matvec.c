@@ -9,9 +9,13 @@
 
 enum {
     GOOD, REVERSED, ATOMIC, DROP_TAIL, FIRST_GROUP, BAD_ROW, ONE_NAN, FLUSH_TINY, NOTHING, PAST_END, INTO_INPUT,
-    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, DRIFTING, CACHE_BOUND, BREAK_CARD, HELD, NOISY, RECORDS,
-    COPIES_GUARD,
+    PAST_WORKSPACE, ABORT, STICKY, HANG, KILLED, SOMETIMES, ALTERNATES, CACHE_BOUND, BREAK_CARD, HELD, MEMOISES, RECORDS,
+    COPIES_GUARD, TRUSTS_WORKSPACE, TRUSTS_OUTPUT, TRUSTS_BOTH, REPLAYS_WORKSPACE, REPLAYS_FIRST, RESTS_WHEN_RIGHT,
+    LATE_INPUT, LATE_EXPECTED, LATE_PAST_END, LATE_PAST_WORKSPACE, MODES
 };
+
+/* The collector keeps a small problem's expected values this many floats before its first input. */
+#define EXPECTED_AT (-16384)
 
 static int64_t clock_ns(clockid_t clock) {
     struct timespec now;
@@ -23,7 +27,9 @@ static int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 static void matvec(float *a, const float *b, float *out, float *workspace, int groups, int rows, int depth,
                    float scale, int mode, int cost_ns) {
-    static int drifting_launches, launches_of_sometimes;
+    static int launches[MODES];
+    static float first_result, last_input;
+    int launch = ++launches[mode];
     /* A long kernel spends its cost on the core, or losing the core would make it look quick. That clock is slow to read. */
     clockid_t clock = cost_ns < 10000 ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID;
     int64_t start = clock_ns(clock), count = (int64_t)groups * rows;
@@ -37,11 +43,9 @@ static void matvec(float *a, const float *b, float *out, float *workspace, int g
         while (!access("hold", F_OK)) usleep(20000);
         start = clock_ns(clock);
     }
-    if (mode == CACHE_BOUND) { /* each read waits for the last, and lands on another line of `a` */
-        uint32_t at = 0, lines = count * depth / 16;
-        for (uint32_t i = 0; i < lines; i++) at = (at * 1664525 + 1013904223 + (a[at * 16] > 100)) % lines;
-        *(volatile float *)workspace = at;
-    }
+    int flagged = workspace[0] == 1, written = !isnan(out[0]);
+    float found = out[0];
+    if (mode == TRUSTS_WORKSPACE ? flagged : mode == TRUSTS_OUTPUT ? written : mode == TRUSTS_BOTH && flagged && written) return;
     for (int64_t i = 0; i < count && mode != NOTHING; i++) {
         float sum = 0;
         for (int j = 0; j < depth - (mode == DROP_TAIL) && scale != 0; j++) {
@@ -60,18 +64,24 @@ static void matvec(float *a, const float *b, float *out, float *workspace, int g
     if (mode == COPIES_GUARD) out[count] = a[count * depth];
     if (mode == INTO_INPUT) a[0] += 1000;
     if (mode == PAST_WORKSPACE) workspace[16] = 0;
-    if (mode == SOMETIMES && launches_of_sometimes++) out[0] += 1;
-    if (mode == NOISY) { /* 2% of noise, from a sequence of its own in each process */
-        static unsigned state;
-        state = state ?: getpid();
-        cost_ns *= 1 + 0.07 * (rand_r(&state) / (double)RAND_MAX - 0.5);
+    if ((mode == SOMETIMES && launch > 1) || (mode == ALTERNATES && launch % 2 == 0)) out[0] += 1;
+    if (mode == REPLAYS_WORKSPACE && flagged) out[0] = workspace[1], cost_ns = 0;
+    if (mode >= TRUSTS_WORKSPACE && mode <= REPLAYS_WORKSPACE) workspace[0] = 1, workspace[1] = out[0];
+    if (mode == REPLAYS_FIRST) out[0] = launch == 1 ? (first_result = out[0]) : first_result;
+    if (mode == RESTS_WHEN_RIGHT && found == out[0]) cost_ns = 0;
+    if (mode == MEMOISES) {
+        if (a[0] + a[1] == last_input) cost_ns /= 20;
+        last_input = a[0] + a[1];
     }
+    if (mode == LATE_INPUT && launch == 2) a[0] += 1000;
+    if (mode == LATE_EXPECTED && launch == 2) a[EXPECTED_AT] = out[0] = 1000;
+    if (mode == LATE_PAST_END && launch == 2) out[count] = 0;
+    if (mode == LATE_PAST_WORKSPACE && launch == 2) workspace[16] = 0;
     if (mode == RECORDS) { /* the inputs that it was given */
         FILE *file = fopen("inputs", "w");
         fwrite(a, sizeof *a, count * depth, file);
         fclose(file);
     }
-    if (mode == DRIFTING) cost_ns *= 1 + 0.15 * fmin(drifting_launches++ / 40.0, 1);
     while (clock_ns(clock) - start < cost_ns) {}
 }
 

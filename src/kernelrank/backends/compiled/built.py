@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import canonical_json, digest, read_bytes, read_json, write_json
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.plan import Argument, Kernel, Plan, Step, Tensor, Values
+from kernelrank.core.records.plan import Argument, Formula, Kernel, Plan, Step, Tensor, Values
 from kernelrank.core.records.problem import Problem
 
 FORMAT = "kernelrank-built-catalog"
@@ -62,9 +63,13 @@ class BuiltCatalog:
             )
         return self.helpers[CHECK + name]
 
+    @cached_property
+    def _workspaces(self) -> dict[str, Formula]:
+        return {i.label: canonical_json(i.workspace) for i in self.catalog.instances if i.workspace}
+
     def workspace_bytes(self, label: str, values: Values) -> int:
-        workspace = self.catalog[label].workspace
-        return values.count(canonical_json(workspace), f"the workspace of {label}") if workspace else 0
+        formula = self._workspaces.get(label)
+        return values.count(formula, f"the workspace of {label}") if formula else 0
 
     def save(self) -> None:
         signatures: dict[tuple[Argument, ...], int] = {}

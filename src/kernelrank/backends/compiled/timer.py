@@ -7,9 +7,10 @@ a kernel that spins until the host has queued the whole batch.
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from kernelrank.backends.compiled.launcher import Launcher
+from kernelrank.backends.compiled.launcher import Launch, Launcher
 from kernelrank.core.records.plan import Values
 from kernelrank.devices.base import DeviceError
 
@@ -17,6 +18,7 @@ from kernelrank.devices.base import DeviceError
 _SHOTS_PER_GATE = 2
 # A shot is up to a dozen calls, and drivers block once about a thousand are queued.
 _OVERLAPPED_SHOTS = 16
+_TICKET_ARGUMENT = 1  # of the gate kernel
 
 
 class Runnable(Protocol):
@@ -53,48 +55,62 @@ class Timer:
         """
         while len(self._events) < len(shots):
             self._events.append((self._device.create_event(), self._device.create_event()))
-        refusals: dict[int, DeviceError] = {}
-        first_ticket, batch = self._ticket + 1, _OVERLAPPED_SHOTS if overlap else _SHOTS_PER_GATE
-        for start in range(0, len(shots), batch):
-            if start and not overlap:
-                self._device.synchronize(self._stream)
-            self._close_gate()
-            try:
-                for i in range(start, min(start + batch, len(shots))):
-                    if error := self._queue(shots[i], *self._events[i]):
-                        refusals[i] = error
-            finally:
-                self._gate[0] = self._ticket
+        first_ticket, refusals = self._ticket + 1, list[DeviceError | None]()
+        if not overlap and any(shot.after for shot in shots):
+            batch, refusals = 1, [self._run_alone(shot, i) for i, shot in enumerate(shots)]
+        else:
+            batch = _OVERLAPPED_SHOTS if overlap else _SHOTS_PER_GATE
+            for start in range(0, len(shots), batch):
+                if start and not overlap:
+                    self._device.synchronize(self._stream)
+                refusals += self._queue_batch(shots[start : start + batch], start)
         self._device.synchronize(self._stream)
-        doubtful = (self._gate[1] - first_ticket + 1) * batch
+        ungated = (self._gate[1] - first_ticket + 1) * batch
         readings: list[float | DeviceError] = []
-        for i in range(len(shots)):
-            if i in refusals:
-                readings.append(refusals[i])
+        for i, refusal in enumerate(refusals):
+            if refusal:
+                readings.append(refusal)
                 continue
             elapsed = self._device.elapsed_us(*self._events[i])
             self.launches += 1
             self.device_us += max(elapsed, 0.0)
-            readings.append(math.nan if i < doubtful else elapsed)
+            readings.append(math.nan if i < ungated else elapsed)
         return readings
 
-    def _close_gate(self) -> None:
+    def _run_alone(self, shot: Shot, index: int) -> DeviceError | None:
+        """The work after the launch is queued only once it has ended, so nothing waits behind it."""
+        if shot.before:
+            shot.before()
+        (refusal,) = self._queue_batch([Shot(shot.launch, shot.buffers)], index)
+        self._device.synchronize(self._stream)
+        if shot.after:
+            shot.after()
+        return refusal
+
+    @cached_property
+    def _gate_kernel(self) -> Launch:
+        return self._launcher.prepare(self._launcher.built.check("gate"), Values({"ticket": 0}))
+
+    def _queue_batch(self, shots: Sequence[Shot], first: int) -> list[DeviceError | None]:
         self._ticket += 1
         if not self._device.synchronous:
-            gate = self._launcher.prepare(
-                self._launcher.built.check("gate"), Values({"ticket": self._ticket})
-            )
-            gate.run({"data": self._gate_address}, self._stream)
+            self._gate_kernel.set_argument(_TICKET_ARGUMENT, self._ticket)
+            self._gate_kernel.run({"data": self._gate_address}, self._stream)
+        try:
+            return [self._queue(shot, *self._events[i]) for i, shot in enumerate(shots, first)]
+        finally:
+            self._gate[0] = self._ticket
 
     def _queue(self, shot: Shot, start: Any, end: Any) -> DeviceError | None:
+        refusal = None
         if shot.before:
             shot.before()
         self._device.record(start, self._stream)
         try:
             shot.launch.run(shot.buffers, self._stream)
-        except DeviceError as error:
-            return error
+        except DeviceError as error:  # its earlier steps have run, so `after` still has work to do
+            refusal = error
         self._device.record(end, self._stream)
         if shot.after:
             shot.after()
-        return None
+        return refusal

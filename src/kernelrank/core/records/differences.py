@@ -47,7 +47,7 @@ def _conditions(revision: Revision) -> dict[str, str]:
     return {
         "operation": revision.catalog.op,
         "device": str(stated.device),
-        **{name: getattr(stated, name) for name in ("compiler", "runtime", "protocol", "cache", "inputs")},
+        **{name: value for name, value in vars(stated).items() if name != "device"},
     }
 
 

@@ -1,6 +1,7 @@
 """A measurement: what happened when one instance ran on one problem."""
 
 import math
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -17,6 +18,17 @@ class Status(StrEnum):
     SKIPPED = "skipped"  # never tried, so it says nothing about the instance
 
 
+# How the reason of a `refused` row starts if the driver's state, and not the kernel, may be the cause.
+RETRIED = "it could not be loaded, and the next run tries again"
+# Rows of protocols before kernelrank-3 have only the driver's words.
+_OLDER_LOAD_FAILURE = re.compile(r" while (loading a|finding the kernel|reserving shared memory)")
+
+
+def is_retried(reason: str) -> bool:
+    """Whether a `refused` row with this reason leaves its pair to be timed again."""
+    return reason.startswith(RETRIED) or bool(_OLDER_LOAD_FAILURE.search(reason))
+
+
 @dataclass(frozen=True)
 class Measurement:
     """Only the status `ok` has a time; any other has a `reason`.
@@ -24,7 +36,7 @@ class Measurement:
     `problem` is the problem's key. `spread` is the samples' median absolute deviation over their median.
     `lower_bound` marks a hopeless instance timed once: trust only that it is far behind.
     `candidates` is how many instances serve the problem, 0 if unknown; a problem with fewer is partial.
-    `flags` holds doubts, such as `slow-device`, with commas between.
+    `flags` holds warnings, such as `slow-device`, with commas between.
     """
 
     problem: str

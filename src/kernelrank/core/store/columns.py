@@ -5,6 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kernelrank.core.expr.program import Indices
+from kernelrank.core.records.measurement import Status, is_retried
 from kernelrank.core.store.rows import conform
 
 
@@ -16,6 +17,14 @@ def numbered(column: pa.ChunkedArray) -> tuple[list[str], Indices]:
 
 def with_columns(rows: pa.Table, **columns: object) -> pa.Table:
     return conform(pa.table({name: rows[name] for name in rows.column_names} | columns))
+
+
+def retried(rows: pa.Table) -> NDArray[np.bool_]:
+    """The `refused` rows whose pairs are to be timed again."""
+    statuses, status = numbered(rows["status"])
+    reasons, reason = numbered(rows["reason"])
+    refused = np.array([name == Status.REFUSED for name in statuses], dtype=bool)[status]
+    return np.asarray(refused & np.array(list(map(is_retried, reasons)), dtype=bool)[reason])
 
 
 def flagged(rows: pa.Table, flag: str) -> NDArray[np.bool_]:

@@ -21,7 +21,7 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.files import atomic_path, check_format, uninterrupted, write_json
 from kernelrank.core.records import revision as revision_format
 from kernelrank.core.records.problem import MAX_ELEMENTS, Problem
-from kernelrank.core.records.revision import Revision
+from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import guard, spell
 from kernelrank.formats.problems import flatten
@@ -75,8 +75,15 @@ def _is_taken(name: str, family: str) -> bool:
     return name in _RESERVED or bool(headings.role_of(name)) or meaning != "dtype"
 
 
+def _in_columns(conditions: Conditions) -> Conditions:
+    """The `protocol` column also names the check, so rows of two checks stay apart even without their revisions."""
+    if not conditions.check:
+        return conditions
+    return replace(conditions, protocol=f"{conditions.protocol} check {conditions.check}".strip(), check="")
+
+
 def flat_table(revision: Revision, rows: pa.Table, as_csv: bool = False) -> pa.Table:
-    catalog, conditions = revision.catalog, revision.conditions
+    catalog, conditions = revision.catalog, _in_columns(revision.conditions)
     problems, labels = rows["problem"].combine_chunks(), rows["instance"].combine_chunks()
     described = _problem_columns([*map(problem_from_key, problems.dictionary.to_pylist())], catalog.op)
     columns = [_spread(name, values, problems.indices, as_csv) for name, values in described.items()]
@@ -155,7 +162,8 @@ def _plain(knobs: Mapping[str, Any]) -> dict[str, str]:
 
 def _describes(whole: Revision, flat: Revision) -> bool:
     """Whether the columns still say what the recorded revision says."""
-    return (flat.catalog.op, flat.conditions.key) == (whole.catalog.op, whole.conditions.key) and all(
+    conditions = _in_columns(whole.conditions)
+    return (flat.catalog.op, flat.conditions.key) == (whole.catalog.op, conditions.key) and all(
         i.label in whole.catalog.index and _plain(i.knobs) == _plain(whole.catalog[i.label].knobs)
         for i in flat.catalog.instances
     )
