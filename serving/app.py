@@ -111,15 +111,14 @@ class Endpoint:
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
     """None if the client went away. A stated length over the limit is refused unread."""
     size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
-    chunks, received = [], 0
-    while max(size, received) <= MAX_BODY_BYTES:
+    body = bytearray()
+    while max(size, len(body)) <= MAX_BODY_BYTES:
         message = await receive()
         if message["type"] != "http.request":
             return None
-        chunks.append(message.get("body", b""))
-        received += len(chunks[-1])
-        if not message.get("more_body") and received <= MAX_BODY_BYTES:
-            return b"".join(chunks)
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
+            return bytes(body)
     raise _Refused(413, f"a body may have {MAX_BODY_BYTES:,} bytes: split the batch", "body")
 
 

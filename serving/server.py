@@ -17,6 +17,7 @@ import uvicorn
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
 from kernelrank.serving.client import TOKEN_VARIABLE
+from kernelrank.serving.connections import IDLE_S, Connection
 from kernelrank.serving.registry import Registry
 from kernelrank.serving.shape_log import ShapeLog
 
@@ -72,7 +73,7 @@ def serve(
         config = uvicorn.Config(
             Endpoint(registry, token, shapes),
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -80,7 +81,7 @@ def serve(
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=75,
+            timeout_keep_alive=IDLE_S,
             timeout_graceful_shutdown=_DRAIN_S,
         )
         for number in _STOP_SIGNALS:

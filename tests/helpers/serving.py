@@ -158,12 +158,16 @@ class Server:
 
 
 @contextmanager
-def serving(*args, env=None, port=0):
-    """`kernelrank serve` on loopback. It must stop cleanly when asked; its stderr is then in `.log`."""
+def serving(*args, env=None, port=0, before=""):
+    """`kernelrank serve` on loopback. It must stop cleanly when asked; its stderr is then in `.log`.
+
+    `before` is Python that its process runs first.
+    """
+    script = f"{before}\nimport runpy; runpy.run_module('kernelrank.cli', run_name='__main__')"
     command = [
         sys.executable,
-        "-m",
-        "kernelrank.cli",
+        "-c",
+        script,
         "serve",
         *map(str, args),
         "--port",
