@@ -12,7 +12,6 @@ from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
-from fastapi.openapi.utils import get_openapi
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -21,15 +20,21 @@ from starlette.types import Receive, Scope, Send
 from kernelrank.core.errors import InputError, brief
 from kernelrank.serving import protocol
 from kernelrank.serving.metrics import Metrics
-from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH
+from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, BatchReply, Refusal, SortReply
 from kernelrank.serving.registry import Registry, Served
-from kernelrank.serving.schema import sort_routes
 from kernelrank.serving.shape_log import ShapeLog
 
 _SORT, _BATCH = "/v1/sort", "/v1/sort/batch"
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # probes and browsers send no token
 _JSON = (b"content-type", b"application/json")
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 405: [(b"allow", b"POST")]}
+_REFUSALS = {
+    400: "The body is not JSON",
+    401: "The server has a token, and the request lacks it",
+    413: f"Over {MAX_BODY_BYTES:,} bytes or {MAX_BATCH:,} requests",
+    422: f"A field is wrong, or the body nests over {MAX_DEPTH} deep",
+    431: "The headers are too large or too many",
+}
 _MAX_BATCH_ENTRIES = 500_000  # ranked instances in one reply, which bounds its memory
 
 
@@ -53,6 +58,7 @@ class Endpoint:
             await self._other_routes(scope, receive, send)
             return
         started = time.perf_counter()
+        reply: SortReply | BatchReply | Refusal
         try:
             if not self._admits(scope):
                 raise _Refused(401, "send the server's token as `Authorization: Bearer TOKEN`", "token")
@@ -78,26 +84,26 @@ class Endpoint:
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
 
-    def _sort(self, request: object) -> dict[str, Any]:
+    def _sort(self, request: object) -> SortReply:
         reply, problem = protocol.answer(self._registry.models, request, self._registry.policy)
         self._metrics.sorted(reply)
         if self._shapes is not None:
             self._shapes.add(problem)
         return reply
 
-    async def _sort_batch(self, batch: object) -> dict[str, Any]:
+    async def _sort_batch(self, batch: object) -> BatchReply:
         if not (isinstance(batch, dict) and batch.keys() == {"requests"} and type(batch["requests"]) is list):
             raise InputError(f'a batch must be {{"requests": [...]}}, not {brief(batch)}', "requests")
         if len(batch["requests"]) > MAX_BATCH:
             message = f"a batch may hold {MAX_BATCH:,} requests, not {len(batch['requests']):,}: split it"
             raise _Refused(413, message, "requests")
-        replies, entries = [], 0
+        replies, entries = list[SortReply | Refusal](), 0
         for request in batch["requests"]:
             try:
-                replies.append(self._sort(request))
+                replies.append(reply := self._sort(request))
+                entries += len(reply["ranked"])
             except InputError as error:
                 replies.append(protocol.refusal(error))
-            entries += len(replies[-1].get("ranked", ()))
             if entries > _MAX_BATCH_ENTRIES:
                 message = (
                     f"the replies would list over {_MAX_BATCH_ENTRIES:,} instances: set limit, or split it"
@@ -156,6 +162,16 @@ def _describe(served: Served) -> dict[str, Any]:
 
 def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="kernelrank", version="1", redoc_url=None)
+    refusals: Any = {status: {"model": Refusal, "description": why} for status, why in _REFUSALS.items()}
+
+    # These two are here for the document alone: `Endpoint` answers them itself.
+    @app.post(_SORT, response_model=SortReply, responses=refusals)
+    def sort(request: protocol.SortRequest) -> None:
+        """The instances that serve a problem, best first."""
+
+    @app.post(_BATCH, response_model=BatchReply, responses=refusals)
+    def sort_batch(batch: protocol.BatchRequest) -> None:
+        """Many sorts in one call. A bad request gets a refusal in its place, and the rest are answered."""
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str | int]:
@@ -179,8 +195,7 @@ def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
         message = f"{error.detail}: sort with POST {_SORT}, and see /docs for the other routes"
         return JSONResponse({"error": message, "field": None}, error.status_code, error.headers)
 
-    document = get_openapi(title=app.title, version=app.version, routes=[*sort_routes().routes, *app.routes])
+    document = app.openapi()  # the app keeps it
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"token": []}, {}]
-    app.openapi = lambda: document  # type: ignore[method-assign]
     return app

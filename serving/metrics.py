@@ -1,13 +1,14 @@
 """Prometheus metrics. Every label has few values, whatever clients send."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kernelrank.serving.protocol import SortReply
 from kernelrank.serving.registry import Registry
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.1, 1)
@@ -53,7 +54,7 @@ class Metrics:
         self._child(self._requests, route, status).inc()
         self._child(self._seconds, route).observe(seconds)
 
-    def sorted(self, reply: Mapping[str, Any]) -> None:
+    def sorted(self, reply: SortReply) -> None:
         self._child(self._sorts, reply["model"]).inc()
         for warning in reply["warnings"]:
             self._child(self._warnings, warning["code"]).inc()

@@ -1,7 +1,13 @@
-"""Sort requests and replies as JSON, shared by the endpoint and the `sort` command."""
+"""Sort requests and replies as JSON, shared by the endpoint and the `sort` command.
+
+The types here define the keys that are accepted, the replies that mypy allows, and the OpenAPI document.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, NotRequired, Required
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.device import DeviceInfo
@@ -11,25 +17,80 @@ from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.ranking import Ranking
 from kernelrank.models.targets import distance, parse_device
+from kernelrank.ops.example import EXAMPLE_PROBLEM
 from kernelrank.ops.parse import parse_problem
 
 MAX_BODY_BYTES = 4 * 2**20  # room for 20,000 candidates with long labels
 MAX_BATCH = 1000
 MAX_DEPTH = 32
 
-_KEYS = (
-    "problem", "graph", "candidates", "limit", "workspace_limit", "deterministic", "device", "revision",
-    "digests",
-)  # fmt: skip
-_KEY_SET = frozenset(_KEYS)
+_CLOSED = ConfigDict(extra="forbid")
+
+
+def _doc(text: str, **limits: Any) -> Any:
+    return Field(description=text, **limits)
+
+
+@with_config(_CLOSED | {"json_schema_extra": {"examples": [{"problem": EXAMPLE_PROBLEM, "limit": 10}]}})
+class SortRequest(TypedDict, total=False):
+    problem: Annotated[dict[str, Any] | None, _doc("Required, unless `graph` stands in its place")]
+    graph: Annotated[dict[str, Any] | None, _doc("A hipDNN graph as JSON")]
+    candidates: Annotated[list[str] | None, _doc("Labels or kernel ids. Default: the whole catalog")]
+    limit: Annotated[int | None, _doc("The most instances to return", ge=1)]
+    workspace_limit: Annotated[int | None, _doc("Bytes of workspace that the caller has", ge=0)]
+    deterministic: Annotated[bool | None, _doc("Leave out instances whose results can vary")]
+    device: Annotated[str | dict[str, str | int] | None, _doc("A product, an arch, or a device's fields")]
+    revision: Annotated[str | None, _doc("Use a model of this revision: its id, or the start of it")]
+    digests: Annotated[bool | None, _doc("Give each instance's digest")]
+
+
+@with_config(_CLOSED)
+class RankedInstance(TypedDict, total=False):
+    instance: Required[str]
+    score: Required[Annotated[float, _doc("Higher is better. For a calibrated model, predicted TFLOPS")]]
+    pinned: Annotated[bool, _doc("The policy put it first, whatever its score")]
+    unmeasured: Annotated[bool, _doc("Scored from its knobs: no training row timed it")]
+    kernel_id: Annotated[str, _doc("hipDNN's id for the kernel, given with its `knobs`")]
+    knobs: dict[str, Any]
+    digest: Annotated[str, _doc("The hash of its binaries and plan; empty if unknown")]
+
+
+class ReplyWarning(TypedDict):
+    code: str
+    message: str
+
+
+@with_config(_CLOSED)
+class SortReply(TypedDict):
+    ranked: Annotated[list[RankedInstance], _doc("Best first")]
+    model: str
+    revision: str
+    shortlist: Annotated[int | None, _doc("How many to time for a 95% chance of one within 1% of the best")]
+    warnings: list[ReplyWarning]
+    unknown: NotRequired[Annotated[Sequence[str], _doc("Candidates that the model's catalog lacks")]]
+    reason: NotRequired[Annotated[str, _doc("Why `ranked` is empty")]]
+
+
+class Refusal(TypedDict):
+    error: Annotated[str, _doc("The cause and the fix")]
+    field: Annotated[str | None, _doc("The part of the request that is at fault")]
+
+
+@with_config(_CLOSED)
+class BatchRequest(TypedDict):
+    requests: Annotated[list[SortRequest], Field(max_length=MAX_BATCH)]
+
+
+class BatchReply(TypedDict):
+    replies: list[SortReply | Refusal]
 
 
 class Answer(NamedTuple):
-    reply: dict[str, Any]
+    reply: SortReply
     problem: Problem
 
 
-def refusal(error: InputError) -> dict[str, Any]:
+def refusal(error: InputError) -> Refusal:
     return {"error": str(error), "field": error.field}
 
 
@@ -49,11 +110,11 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
     """A key that is null counts as absent."""
     if not isinstance(request, dict):
         raise InputError(f"a request must be a JSON object with a problem, not {brief(request)}", "body")
-    if not request.keys() <= _KEY_SET:
+    if not request.keys() <= (keys := SortRequest.__annotations__.keys()):
         if "op" in request:
             raise InputError('a request holds its problem under a key: send {"problem": {...}}', "problem")
-        name = next(key for key in request if key not in _KEY_SET)
-        raise InputError(f"a request has no key {brief(name)}: its keys are {', '.join(_KEYS)}", name[:64])
+        name = next(key for key in request if key not in keys)
+        raise InputError(f"a request has no key {brief(name)}: its keys are {', '.join(keys)}", name[:64])
     get = request.get
     problem = _problem(get("problem"), get("graph"))
     device = parse_device(get("device"))
@@ -67,7 +128,7 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
         device=device,
         policy=policy,
     )
-    reply: dict[str, Any] = {
+    reply: SortReply = {
         "ranked": _entries(model, ranking, _flag(request, "digests")),
         "model": model.id,
         "revision": revision,
@@ -124,8 +185,8 @@ def _choose(
     return pairs[0]
 
 
-def _entries(model: Model, ranking: Ranking, digests: bool) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = [{"instance": label, "score": score} for label, score in ranking]
+def _entries(model: Model, ranking: Ranking, digests: bool) -> list[RankedInstance]:
+    entries: list[RankedInstance] = [{"instance": label, "score": score} for label, score in ranking]
     for entry in entries[: len(ranking.pinned)]:
         entry["pinned"] = True
     if digests or model.unmeasured or model.catalog.engine or model.catalog.instances[0].kernel_id:
@@ -135,7 +196,7 @@ def _entries(model: Model, ranking: Ranking, digests: bool) -> list[dict[str, An
             if instance.label in unmeasured:
                 entry["unmeasured"] = True
             if instance.kernel_id:
-                entry.update(kernel_id=instance.kernel_id, knobs=dict(instance.knobs))
+                entry["kernel_id"], entry["knobs"] = instance.kernel_id, dict(instance.knobs)
             if digests:
                 entry["digest"] = instance.digest
     return entries

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from pydantic import TypeAdapter
 
 from helpers.serving import H100, codes, ensemble, eventually, gemm, labels, serving, tile_catalog, tile_model
 from kernelrank.core.records.catalog import Instance
@@ -18,8 +19,7 @@ from kernelrank.hipdnn.graphs.graph import problem_to_graph
 from kernelrank.models.file import save
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import Client, EndpointError
-from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH
-from kernelrank.serving.schema import BatchReply, SortReply
+from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, BatchReply, SortReply
 
 CONV = {
     "op": "conv_dgrad",
@@ -63,8 +63,8 @@ def test_a_reply_has_the_documented_form(server):
         "shortlist": 2,
         "warnings": [],
     }
-    SortReply.model_validate(server.sort(CONV, candidates=["k1", "k2", "gone"], digests=True))
-    SortReply.model_validate(server.sort(gemm(1), device="MI355X", workspace_limit=0))
+    TypeAdapter(SortReply).validate_python(server.sort(CONV, candidates=["k1", "k2", "gone"], digests=True))
+    TypeAdapter(SortReply).validate_python(server.sort(gemm(1), device="MI355X", workspace_limit=0))
 
 
 def test_a_model_is_chosen_by_operation_device_and_revision(server):
@@ -90,7 +90,7 @@ def test_a_batch_answers_each_request_in_its_place(server):
     requests = [{"problem": CONV}, {"problem": gemm(m=0)}, 7, {"problem": gemm(64), "device": "H100"}]
     status, batch = server.call("/v1/sort/batch", {"requests": requests})
     assert status == 200 and batch["replies"] == [server.call("/v1/sort", r)[1] for r in requests]
-    BatchReply.model_validate(batch)
+    TypeAdapter(BatchReply).validate_python(batch)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,7 @@ def test_the_other_routes(server):
     assert {m["model"] for m in server.call("/v1/models")[1]["models"]} == set(server.ids.values())
     document = server.call("/openapi.json")[1]
     assert set(document["paths"]) == {"/v1/sort", "/v1/sort/batch", "/v1/models", "/healthz", "/metrics"}
+    assert document["security"] == [{"token": []}, {}]
     (example,) = document["components"]["schemas"]["SortRequest"]["examples"]
     assert server.call("/v1/sort", example)[0] == 200
     every_key = dict.fromkeys(document["components"]["schemas"]["SortRequest"]["properties"])

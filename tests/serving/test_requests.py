@@ -6,16 +6,17 @@ import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from helpers.serving import gemm, labels, tile_model
 from kernelrank.core.errors import InputError
 from kernelrank.models.file import save
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import registry, shape_log
-from kernelrank.serving.protocol import answer, refusal
-from kernelrank.serving.schema import SortReply, SortRequest
+from kernelrank.serving.protocol import SortReply, SortRequest, answer, refusal
 
 MODELS = [tile_model()]
+REPLY = TypeAdapter(SortReply)
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5)
     | st.sampled_from(["t16", "gfx950", "aa", 1, 64, 2**63]),
@@ -27,7 +28,7 @@ JSON = st.recursive(
 
 @settings(max_examples=400)
 @given(
-    options=st.dictionaries(st.sampled_from(list(SortRequest.model_fields)), JSON, max_size=2),
+    options=st.dictionaries(st.sampled_from(list(SortRequest.__annotations__)), JSON, max_size=2),
     fields=st.dictionaries(st.sampled_from(list(gemm())), JSON, max_size=1),
 )
 def test_any_json_is_answered_or_refused_by_name(options, fields):
@@ -36,7 +37,7 @@ def test_any_json_is_answered_or_refused_by_name(options, fields):
     except InputError as error:
         assert orjson.loads(orjson.dumps(refusal(error)))["field"]
     else:
-        SortReply.model_validate_json(orjson.dumps(reply))
+        REPLY.validate_json(orjson.dumps(reply))
 
 
 def test_sort_prints_a_reply_for_each_request_and_goes_on_after_a_bad_one(kernelrank, tmp_path):

@@ -46,10 +46,9 @@ def run(args: argparse.Namespace) -> None:
                 raise request
             if isinstance(request, dict) and request.get("limit") is None:
                 request["limit"] = args.limit
-            reply = answer(registry.models, request, registry.policy).reply
+            print(json.dumps(answer(registry.models, request, registry.policy).reply))
         except InputError as error:
             refused.append(f"{args.file}, {place}: {error}")
-            reply = refusal(error)
-        print(json.dumps(reply))
+            print(json.dumps(refusal(error)))
     if refused:
         raise InputError(refused[0] + (f" ({len(refused) - 1} more were refused)" if refused[1:] else ""))
