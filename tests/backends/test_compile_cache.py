@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from kernelrank.backends.compiled.compilers import triton_settings
+from kernelrank.backends.compiled.compilers import code_objects, triton_settings
 from kernelrank.backends.compiled.compilers.compile_pool import compile_all
 from kernelrank.backends.compiled.compilers.object_cache import (
     CompileError,
@@ -15,7 +16,8 @@ from kernelrank.backends.compiled.compilers.object_cache import (
     keep,
     object_path,
 )
-from kernelrank.backends.compiled.lookup import _builtin_key, open_built
+from kernelrank.backends.compiled.lookup import _builtin_key, catalog_file, open_built
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.backends.compiled.spec.catalog_kernels import Source
 from kernelrank.backends.compiled.targets import find_target
 
@@ -77,6 +79,16 @@ def test_options_change_a_kernel_and_the_shells_variables_do_not(
     assert f"{variable} is ignored when kernels are built: set the option {option}" in caplog.text
 
 
+def test_async_copy_comes_from_the_catalog_and_not_from_the_shell(monkeypatch):
+    pytest.importorskip("triton", reason="needs the build extra")
+    file = read_catalog_file(catalog_file("gemm", "gfx950"))
+    plain = file.sources[file.plans["gemm_bf16_t10_m64_n64_k64_w4_s2_v8x8_b1_i16_o0"][0].kernel]
+    on, off = (replace(plain, options={**plain.options, "async_copy": value}) for value in (True, False))
+    monkeypatch.setenv("TRITON_HIP_USE_ASYNC_COPY", "1")
+    (with_it, default, without), _ = files("gfx950", on, plain, off)
+    assert with_it != default == without
+
+
 def test_another_folder_and_options_without_effect_compile_nothing(tmp_path):
     (file,), fresh = files("gfx950", triton_source(tmp_path / "a"))
     assert fresh == 1
@@ -135,6 +147,16 @@ def test_a_damaged_entry_is_compiled_again(empty_cache):
         assert cached("key", compile_it) == (binary, False)
         path.write_bytes(damaged)
         assert cached("key", compile_it) == (binary, True)
+
+
+def test_a_new_reader_of_code_objects_reads_them_again_without_a_compile(tmp_path, monkeypatch):
+    (file,), _ = files("gfx950", triton_source(tmp_path))
+    image, symbol = object_path(file).read_bytes(), "scale__fp32__N_64"
+    facts = code_objects._parse(image, symbol)
+    monkeypatch.setattr(code_objects, "_parse", lambda *_: facts._replace(registers=999))
+    assert code_objects.read_facts(image, symbol) == facts
+    monkeypatch.setattr(code_objects, "_READER", "edited")
+    assert code_objects.read_facts(image, symbol).registers == 999
 
 
 def test_flags_in_the_compilers_command_count(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from kernelrank.core.records.plan import Kernel, Plan
 
 # Past this the accumulators themselves live in memory. In our H100 table no winner spills as much.
 MAX_SPILL_BYTES = 1024
+
+_WRITERS = 16  # each code object is synced to disk, and syncs that overlap share the wait
 
 # The knobs that the build adds, with the field of Kernel that gives each.
 _RESOURCES = {"shared_bytes": "lds_bytes", "registers": "registers", "spill_bytes": "spill_bytes"}
@@ -101,8 +104,12 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
         tolerance=file.tolerance,
         dropped=dropped,
     )
-    for kernel in kernels.values():
-        write_if_changed(folder / OBJECTS / kernel.file, object_path(kernel.file).read_bytes())
+
+    def copy(name: str) -> None:
+        write_if_changed(folder / OBJECTS / name, object_path(name).read_bytes())
+
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(copy, {kernel.file for kernel in kernels.values()}))
     built.save()  # last, so that an interrupted build leaves the old catalog whole
     return Build(built, compiled.fresh, failed)
 

@@ -3,10 +3,14 @@
 import io
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernelrank.backends.compiled.compilers.object_cache import recall, remember
 from kernelrank.core.errors import InputError, require
+from kernelrank.core.files import digest
 
+_READER = digest(Path(__file__).read_bytes())
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 _AMD_MACHINE, _CUDA_MACHINE = 224, 190
 _AMD_ARCHES = {0x30: "gfx908", 0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950"}
@@ -66,6 +70,16 @@ def for_arch(image: bytes, arch: str) -> bytes:
 
 
 def read_facts(image: bytes, symbol: str) -> Facts:
+    """Parsing would take most of a warm build, so the answer is cached until this file changes."""
+    ingredients = [_READER, digest(image), symbol]
+    if record := recall(ingredients):
+        return Facts(**record)._replace(arguments=[(offset, size) for offset, size in record["arguments"]])
+    facts = _parse(image, symbol)
+    remember(ingredients, **facts._asdict())
+    return facts
+
+
+def _parse(image: bytes, symbol: str) -> Facts:
     elffile, unpack = require("elftools.elf.elffile", "build"), require("msgpack", "build").unpackb
     try:
         elf = elffile.ELFFile(io.BytesIO(image))

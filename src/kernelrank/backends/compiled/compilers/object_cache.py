@@ -1,14 +1,14 @@
 """What the compilers made, kept under a hash of everything that went into it.
 
-An entry holds a compiler's own output and nothing that we conclude from it, and no key holds the path of a
-source. So the cache stays right when kernelrank changes, and serves checkouts in different folders.
+A compile's entry holds the compiler's own output and nothing that we conclude from it, and does not depend on
+where the source lies. So the cache stays right when kernelrank changes, and serves checkouts in different folders.
 """
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelrank.core.files import cache_dir, digest, write_bytes, write_json
 
@@ -47,25 +47,35 @@ def write_if_changed(path: Path, image: bytes) -> None:
         write_bytes(path, image)
 
 
+def _record_path(ingredients: object) -> Path:
+    return cache_dir() / "kernels" / f"{digest([_VERSION, ingredients])}.json"
+
+
+def recall(ingredients: object) -> dict[str, Any]:
+    """The record that `remember` saved, or an empty one if it is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError):
+        record, checksum = json.loads(_record_path(ingredients).read_bytes())
+        if checksum == digest(record):
+            return dict(record)
+    return {}
+
+
+def remember(ingredients: object, **record: object) -> None:
+    write_json(_record_path(ingredients), [record, digest(record)])
+
+
 def cached(ingredients: object, compile_it: Callable[[], Binary]) -> tuple[Binary, bool]:
     """The binary, and whether it had to be compiled. A damaged entry is compiled again."""
-    path = cache_dir() / "kernels" / f"{digest([_VERSION, ingredients])}.json"
-    with suppress(OSError, ValueError, TypeError, LookupError):
-        record, checksum = json.loads(path.read_bytes())
-        if checksum == digest(record):
-            if "error" in record:
-                raise CompileError(record["error"])
-            image = object_path(record["file"]).read_bytes()
-            if record["file"].startswith(digest(image)):
-                return Binary(record["file"], image, record["metadata"]), False
-
-    def save(**record: object) -> None:
-        write_json(path, [record, digest(record)])
-
+    if "error" in (record := recall(ingredients)):
+        raise CompileError(record["error"])
+    with suppress(OSError, KeyError):
+        image = object_path(record["file"]).read_bytes()
+        if record["file"].startswith(digest(image)):
+            return Binary(record["file"], image, record["metadata"]), False
     try:
         binary = compile_it()
     except RepeatableCompileError as error:
-        save(error=str(error))
+        remember(ingredients, error=str(error))
         raise
-    save(file=binary.file, metadata=binary.metadata)
+    remember(ingredients, file=binary.file, metadata=binary.metadata)
     return binary, True
