@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.program import Floats
-from kernelrank.core.files import digest, read_bytes, read_json, write_bytes, write_json
+from kernelrank.core.files import digest, read_bytes, read_json, uninterrupted, write_bytes, write_json
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.models.file import SUFFIX
@@ -114,21 +114,40 @@ def _history_path(store: Store, slot: str) -> Path:
     return store.root / "promotions" / f"{slot}.json"
 
 
-def history(store: Store, slot: str) -> list[dict[str, Any]]:
-    """The models that were promoted and not rolled back, oldest first."""
+class History(NamedTuple):
+    """Both lists are oldest first. `models` were promoted and not rolled back, so a rollback steps back in it.
+
+    `events` only grows. Each has the `model` that is in place after it, and its kind as `event`: `promoted`,
+    `rolled_back` with the model that it `replaced`, or `copied` for a file that was put there by hand.
+    """
+
+    models: list[dict[str, Any]]
+    events: list[dict[str, Any]]
+
+
+def history(store: Store, slot: str) -> History:
     path = _history_path(store, slot)
-    entries = read_json(path, _FORMAT, 1).get("models") if path.exists() else []
-    if not isinstance(entries, list) or not all(isinstance(e, dict) and "model" in e for e in entries):
-        raise InputError(f"{path} is damaged: restore it, or delete it to start a new history")
-    return entries
+    stored = read_json(path, _FORMAT, 1) if path.exists() else {"models": []}
+    for entries, keys in (stored.get("models"), {"model"}), (stored.get("events", []), {"model", "event"}):
+        if not isinstance(entries, list) or not all(
+            isinstance(e, dict) and keys <= e.keys() for e in entries
+        ):
+            raise InputError(f"{path} is damaged: restore it, or delete it to start a new history")
+    # A file without events has lost its rollbacks, and the rest follows from its models.
+    known = [{"event": "promoted" if "at" in entry else "copied", **entry} for entry in stored["models"]]
+    return History(stored["models"], stored.get("events", known))
 
 
 def slots(store: Store) -> list[str]:
     return sorted(path.stem for path in store.root.glob(f"promoted/*{SUFFIX}"))
 
 
-def _record(store: Store, slot: str, entries: list[dict[str, Any]]) -> None:
-    write_json(_history_path(store, slot), {"format": _FORMAT, "version": 1, "models": entries})
+def _record(store: Store, slot: str, past: History) -> None:
+    write_json(_history_path(store, slot), {"format": _FORMAT, "version": 1, **past._asdict()})
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @contextmanager
@@ -142,29 +161,32 @@ def exclusive(store: Store) -> Iterator[None]:
         yield
 
 
-def _settled_history(store: Store, slot: str) -> list[dict[str, Any]]:
+def _settled_history(store: Store, slot: str) -> History:
     """The history, ending with the model that is really in place: one may have been copied there."""
-    entries, path = history(store, slot), model_store.promoted_path(store, slot)
+    past, path = history(store, slot), model_store.promoted_path(store, slot)
     content = path.read_bytes() if path.exists() else None
-    if content is not None and (not entries or entries[-1]["model"] != digest(content)):
+    if content is not None and (not past.models or past.models[-1]["model"] != digest(content)):
         try:
             load(path)
         except InputError:  # a damaged file is nothing to go back to
-            return entries
+            return past
         write_bytes(model_store.model_path(store, digest(content)), content)
-        entries.append({"model": digest(content)})
-    return entries
+        past.models.append({"model": digest(content)})
+        past.events.append({"event": "copied", "model": digest(content)})
+    return past
 
 
 def install(store: Store, slot: str, content: bytes, forced: bool) -> None:
     """Make the model file `content` the promoted one."""
-    entries, model_id = _settled_history(store, slot), digest(content)
+    past, model_id = _settled_history(store, slot), digest(content)
     if not (kept := model_store.model_path(store, model_id)).exists():
         write_bytes(kept, content)
-    write_bytes(model_store.promoted_path(store, slot), content)
-    if not entries or entries[-1]["model"] != model_id:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        _record(store, slot, [*entries, {"model": model_id, "at": now, "forced": forced}])
+    if not past.models or past.models[-1]["model"] != model_id:
+        past.models.append({"model": model_id, "at": _now(), "forced": forced})
+        past.events.append({"event": "promoted", **past.models[-1]})
+    with uninterrupted():
+        write_bytes(model_store.promoted_path(store, slot), content)
+        _record(store, slot, past)
 
 
 @dataclass(frozen=True)
@@ -218,14 +240,18 @@ def choose_slot(store: Store, name: str) -> str:
 def roll_back(store: Store, slot: str, dry_run: bool = False, mlflow: bool = True) -> tuple[Model, str]:
     """Put the previous model back. Returns it, and the id of the one that it replaces."""
     with exclusive(store):
-        entries = _settled_history(store, slot)
-        if len(entries) < 2:
+        past = _settled_history(store, slot)
+        if len(past.models) < 2:
             raise InputError(f"{slot} has no earlier model to roll back to: promote another with --force")
-        path = model_store.model_path(store, entries[-2]["model"])
-        previous = load(path)
+        replaced, restored = past.models.pop()["model"], past.models[-1]["model"]
+        previous = load(path := model_store.model_path(store, restored))
         if not dry_run:
-            write_bytes(model_store.promoted_path(store, slot), read_bytes(path))
-            _record(store, slot, entries[:-1])
+            past.events.append(
+                {"event": "rolled_back", "model": restored, "at": _now(), "replaced": replaced}
+            )
+            with uninterrupted():
+                write_bytes(model_store.promoted_path(store, slot), read_bytes(path))
+                _record(store, slot, past)
             if mlflow:
                 tracking.move_alias(store, slot, previous)
-    return previous, entries[-1]["model"]
+    return previous, replaced

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="put the previous model back; if several are promoted, part of the name of one",
     )
-    action.add_argument("--list", action="store_true", help="show what is promoted, and what came before")
+    action.add_argument("--list", action="store_true", help="show every promotion and rollback, newest first")
     add_test_options(parser)
     parser.add_argument("--force", action="store_true", help="promote whatever the comparison says")
     parser.add_argument("--dry-run", action="store_true", help="compare, and change nothing")
@@ -39,12 +39,19 @@ def _list(args: argparse.Namespace) -> None:
     store = Store(args.store)
     histories = {slot: promotion.history(store, slot) for slot in promotion.slots(store)}
     lines = []
-    for slot, entries in histories.items():
+    for slot, past in histories.items():
         lines.append(slot)
-        for age, entry in enumerate(reversed(entries)):
-            marks = [entry.get("at", ""), "forced" if entry.get("forced") else "", "" if age else "current"]
-            lines.append("  ".join(["", entry["model"], *filter(None, marks)]))
-    options.emit(args, {"promoted": histories}, "\n".join(lines) or f"nothing is promoted in {store.root}")
+        for age, event in enumerate(reversed(past.events)):
+            what = event["event"].replace("_", " ") + (
+                f" from {event['replaced']}" if "replaced" in event else ""
+            )
+            marks = [event.get("at"), what, "forced" if event.get("forced") else "", "" if age else "current"]
+            lines.append("  ".join(["", event["model"], *filter(None, marks)]))
+    result = {
+        "promoted": {slot: past.models for slot, past in histories.items()},
+        "history": {slot: past.events for slot, past in histories.items()},
+    }
+    options.emit(args, result, "\n".join(lines) or f"nothing is promoted in {store.root}")
 
 
 def _roll_back(args: argparse.Namespace) -> None:
