@@ -36,7 +36,7 @@ _SLOT = struct.Struct("<3I4xI12xI12xI12x")
 _INPUTS_AT, _GUARDS_AT, _OTHER_INPUTS_AT = 16, 32, 48
 
 # More expected values than this are checksummed once for each batch of launches, until a kernel writes into them.
-# After each launch that would slow collection by 8% on an H100.
+# Reading them again after each launch would take a large share of the time of a collection.
 _SMALL_EXPECTED_BYTES = 2**22
 
 _SEED_ARGUMENT = 2  # of the fill kernels

@@ -23,8 +23,6 @@ static int64_t clock_ns(clockid_t clock) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
-
 static void matvec(float *a, const float *b, float *out, float *workspace, int groups, int rows, int depth,
                    float scale, int mode, int cost_ns) {
     static int launches[MODES];
