@@ -1,0 +1,1 @@
+"""Kernels that are called from Python, on NumPy arrays or PyTorch tensors."""

@@ -1,0 +1,138 @@
+"""What Python catalogs and the autotuner share."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from kernelrank.backends.python import arrays
+from kernelrank.backends.python.arrays import Snapshot
+from kernelrank.backends.python.comparison import Tolerance, disagreement, working_tolerance
+from kernelrank.backends.python.launch_log import LaunchLog
+from kernelrank.backends.python.launches import Launch
+from kernelrank.backends.python.source import source_digest
+from kernelrank.core.errors import InputError
+
+SOURCE = """
+import functools
+import numpy as np
+WIDTH = 4
+TABLE = {"a": 1}
+calls, counts, total = [], {}, 0
+class Scale:
+    def apply(self, x): return x * 3
+@functools.cache
+def helper(x, bias=5):
+    return Scale().apply(x) + WIDTH + bias + TABLE["a"] + len(calls)
+def unused(): return 100
+def make(step):
+    def work(x):
+        'A docstring.'
+        global total
+        total += 1
+        calls.append(x)
+        counts[x] = 1
+        return np.sum([helper(v) + step for v in range(x)])
+    return work
+work = make(7)
+"""
+
+
+def defined(source):
+    scope = {"__name__": "kernels"}
+    exec(source, scope)
+    return scope["work"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("WIDTH = 4", "WIDTH = 8"),
+        ('"a": 1', '"a": 2'),
+        ("x * 3", "x * 2"),
+        ("bias=5", "bias=6"),
+        ("make(7)", "make(9)"),
+        ("np.sum", "np.max"),
+        ("+ step", "- step"),
+    ],
+)
+def test_an_edit_to_anything_that_a_function_reaches_changes_its_digest(old, new):
+    assert source_digest(defined(SOURCE)) != source_digest(defined(SOURCE.replace(old, new)))
+
+
+def test_comments_moves_other_functions_and_state_leave_the_digest():
+    work = defined("\n\n# moved\n" + SOURCE.replace("100", "200").replace("A docstring", "Another"))
+    work(3)
+    assert source_digest(work) == source_digest(defined(SOURCE))
+
+
+@dataclass
+class Pair:
+    values: object
+    name: str = "a"
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def make(request):
+    return (
+        np.array if request.param == "numpy" else lambda a: pytest.importorskip("torch").tensor(np.array(a))
+    )
+
+
+def test_nested_outputs_are_compared_within_their_types_rounding(make):
+    values = np.float32([[1, 2, math.nan], [math.inf, 0, -3]])
+
+    def nest(array, name="a", count=3):
+        return {"out": [Pair(make(array), name), count]}
+
+    assert disagreement(nest(values * np.float32(1 + 1e-6)), nest(values)) is None
+    assert "['out'][0].values: 3 of 6" in disagreement(nest(values * np.float32(1.01)), nest(values))
+    assert disagreement(nest(values * np.float32(1.01)), nest(values), stated=Tolerance(0.02, 0)) is None
+    assert disagreement(nest(np.nan_to_num(values, posinf=math.inf)), nest(values))
+    assert disagreement(nest(values), nest(np.nan_to_num(values, nan=math.nan)))
+    assert "shape" in disagreement(nest(values[0]), nest(values))
+    assert disagreement(nest(values, name="b"), nest(values))
+    assert disagreement(nest(values, count=4), nest(values))
+    assert disagreement(make([10**6]), make([10**6 + 1]))
+    assert disagreement(None, make(values))
+
+
+def test_a_wide_output_has_the_errors_of_the_narrowest_input(make):
+    got, wanted = make(np.float32([1.001])), make(np.float32([1]))
+    assert disagreement(got, wanted, working_tolerance([wanted]))
+    assert disagreement(got, wanted, working_tolerance([wanted, make(np.float16([1]))])) is None
+
+
+def test_a_snapshot_finds_and_undoes_changes_in_views(make, monkeypatch):
+    monkeypatch.setattr(arrays, "_CHUNK", 4)
+    whole = make(np.float32([[math.nan, 1, 2, 3, 4, 5]] * 3))
+    snapshot = Snapshot({"even": whole[:, ::2], "odd": whole[:, 1::2], "one": whole[0, 1, ...]})
+    assert snapshot.changed() == []
+    whole[2, 4] = 9
+    assert snapshot.changed() == ["even"]
+    snapshot.restore()
+    assert whole[2, 4] == 4 == snapshot.saved("even")[2, 2]
+
+
+def test_autograd_does_not_see_a_restore():
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+    loss = (weight * weight).sum()
+    with torch.inference_mode():
+        frozen = torch.ones(2).to(torch.float8_e4m3fn)
+    Snapshot({"weight": weight.expand(5), "frozen": frozen}).restore(["weight", "frozen"])
+    loss.backward()
+    assert weight.grad == 2
+
+
+def test_the_launch_log_gives_each_whole_line_once(tmp_path):
+    launches, reader = [Launch("add", (4, 2), 32, 1024, 8)], LaunchLog(tmp_path)
+    LaunchLog(tmp_path).append("run", "problem", {"a": launches})
+    (path,) = tmp_path.iterdir()
+    path.write_text(path.read_text() + '{"form')
+    assert reader.read_new() == {("problem", "a"): launches}
+    assert reader.read_new() == {}
+    path.write_text(path.read_text() + "\n")
+    with pytest.raises(InputError, match="damaged"):
+        reader.read_new()
