@@ -117,6 +117,15 @@ class Model:
     def _logged(self) -> set[str]:
         return set()
 
+    @cached_property
+    def field_names(self) -> set[str]:
+        """The names that its problems are known to have."""
+        return {
+            *self.ranges,
+            *self.choices,
+            *(self.catalog.operation.fields if self.catalog.operation else ()),
+        }
+
     @property
     def scorer(self) -> str:
         """The path that scores this model here, such as `avx2`. Asking prepares it."""

@@ -119,6 +119,10 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
     problem = _problem(get("problem"), get("graph"))
     device = parse_device(get("device"))
     model, revision = _choose(models, problem.op, device, get("revision"))
+    if (
+        "count" in problem.fields and "count" not in model.field_names
+    ):  # a shape list's line, with its repeat count
+        problem = parse_problem({name: value for name, value in problem.fields.items() if name != "count"})
     ranking = model.sort(
         problem,
         get("candidates"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import read_bytes, write_bytes
-from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.problem import OWN_COUNT, Problem
 
 MAX_SHAPES = 20_000  # in the file, and in memory between two writes
 _MAX_KEY_LENGTH = 4096
@@ -31,7 +31,8 @@ class ShapeLog:
         return len(self._pending) > MAX_SHAPES // 2
 
     def add(self, problem: Problem) -> None:
-        key = problem.key
+        # A field named `count` would clash with the line's own.
+        key = problem.key.replace('"count":', f'"{OWN_COUNT}":') if "count" in problem.fields else problem.key
         with self._lock:
             if key in self._pending or (len(self._pending) < MAX_SHAPES and len(key) <= _MAX_KEY_LENGTH):
                 self._pending[key] += 1

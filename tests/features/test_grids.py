@@ -42,7 +42,8 @@ def test_blocks_are_those_that_the_built_in_kernels_launch(op):
     catalog, problems = file.catalog, covering(file.catalog, "bf16")
     features = generate(catalog, problems, [DEVICE], recognise(catalog))
     pairs, kinds = np.argwhere(catalog.serves(problems)), set()
-    for row, column in pairs[:: len(pairs) // 400]:
+    algorithms = np.array([instance.knobs["algorithm"] for instance in catalog.instances])[pairs[:, 1]]
+    for row, column in [*pairs[:: len(pairs) // 400], *pairs[np.unique(algorithms, return_index=True)[1]]]:
         problem, instance = problems[row], catalog.instances[column]
         values = Values(problem.variables)
         steps = (step for step in file.plans[instance.label] if step.kernel)

@@ -92,7 +92,7 @@ def gate_all(inputs: EvaluationInputs, against: Path | None) -> dict[str, dict[s
     for number, device in enumerate(inputs.data.devices):
         if mismatch := resolve(device, model.devices)[2]:
             raise InputError(f"{mismatch}: train one for it, with --warm-from to start from this one")
-        slot, here = model_store.slot(model.catalog.op, device), inputs.data.device == number
+        slot, here = model_store.slot(inputs.store, model.catalog.op, device), inputs.data.device == number
         data = inputs.data.cases(here)
         try:
             current = None if against else model_store.promoted(inputs.store, model.catalog.op, device)

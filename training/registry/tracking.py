@@ -134,7 +134,7 @@ def record_run(store: Store, model: Model, path: Path, report: str | None) -> st
     with _or_warn("the run"):
         tracker = _Tracker(store)
         run = tracker.run(model, path, report)
-        for slot in (model_store.slot(model.catalog.op, device) for device in model.devices):
+        for slot in (model_store.slot(store, model.catalog.op, device) for device in model.devices):
             if tracker.find_version(slot, model) is None:
                 tracker.register(slot, model, run)
         return str(run.run_id)

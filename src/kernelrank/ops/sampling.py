@@ -7,13 +7,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from random import Random
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from kernelrank.core.expr.expressions import evaluator
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
+
+if TYPE_CHECKING:  # the dispatcher imports this module, and numpy.random is slow to load
+    from numpy.random import Generator
 
 Fields = dict[str, Any]
 
@@ -36,7 +37,7 @@ def scaled(random: Random, value: int) -> int:
     return aligned(random, value * 2 ** random.uniform(-1, 1))
 
 
-def jitter(value: int, spread: float, random: np.random.Generator) -> int:
+def jitter(value: int, spread: float, random: "Generator") -> int:
     return max(1, round(value * 2 ** random.normal(0, spread)))
 
 
@@ -44,7 +45,7 @@ def _vector(extent: int) -> int:
     return min(extent & -extent, _WIDEST_VECTOR)
 
 
-def blended(own: int, other: int, jittered: bool, random: np.random.Generator) -> int:
+def blended(own: int, other: int, jittered: bool, random: "Generator") -> int:
     """`own`, or about `other`. The same vector widths divide it, so that the same instances serve it."""
     value, vector = own, _vector(own)
     odd = vector < _WIDEST_VECTOR
@@ -83,7 +84,7 @@ class Sampler(ABC):
     def free(self, random: Random) -> Fields: ...
 
     @abstractmethod
-    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: "Generator") -> None:
         """Give `fields` some of `other`'s sizes, so that the same instances still serve it."""
 
     def baked(self, random: Random, geometry: Mapping[str, int]) -> Fields:
@@ -155,7 +156,7 @@ class DeclaredSampler(Sampler):
         self._keep_equal(fields, moved)
         return moved
 
-    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: "Generator") -> None:
         before = dict(fields)
         for name in self._sizes(fields):
             size = (

@@ -20,6 +20,7 @@ PRODUCTS = {
     "MI100": ("gfx908", 120),
 }
 
+GENERIC_NAME = "AMD Radeon Graphics"
 _GENERIC = re.compile(r"\s*(AMD[ _]+)?Radeon ?(\(TM\))?[ _]*Graphics\s*", re.IGNORECASE)
 _DESCRIPTION = "GPU with "
 

@@ -42,13 +42,9 @@ _NO_SCORE = -1000.0  # its exponential is 0, which is what hipDNN reports
 log = logging.getLogger(__name__)
 
 
-class _Graph(Problem):
-    """A problem whose variables include hipDNN's."""
-
-    @cached_property
-    def variables(self) -> Mapping[str, Scalar]:
-        problem = Problem(self.key, self.fields, self.derive)
-        return {**problem.variables, **problem_variables(problem)}
+def _as_graph(problem: Problem) -> Problem:
+    """The problem with hipDNN's variables among its own."""
+    return replace(problem, derive=lambda _: {**problem.variables, **problem_variables(problem)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +85,8 @@ class ShippedModel(Model):
     ) -> Ranking:
         if self._plain is None:
             return super().sort(problem, candidates, limit, **constraints)
-        parsed = parse_problem(problem)
-        return self._plain.sort(
-            _Graph(parsed.key, parsed.fields, parsed.derive), candidates, limit, **constraints
-        )
+        parsed = self._as_trained(parse_problem(problem))
+        return self._plain.sort(_as_graph(parsed), candidates, limit, **constraints)
 
     def feature_rows(
         self,
@@ -123,7 +117,7 @@ class ShippedModel(Model):
         # Only these rows show a null feature. The native scorer works the features out again for itself,
         # and is still several times faster than walking the trees over these rows with NumPy.
         if self._plain is not None and not np.isnan(rows).any():
-            graphs = [_Graph(problem.key, problem.fields) for problem in problems]
+            graphs = list(map(_as_graph, problems))
             return self._plain.raw_scores(graphs, problem_index, instance_index, self._completed(device))
         scores = self.hipdnn.scores(rows, problem_index, self.catalog.tie_rank[instance_index])
         if scores.fell_back.any():

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from random import Random
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from kernelrank.ops.conv.networks import NETWORKS, network_layers
 from kernelrank.ops.sampling import FROM_OTHER, Fields, Sampler, aligned, between, blended, jitter, scaled
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 # The fields in which AMD's engines record the geometry that a kernel is built for.
 _BAKED = (
@@ -100,7 +101,7 @@ class ConvSampler(Sampler):
             layer |= {"groups": groups} | {name: groups * geometry.get(f"{name}pg", width) for name in "ck"}
         return layer
 
-    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: "Generator") -> None:
         fields["n"] = jitter(other["n"], 0.6, random) if jittered else other["n"]
         if random.random() < FROM_OTHER and len(other["input"]) == len(fields["input"]):
             fields["input"] = other["input"]

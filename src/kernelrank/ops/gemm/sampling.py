@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 from random import Random
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from kernelrank.ops.sampling import Fields, Sampler, aligned, between, blended, scaled
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 _TOKENS = tuple(2**power for power in range(15))
 # For each leading dimension, the extent that it strides across: with N, with T, and which operand says so.
@@ -59,7 +60,7 @@ class GemmSampler(Sampler):
         batch = 1 if random.random() < 0.8 else between(random, 2, 256)
         return sizes | {"batch": batch, "trans": random.choice(("NN", "NT", "TN", "TT"))}
 
-    def blend(self, fields: Fields, other: Fields, jittered: bool, random: np.random.Generator) -> None:
+    def blend(self, fields: Fields, other: Fields, jittered: bool, random: "Generator") -> None:
         moved = {name: blended(fields[name], other[name], jittered, random) for name in "mnk"}
         for name, (extents, operand) in _ACROSS.items():
             if name in fields:  # it keeps its padding
