@@ -139,8 +139,8 @@ def test_an_interrupted_collection_goes_on_and_spends_the_budget_once(store):
         collect(stopped, store, PROBLEMS, "20%")
     result = collect(resumed, store, PROBLEMS, "20%")
     assert resumed.timed and set(resumed.timed).isdisjoint(stopped.timed)
-    assert cost_us(store.read(result["revision"]).to_pylist()) / EXHAUSTIVE_US == pytest.approx(0.2, rel=0.2)
-    assert result["budget"]["estimated"] and result["budget"]["share"] == pytest.approx(0.2, rel=0.03)
+    assert 0.15 < cost_us(store.read(result["revision"]).to_pylist()) / EXHAUSTIVE_US <= 0.2
+    assert result["budget"]["estimated"] and result["budget"]["share"] == pytest.approx(0.2, rel=0.05)
     collect(idle, store, PROBLEMS, "20%")
     assert idle.timed == []
 
@@ -197,6 +197,30 @@ def test_failing_instances_do_not_stop_the_rounds(store):
 def test_a_handful_of_problems_keeps_to_its_budget(tmp_path, store, count):
     table = write_table(tmp_path / "few.csv", PROBLEMS[:count], INSTANCES)
     assert 0.15 < cost_us(replay(table, store, "30%")[1]) / cost_us(recorded(table)) <= 0.3
+
+
+def uneven_us(problem, instance):
+    """A third of the problems are four times slower, for a reason that no count of FLOPs shows."""
+    return 3 + (formula_us(problem, instance) - 3) * (120 if problem.fields["m"] % 3 == 0 else 30)
+
+
+@pytest.mark.parametrize("racing", [False, True])
+@pytest.mark.parametrize(
+    ("count", "share"), [(1, 0.4), (3, 0.25), (8, 0.25), (20, 0.1), (20, 0.25), (50, 0.25)]
+)
+def test_a_share_holds_on_few_problems_whose_costs_are_not_known(tmp_path, count, share, racing):
+    def spend(name, budget):
+        store, site = Store(tmp_path / name), Formula(INSTANCES, time_us=uneven_us, racing=racing)
+        return cost_us(store.read(collect(site, store, gemms(count, count), budget)["revision"]).to_pylist())
+
+    least = share / 4 if share * len(INSTANCES) >= 12 else 0
+    assert least < spend("part", str(share)) / spend("all", None) <= share
+
+
+def test_a_time_holds_on_few_problems(store):
+    site = Formula(INSTANCES, time_us=uneven_us, overhead_ms=2)
+    collect(site, store, gemms(8), "0.15s")
+    assert 100 < site.held_ms <= 150
 
 
 def test_the_dry_run_learns_its_prices_from_the_store(store):

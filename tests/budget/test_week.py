@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from helpers.budget import cost_us
 from helpers.faults import stored_rows
 from helpers.hipdnn_tree import NAME, Bench, Descriptors, id_of, problems
 from kernelrank.ops.parse import parse_problem
@@ -80,14 +81,14 @@ def test_a_week(kernelrank, tmp_path):
     tree.add_knob("prefetch")
     tree.add_kernels(ADDED)
     tree.renew_engine_id()
-    plan = run(*COLLECT, "--dry-run")
+    estimate = run(*COLLECT, "--dry-run")
     bench.set_up()
     added = run(*COLLECT)
     sample, fresh = (
         added["inheritance"]["sample"],
         [r for r in stored_rows(store) if r["run"] == added["run"]],
     )
-    assert added["inherited"] == plan["inherited"] == len(monday) and sample["agreed"]
+    assert added["inherited"] == estimate["inherited"] == len(monday) and sample["agreed"]
     counts = Counter(row["instance"] for row in fresh)
     assert set(ADDED) <= set(counts) and len(fresh) == added["timed"]
     assert (
@@ -99,9 +100,9 @@ def test_a_week(kernelrank, tmp_path):
     # Thursday: the model that has seen the new kernels beats the one that only knows their knobs.
     train("second.krm")
     # The tail of 18 problems is one or two picks, so the gate may object to it, and the engineer overrules that.
-    verdict = run("promote", "second.krm", "--revision", "latest", "--no-mlflow", "--force")
-    (comparison,) = verdict["comparisons"].values()
-    assert verdict["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"] / 2
+    outcome = run("promote", "second.krm", "--revision", "latest", "--no-mlflow", "--force")
+    (comparison,) = outcome["comparisons"].values()
+    assert outcome["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"] / 2
 
     # Friday: prune, ship the same model into the smaller tree, and find nothing left to time.
     labels = {id_of(label): f"ck::{label}" for label in {row["instance"] for row in stored_rows(store)}}
@@ -128,7 +129,7 @@ def test_a_budget_through_the_bench(kernelrank, tmp_path):
     part = kernelrank.json(*COLLECT, "--budget", "40%", env=bench.env)
     assert part["budget"]["partial"] > 10 and part["budget"]["judges"] > 0
     assert kernelrank.json(*COLLECT, "--budget", "40%", env=bench.env)["timed"] == 0
+    spent_us = cost_us(stored_rows(tmp_path / "kernelrank-store"))
     rest = kernelrank.json(*COLLECT, env=bench.env)
     assert rest["requested"]["skipped"] == 0 and part["timed"] + rest["timed"] == rest["requested"]["pairs"]
-    # Cheap pairs go first, and the forecast from so few problems is rough: about two thirds are timed.
-    assert part["timed"] < 0.85 * rest["requested"]["pairs"]
+    assert 0.15 < spent_us / cost_us(stored_rows(tmp_path / "kernelrank-store")) <= 0.4

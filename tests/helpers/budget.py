@@ -4,6 +4,7 @@ import csv
 import math
 import random
 import time
+from dataclasses import replace
 from itertools import product
 
 from kernelrank.api.campaign import Campaign
@@ -63,11 +64,18 @@ def cost_us(rows):
     return sum(r["time_us"] * (r["samples"] + (r["samples"] > 1)) for r in rows if r["time_us"])
 
 
+def _raced(rows, best_us):
+    limit_us = 1.2 * min(best_us or math.inf, *(row.time_us for row in rows))
+    samples = 11 if sum(row.time_us < limit_us for row in rows) > 1 else 5
+    return [replace(row, samples=samples if row.time_us < limit_us else 1) for row in rows]
+
+
 class Formula:
     """`timed` lists every pair that it ran. It stops, as on Ctrl-C, once it has run `stop_after` pairs.
 
     Where the catalog has no rules, `serves` says which instances the runner finds.
-    Its clock runs `overhead_ms` for each problem, plus the launches.
+    Its clock runs `overhead_ms` for each problem, plus the launches. Each row has three samples, unless it is
+    `racing` as the collector does: then contenders have 11, a lone leader 5 and the others 1.
     """
 
     def __init__(self, instances, conditions=CONDITIONS, time_us=formula_us, serves=None, **more):
@@ -76,7 +84,7 @@ class Formula:
         )
         self.time_us, self.serves = time_us, serves or (lambda problem, instance: True)
         self.stop_after, self.overhead_ms = more.get("stop_after", math.inf), more.get("overhead_ms", 0)
-        self.timed, self.held_ms = [], 0.0
+        self.timed, self.held_ms, self.racing = [], 0.0, more.get("racing", False)
 
     def time(self, store, jobs, settings):
         catalog, before, tables = self.revision.catalog, len(self.timed), []
@@ -90,6 +98,7 @@ class Formula:
                 rows = [Measurement(task.problem.key, x, Status.SKIPPED, candidates=count) for x in labels]
             else:
                 rows = [self._row(task.problem, catalog[label], count) for label in labels]
+                rows = _raced(rows, task.best_us) if self.racing else rows
                 self.timed += [(task.problem, label) for label in labels]
             took_ms = self.overhead_ms + sum(4 * (row.time_us or 0) for row in rows) / 1000
             clock, self.held_ms = clock + took_ms, self.held_ms + took_ms

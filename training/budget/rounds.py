@@ -28,11 +28,15 @@ _TEST_SHARE = 0.12
 _LARGEST_TEST_SHARE = 0.35  # if the usual share pays for fewer than _FEWEST_TESTS
 _INITIAL_SHARE = 0.1
 _MILESTONES = (0.33, 0.47, 0.63, 0.81)  # short rounds first, while the networks know least
-_SPENT = 0.98  # a real device cannot be stopped at the exact amount, so this counts as all
+# A real device cannot be stopped at the exact amount, so this counts as all: with a trusted forecast, and with none.
+_SPENT, _SPENT_UNTRUSTED = 0.98, 0.9
+_LEAST_STEP = 0.4  # of what is left: the most that one step may plan to spend on an untrusted forecast
 
 _FEWEST_TESTS, _MOST_TESTS = 5, 500
 _PILOT_PROBLEMS = 12
-_MOST_STEPS = 14
+_FEW_PROBLEMS = 100  # up to here, a few pairs of each are timed first
+_MOST_SAMPLED = 6  # pairs of each
+_MOST_STEPS = 24
 _MOST_SCORED = 1_000_000  # pairs scored in a round. A larger collection scores other problems each round
 _FEWEST_PROBLEMS, _MOST_ROWS = 5, 400_000  # problems, and rows
 _GAP_EDGES = np.log([1.1, 1.25, 1.5, 2, 3, 5])
@@ -89,14 +93,12 @@ class Rounds:
         self._replay = collector.site if isinstance(collector.site, Replay) else None
         self._catalog = collector.revision.catalog
         self._held = _draws(self._problems, "holdout") < splits.HOLDOUT
+        self._held &= not self._held.all()  # or nothing could be timed in part
         self._shuffled = np.argsort(_draws(self._problems, f"budget {seed}"))
         self._random = np.random.default_rng(seed)
         self._surrogate: Surrogate | None = None
         self._steps: list[Step] = []
-        self._last_forecast = (
-            np.zeros(0),
-            np.zeros(0),
-        )  # the last round's forecast launches, by pair and by problem
+        self._last_forecast = np.zeros(0), np.zeros(0)  # the last round's launches, by pair and by problem
         self._correction = 1.0  # that round's real cost, divided by what the cost model now predicts for it
 
     def run(self) -> Report:
@@ -106,14 +108,16 @@ class Rounds:
         self._served = self._find_served()
         self._asked = np.zeros_like(self._served)  # a pair that the runner skips is not asked for again
         self._update_estimates()
-        if self._spent_us >= _SPENT * self._budget_us > 0 and not self._covers_all():
+        if self._budget_us and self._is_spent():
             log.info("earlier runs on these shapes have spent this budget: raise it to time more")
         for _ in range(_MOST_STEPS):
-            if self._spent_us >= _SPENT * self._budget_us and not self._covers_all():
-                break
-            if not self._step():
+            if self._is_spent() or not self._step():
                 break
         report = self._report()
+        if self._budget.share and report.estimated and self._trust < 0.5:
+            log.info(
+                "on so few problems the exhaustive cost is estimated low, to be sure of keeping to the share"
+            )
         if not report.test_problems and report.untimed + report.partial:
             log.warning(
                 "no held-out problem is timed in full, so `train` has no test set: add shapes or budget"
@@ -149,7 +153,11 @@ class Rounds:
 
     def _update_estimates(self) -> None:
         self._rest_us = self._state.rest_us(self._served)
-        self._exhaustive_us = self._spent_us + float(self._rest_us.sum())
+        self._trust = 1.0 if self._replay else self._state.trust(self._served)
+        rest_us = self._rest_us.sum()
+        if self._budget.share is not None:  # a share of too high an estimate could not be taken back
+            rest_us += (1 - self._trust) * (self._state.least_rest_us(self._served).sum() - rest_us)
+        self._exhaustive_us = self._spent_us + float(rest_us)
         self._scale = 1.0
         if self._replay:
             total_us = self._replay.price(dict.fromkeys(self._problems))[1]
@@ -159,11 +167,20 @@ class Rounds:
         seconds, share = self._budget.seconds, self._budget.share
         self._budget_us = 1e6 * seconds if seconds is not None else (share or 0) * self._exhaustive_us
 
+    @property
+    def _room_us(self) -> float:
+        """What a step may plan to spend, so that one which costs more than its forecast still fits."""
+        return (self._budget_us - self._spent_us) * (_LEAST_STEP + (1 - _LEAST_STEP) * self._trust)
+
+    def _is_spent(self) -> bool:
+        enough = _SPENT + (_SPENT_UNTRUSTED - _SPENT) * (1 - self._trust)
+        return self._spent_us >= enough * self._budget_us and not self._covers_all()
+
     def _covers_all(self) -> bool:
         if self._budget.share is not None:
             return self._budget.share >= 1
         known = self._state.forecast.timed >= min(_PILOT_PROBLEMS, len(self._problems) // 2 + 1)
-        return known and self._budget_us >= self._spent_us + 1.1 * self._rest_us.sum()
+        return known and self._room_us >= 1.1 * self._rest_us.sum()
 
     def _time(self, request: Request) -> None:
         collector = self._collector
@@ -212,17 +229,12 @@ class Rounds:
 
         if self._covers_all():
             return in_full("all the rest", self._shuffled)
-        if not self._state.forecast.timed and "flops" not in self._problems[0].variables:
-            # Nothing tells an expensive problem from a cheap one, and one timed in full might take the whole budget.
-            count = np.clip(self._budget_us / self._exhaustive_us * open_.sum() / 20, 2, 2 * _PILOT_PROBLEMS)
-            some = self._shuffled[(unfinished & ~self._held)[self._shuffled]][: int(count)]
-            if len(some):
-                return (
-                    "single pairs, for the prices",
-                    some,
-                    (open_[some] * self._random.random(open_[some].shape)).argmax(axis=1),
-                )
-        left_us, rest_us = self._budget_us - self._spent_us, self._scale * self._rest_us
+        if (counts := self._pairs_to_price(open_)).any():
+            some = np.flatnonzero(counts)
+            places = np.argsort(np.argsort(-(open_[some] * self._random.random(open_[some].shape))))
+            row, instance = np.nonzero(open_[some] & (places < counts[some, None]))
+            return "single pairs, for the prices", some[row], instance
+        left_us, rest_us = self._room_us, self._scale * self._rest_us
         test_problems, initial = self._initial_problems(open_)
         opening = np.concatenate([initial, test_problems])
         opening = opening[unfinished[opening]]
@@ -230,8 +242,8 @@ class Rounds:
             # The costs are still guesses, so only a part of the budget is risked on them.
             pilot_us = left_us / (4 if self._state.forecast.timed else 16)
             pilot = _prefix(opening, rest_us, pilot_us)[:_PILOT_PROBLEMS]
-            opening = pilot if len(pilot) else opening[:1]
-            return in_full("first problems in full", opening)
+            if len(pilot) or self._replay or rest_us[opening[0]] <= left_us:
+                return in_full("first problems in full", pilot if len(pilot) else opening[:1])
         opening = _prefix(opening, rest_us, left_us)
         # Cost estimates move a little with every round. One more test problem is not worth a round of its own.
         if (
@@ -244,14 +256,36 @@ class Rounds:
         last = 1.0 if self._replay else (1 + _SPENT) / 2
         # A small budget's next round may not pay for a single pair, where all that is left does.
         for aim in dict.fromkeys([next((m for m in _MILESTONES if m > done + 0.05), last), last]):
-            problem, instance = self._chosen(
-                open_ & ~self._held[:, None], aim * self._budget_us - self._spent_us
-            )
+            allowance_us = min(aim * self._budget_us - self._spent_us, left_us)
+            problem, instance = self._chosen(open_ & ~self._held[:, None], allowance_us)
             if len(problem):
                 return "chosen pairs", problem, instance
         return in_full(
             "more test problems", _prefix(self._shuffled[unfinished[self._shuffled]], rest_us, left_us)
         )
+
+    def _pairs_to_price(self, open_: Mask) -> Indices:
+        """How many random pairs each problem gets before any is timed in full, which might take the whole budget."""
+        state, share = self._state, self._budget.share or self._budget_us / self._exhaustive_us
+        counts, unfinished = np.zeros(len(open_), np.intp), np.asarray(open_.any(axis=1))
+        if len(open_) <= _FEW_PROBLEMS and not self._replay:
+            # One of few problems may hold most of the cost, which no forecast from the others would show.
+            quarter = share * self._served.sum(axis=1) / 4
+            wanted = quarter.clip(2, _MOST_SAMPLED).astype(np.intp)
+            cost_us = state.sample_us(wanted)
+            order = np.argsort(cost_us, kind="stable")
+            order = order[(unfinished & ~(state.tried | self._asked).any(axis=1))[order]]
+            # A share pays for a quarter of itself in any problem. Fewer than three pairs may all be slow ones.
+            some = order[quarter[order] >= 3] if self._budget.share else order[:0]
+            if not len(some) and not state.tried.any():  # the cheapest tell what the next will cost
+                some = order[: len(order) // 4 + 1]
+            elif not len(some):
+                some = _prefix(order, cost_us, self._room_us)
+            counts[some] = wanted[some]
+        elif not state.forecast.timed and "flops" not in self._problems[0].variables:
+            count = np.clip(share * open_.sum() / 20, 2, 2 * _PILOT_PROBLEMS)  # nothing else tells the sizes
+            counts[self._shuffled[(unfinished & ~self._held)[self._shuffled]][: int(count)]] = 1
+        return counts
 
     def _initial_problems(self, open_: Mask) -> tuple[Indices, Indices]:
         """The test problems, and the problems to time in full for the first training. Both are random."""
