@@ -4,12 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "KernelrankError", "Model", "collect", "evaluate", "fit", "load", "shapes"]
+__all__ = [
+    "InputError",
+    "KernelrankError",
+    "Model",
+    "Operation",
+    "collect",
+    "evaluate",
+    "fit",
+    "load",
+    "shapes",
+]
 
 if TYPE_CHECKING:
     from kernelrank.api.ranking import evaluate, fit
     from kernelrank.api.timing import collect, shapes
     from kernelrank.core.errors import InputError, KernelrankError
+    from kernelrank.core.records.operation import Operation
     from kernelrank.models import load
     from kernelrank.models.model import Model
 else:
@@ -18,6 +29,7 @@ else:
         "InputError": "core.errors",
         "KernelrankError": "core.errors",
         "Model": "models.model",
+        "Operation": "core.records.operation",
         "collect": "api.timing",
         "evaluate": "api.ranking",
         "fit": "api.ranking",

@@ -58,6 +58,17 @@ def test_collect_resumes_and_its_frame_fits_the_model_that_train_gives(tmp_path,
     assert len(collect(frame, instances="l1_keep0", again=True)) == len(frame) + 4
 
 
+def test_a_size_named_count_stays_a_size_where_the_catalog_has_it(tmp_path, capsys):
+    for name in ("softmax.c", "softmax_reference.c", "softmax.toml"):
+        (tmp_path / name).write_text(SOFTMAX.with_name(name).read_text().replace("columns", "count"))
+    problems = PROBLEMS.rename(columns={"columns": "count"}).assign(op="softmax", rows=2)
+    problems.to_json(tmp_path / "s.jsonl", orient="records", lines=True)
+    flags = "--catalog", tmp_path / "softmax.toml", "--shapes", tmp_path / "s.jsonl", "--device", "cpu"
+    assert InProcess(capsys, Store(tmp_path)).json("collect", *flags, "--dry-run")["problems"] == 4
+    frame = kr.collect(tmp_path / "softmax.toml", problems, store=tmp_path, device="cpu")
+    assert kr.fit(frame, recipe="quick").ranges["count"] == [10, 64]
+
+
 @pytest.mark.parametrize(
     ("problems", "given", "message"),
     [

@@ -163,6 +163,16 @@ def test_a_saved_model_finds_unusual_columns_again(tmp_path, model):
     )
 
 
+def test_a_declared_operation_gives_the_problems_columns_tflops_and_regimes(tmp_path):
+    fields = {"dtype": "type", "rows": "size", "columns": "size"}
+    op = kr.Operation("scale", fields, {"flops": "rows * columns"}, regimes={"tall": "rows > 64"})
+    kr.fit(FRAME.drop(columns="instance"), op=op, recipe="quick").save(tmp_path / "m.krm")
+    result = kr.evaluate(tmp_path / "m.krm", UNSEEN.drop(columns="instance"))
+    assert result.details["regimes"]["tall"]["problems"] == 7 and result.details["calibration"]
+    with pytest.raises(kr.InputError, match="does not fit the declaration"):
+        kr.fit(FRAME.drop(columns="dtype"), op=op)
+
+
 def test_a_frame_without_labels_is_evaluated_by_its_knobs():
     fitted = kr.fit(FRAME.drop(columns="instance"), **NAMES, recipe="quick")
     assert "BLOCK=64,num_warps=1" in fitted.catalog.labels

@@ -187,6 +187,23 @@ def test_the_bench_runner_collects_through_slurm(kernelrank, slurm, tmp_path):
     assert (here["revision"], here["timed"], there["timed"]) == (there["revision"], 0, len(rows))
 
 
+def test_a_submission_is_read_and_written_under_version_1s_keys(tmp_path):
+    options = {"catalog": "/c.toml", "runner": "device", "device": "cpu", "cache": "cold", "seed": 3}
+    options |= {"timeout": 9.0, "max_modules": 900, "engine": None, "descriptors": None}
+    options |= {"bench": "hipdnn_bench", "plugin_dir": ["/plugins"]}
+    order = {"key": "k", "options": options, "problems": [], "asked": [], "instances": None}
+    order["resources"] = vars(Resources()) | {"setup": []}
+    settings = {"run": "r", "timeout_s": 9.0, "shape_seconds": None, "again": False}
+    content = {"order": order, "settings": settings, "revision": "a", "chunks": [4], "timed_before": 0}
+    old, new = (Submission(Store(tmp_path), name) for name in ("old", "new"))
+    old.folder.mkdir(parents=True)
+    stored = {"format": "kernelrank-slurm-plan", "version": 1, "content": content}
+    (old.folder / "plan.json").write_text(json.dumps(stored))
+    assert (old.manifest.request.options.cache, old.manifest.request.options.seed) == ("cold", 3)
+    new.create(old.manifest)
+    assert json.loads((new.folder / "plan.json").read_text()) == stored
+
+
 def test_a_chunk_has_one_holder_and_a_bounded_number_of_tries(tmp_path):
     request = JobRequest("key", RunnerOptions(), Resources(retries=2), [], [], None)
     Submission(Store(tmp_path), "run").create(Manifest(request, Settings(), "revision", [0]), [[]])

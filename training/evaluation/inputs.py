@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 def _listed(data: Dataset, path: Path) -> dict[Problem, int]:
     """A shape list's problems and counts. What the file leaves out is taken from the timings, if they agree."""
     agreed = [{problem.fields.get(name) for problem in data.problems} for name in ("dtype", "layout")]
-    shapes = read_shapes([path], data.catalog.op, *(v.pop() if len(v) == 1 else None for v in agreed))
+    usual = (v.pop() if len(v) == 1 else None for v in agreed)
+    shapes = read_shapes([path], data.catalog.op, *usual, fields=data.problems[0].fields)
     shapes.report()
     return {problem: count for problem, count in shapes.counts.items() if problem.op == data.catalog.op}
 

@@ -76,8 +76,7 @@ def _from_rows(revision: Revision, rows: pa.Table) -> Speeds:
     problems = [problem_from_key(key) for key in keys]
     pair = np.array([catalog.index[label] for label in labels], np.intp)[instance] * len(keys) + problem
     time_us = np.full((len(catalog.instances), len(keys)), np.nan, np.float32)
-    statuses, status = numbered(rows["status"])
-    tried = np.array([name != "skipped" for name in statuses], dtype=bool)[status]
+    tried = pc.not_equal(rows["status"], "skipped").to_numpy()
     time_us.ravel()[pair[~tried]] = -1
     time_us.ravel()[pair[tried]] = pc.fill_null(rows["time_us"], np.inf).to_numpy()[tried]
     if np.count_nonzero(time_us > 0) < np.count_nonzero(tried):

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from kernelrank.api import frames
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.toml_table import suggestion
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import squash, words
@@ -22,6 +23,7 @@ from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, renamed
 from kernelrank.formats.timings.keep import join, with_run
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options, report
+from kernelrank.ops.parse import has_parser
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import from_rows
 
@@ -168,8 +170,13 @@ def _with_numbers_for_durations(sheet: Sheet, columns: Columns) -> tuple[Sheet, 
     return replace(sheet, table=table), columns
 
 
-def read_frame(sheet: Sheet, columns: Columns, options: Options, pool: bool = False) -> Dataset:
-    """The dataset that `train` would load after `import` of the same table."""
+def read_frame(
+    sheet: Sheet, columns: Columns, options: Options, pool: bool = False, operation: Operation | None = None
+) -> Dataset:
+    """The dataset that `train` would load after `import` of the same table, with `operation` as its declaration."""
+    declared = operation if operation and operation.fields else None
+    if declared and columns.problem is None and not has_parser(declared.name):
+        columns = replace(columns, problem=[name for name in declared.fields if name in sheet.names] or None)
     sheet, columns = _with_numbers_for_durations(sheet, columns)
     options = replace(options, columns=columns.stated(sheet), unit=columns.unit)
     if columns.time and not (columns.unit or _unit_in(columns.time)):
@@ -188,6 +195,10 @@ def read_frame(sheet: Sheet, columns: Columns, options: Options, pool: bool = Fa
         raise InputError(f"{sheet.source} holds {' and '.join(ops)}{cause}: choose with op=", "op")
     report(imports)
     groups = join([one for one in imports if options.op in (None, one.revision.catalog.op)])
+    if declared:
+        groups = [
+            (replace(r, catalog=replace(r.catalog, operation=declared)), members) for r, members in groups
+        ]
     sources = [
         (revision, pa.concat_tables(with_run(m.rows) for m in members)) for revision, members in groups
     ]

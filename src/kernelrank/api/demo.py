@@ -24,7 +24,8 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
-from kernelrank.ops.demo import DEMO_OP, demo_problems
+from kernelrank.ops import EXAMPLE_OP
+from kernelrank.ops.demo import demo_problems
 from kernelrank.serving import Dispatcher
 from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation.metrics import fixed_order, summary
@@ -112,7 +113,7 @@ def demo(device: str, count: int, store: Store) -> Result:
 def _catalog(device: str) -> tuple[list[Card], BuiltCatalog]:
     try:
         cards = find_cards(device)
-        return cards, open_built(DEMO_OP, cards[0].info.arch)
+        return cards, open_built(EXAMPLE_OP, cards[0].info.arch)
     except KernelrankError as error:
         if device != "auto":
             raise

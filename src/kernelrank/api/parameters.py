@@ -8,6 +8,7 @@ from numbers import Integral
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.terminal import escaped
 from kernelrank.formats.timings.record import Options
 
@@ -72,11 +73,11 @@ def refused(parameter: str, expected: str, value: object) -> InputError:
     return InputError(f"{parameter} must be {expected}, not {shown}", parameter)
 
 
-def operation(op: object) -> str | None:
-    """The name of the operation that `op=` gives. Every function's `op` passes through here."""
-    if op is not None and not (isinstance(op, str) and op):
-        raise refused("op", "an operation's name", op)
-    return op
+def operation(op: object) -> Operation | None:
+    """What `op=` gives. A name stands for an operation that declares nothing. Every `op` passes through here."""
+    if not isinstance(op, str | Operation | None) or op == "":
+        raise refused("op", "an operation's name or a kernelrank.Operation", op)
+    return Operation(op) if isinstance(op, str) else op
 
 
 def defaults(op: object, dtype: object, layout: object) -> Options:
@@ -84,7 +85,10 @@ def defaults(op: object, dtype: object, layout: object) -> Options:
     name = None if dtype is None else canonical_dtype(str(dtype).removeprefix("torch."))
     if dtype is not None and not name:
         raise refused("dtype", "a data type, such as 'bf16'", dtype)
-    return Options(op=operation(op), dtype=name, layout=None if layout is None else str(layout))
+    stated = operation(op)
+    return Options(
+        op=stated.name if stated else None, dtype=name, layout=None if layout is None else str(layout)
+    )
 
 
 def one_of(parameter: str, value: object, choices: Sequence[str]) -> str:

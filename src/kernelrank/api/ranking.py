@@ -13,14 +13,15 @@ from kernelrank.api.columns import Columns, read_frame, unrecognised
 from kernelrank.api.parameters import naming_parameters, refused
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import references
+from kernelrank.core.records.operation import Operation
 from kernelrank.formats.cells import squash
-from kernelrank.formats.problems import Defaults, family_of
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.devices import parse_device
 from kernelrank.models import load
 from kernelrank.models.file import with_id
 from kernelrank.models.model import Model
+from kernelrank.ops.parse import has_parser
 from kernelrank.training.evaluation import text
 from kernelrank.training.evaluation.evaluation import Comparison, compare, results
 
@@ -77,7 +78,7 @@ def _model(parameter: str, model: object) -> Model:
 def fit(
     frame: pd.DataFrame,
     *,
-    op: str | None = None,
+    op: str | Operation | None = None,
     problem: Sequence[str] | None = None,
     knobs: Sequence[str] | None = None,
     instance: str | None = None,
@@ -119,7 +120,8 @@ def fit(
     sheet, given = frames.to_sheet(frame, "frame"), _columns(problem, knobs, instance, time, unit, columns)
     options = parameters.defaults(op, dtype, layout)
     options = replace(options, device=None if device is None else parse_device(str(device)))
-    model = fit_model(read_frame(sheet, given, options, pool), float(holdout), settings, older)
+    data = read_frame(sheet, given, options, pool, parameters.operation(op))
+    model = fit_model(data, float(holdout), settings, older)
     # `evaluate` must find the same columns again, also once the model has been saved and loaded.
     hints = {"columns": unrecognised(sheet, given), "unit": given.unit if given.time is None else None}
     if hints := {key: hint for key, hint in hints.items() if hint}:
@@ -147,7 +149,7 @@ def _as_in_training(model: Model, sheet: Sheet, given: Columns) -> Columns:
         return [column for name in names if (column := spelled.get(name) or spelled.get(squash(name)))]
 
     knobs, problem, time = matching(model.catalog.knob_names, "knob"), [], hinted(*headings.UNITS)
-    if not family_of((), model.catalog.op, Defaults()):  # else the reader knows the operation's fields
+    if not has_parser(model.catalog.op):  # else the reader knows the operation's fields
         fields = matching([*model.ranges, *model.choices], "problem")
         problem = [name for name in fields if headings.role_of(name) in ("", "problem") and name not in knobs]
     return Columns(
@@ -201,10 +203,11 @@ def evaluate(
     options = replace(options, dtype=options.dtype or only.get("dtype"), layout=layout or only.get("layout"))
     if device is not None or not any(headings.role_of(name) in ("device", "arch") for name in sheet.names):
         options = replace(options, device=ranker.devices[0] if device is None else parse_device(str(device)))
-    data = read_frame(sheet, given, options, pool)
+    stated = ranker.catalog.operation
+    data = read_frame(sheet, given, options, pool, None if not stated or stated.only_names else stated)
     read = set().union(*map(references, ranker.features.values())) & {*ranker.ranges, *ranker.choices}
     absent = read.difference(*(each.variables for each in data.problems))
-    if absent and not family_of((), ranker.catalog.op, Defaults()):
+    if absent and not has_parser(ranker.catalog.op):
         raise InputError(f"frame has no column {brief(min(absent))}, which the model reads: add it", "frame")
     comparison = compare(ranker, data)
     details = {"model": ranker.id, **results(comparison)}

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelrank.backends.compiled.builtin import builtin_names
-from kernelrank.backends.compiled.lookup import check_exists, open_built
+from kernelrank.backends.compiled.lookup import check_exists, open_built, read_catalog
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.options import BENCH, RunnerOptions
 from kernelrank.collector.runner import Setup
 from kernelrank.core.errors import InputError
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.discovery import find_cards
 
@@ -28,6 +29,14 @@ def absolute(options: RunnerOptions) -> RunnerOptions:
         descriptors=options.descriptors and whole(options.descriptors),
         plugin_dir=tuple(map(whole, options.plugin_dir)),
     )
+
+
+def operation_of(catalog: str) -> Operation:
+    """Its name and the fields that it is known to have, which reading its shapes needs. No device is opened."""
+    if catalog in builtin_names():
+        return Operation(catalog)
+    found = read_catalog(catalog, "cpu")  # only built-in catalogs differ by architecture
+    return found.operation or Operation(found.op)
 
 
 def check(options: RunnerOptions) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from numbers import Real
 from os import PathLike, fspath
@@ -11,15 +12,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelrank.api import frames, parameters
+from kernelrank.api import frames, parameters, runners
 from kernelrank.api.collection import Collection, CollectOptions
 from kernelrank.api.parameters import naming_parameters, refused
-from kernelrank.backends.compiled.lookup import read_catalog
 from kernelrank.collector.options import MOST_SECONDS, RunnerOptions
 from kernelrank.core.errors import InputError
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
-from kernelrank.devices.discovery import find_cards
 from kernelrank.formats.problems import Defaults, problems_from_record
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.shapes.record import Reading, Shapes
@@ -32,15 +32,19 @@ log = logging.getLogger(__name__)
 File = str | PathLike[str]
 
 
-def _read_files(paths: Sequence[File], options: Options) -> dict[Problem, int]:
-    found = read_shapes(paths, options.op, options.dtype, options.layout)
+def _read_files(paths: Sequence[File], options: Options, fields: Sequence[str]) -> dict[Problem, int]:
+    found = read_shapes(paths, options.op, options.dtype, options.layout, fields=fields)
     found.report()
     return found.counts
 
 
 @naming_parameters()
 def shapes(
-    path: File | Iterable[File], *, op: str | None = None, dtype: str | None = None, layout: str | None = None
+    path: File | Iterable[File],
+    *,
+    op: str | Operation | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
 ) -> pd.DataFrame:
     """The distinct problems of a shape list, or of several, in any format that `kernelrank shapes` reads.
 
@@ -50,25 +54,26 @@ def shapes(
     paths = [path] if isinstance(path, str | PathLike) or not isinstance(path, Iterable) else list(path)
     if not paths or not all(isinstance(each, str | PathLike) for each in paths):
         raise refused("path", "a file, a folder or a list of them", path)
-    counts = _read_files(paths, parameters.defaults(op, dtype, layout))
-    records = [problem.to_json() | {"count": count} for problem, count in counts.items()]
+    stated = parameters.operation(op)
+    counts = _read_files(paths, parameters.defaults(op, dtype, layout), [*stated.fields] if stated else [])
+    records = [problem.listed(count) for problem, count in counts.items()]
     frame = pd.DataFrame(records, dtype=object)
     # Where operations differ, each leaves gaps in the others' columns, and pandas would make those floats.
     return frame.apply(lambda column: column.convert_dtypes() if column.hasnans else column.infer_objects())
 
 
-def _problems(given: Any, options: Options) -> list[Problem]:
+def _problems(given: Any, options: Options, fields: Sequence[str]) -> list[Problem]:
     """A row that cannot be read is an error here, since the caller can leave it out."""
     if not isinstance(given, Iterable | PathLike):
         raise refused("problems", "a frame, a list of dictionaries or a shape list's file", given)
-    reading = Reading("problems", Defaults(options.op, options.dtype, options.layout))
+    reading = Reading("problems", Defaults(options.op, options.dtype, options.layout, fields=fields))
     if isinstance(given, pd.DataFrame):
         read_table(frames.to_sheet(given, "problems"), reading)
     else:
         for place, entry in enumerate([given] if isinstance(given, str | PathLike | Mapping) else given):
             try:
                 if isinstance(entry, str | PathLike):
-                    reading.count(_read_files([entry], options))
+                    reading.count(_read_files([entry], options, fields))
                 elif isinstance(entry, Mapping):
                     reading.count(
                         problems_from_record(
@@ -104,7 +109,7 @@ def collect(
     store: File | None = None,
     device: str = RunnerOptions.device,
     budget: str | float | timedelta | None = None,
-    op: str | None = None,
+    op: str | Operation | None = None,
     dtype: str | None = None,
     layout: str | None = None,
     instances: Sequence[str] | None = None,
@@ -142,11 +147,9 @@ def collect(
         instances=parameters.names("instances", instances),
         again=bool(again),
     )
-    op = read_catalog(catalog, find_cards(runner.device)[0].info.arch).op if op is None else op
-    wanted, place = (
-        _problems(problems, parameters.defaults(op, dtype, layout)),
-        Store(store and fspath(store)),
-    )
+    own, place = runners.operation_of(fspath(catalog)), Store(store and fspath(store))
+    stated = parameters.operation(op) or own
+    wanted = _problems(problems, parameters.defaults(stated, dtype, layout), [*own.fields, *stated.fields])
     summary = Collection(place, wanted, options).run().summary
     for reason, count in summary.requested.reasons.items():
         log.warning("%s pairs have no time (%s)", f"{count:,}", reason)
@@ -160,4 +163,7 @@ def collect(
     kept = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])[
         : len(rows) - order.null_count
     ]
-    return frames.from_rows(place.revision(summary.revision), rows.take(kept))
+    revision = place.revision(summary.revision)
+    if not stated.only_names:
+        revision = replace(revision, catalog=replace(revision.catalog, operation=stated))
+    return frames.from_rows(revision, rows.take(kept))

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from dataclasses import asdict
 
-from kernelrank.api import collection
+from kernelrank.api import collection, runners
 from kernelrank.api.campaign import Collected, DryRun
 from kernelrank.cli import options
 from kernelrank.collector.options import BENCH, RunnerOptions
@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
     slurm, runner, replay = _resources(args), _runner(args), None
     if not (args.shapes or args.replay):
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
-    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout)
+    fields = runners.operation_of(args.catalog).fields if args.catalog else ()
+    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout, fields=fields)
     shapes.report()
     problems = list(shapes.counts)
     if args.replay:

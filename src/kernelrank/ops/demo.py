@@ -1,9 +1,8 @@
 """The problems of `kernelrank demo`: data gradients of small networks' convolutions."""
 
 from kernelrank.core.records.problem import Problem
+from kernelrank.ops import EXAMPLE_OP
 from kernelrank.ops.conv.networks import network_layers
-
-DEMO_OP = "conv_dgrad"
 
 _NETWORKS = (
     "mobilenet-v1", "mobilenet-v2", "mobilenet-v3", "shufflenet-v2", "squeezenet", "regnetx-400mf",
@@ -17,5 +16,5 @@ def demo_problems(on_cpu: bool) -> list[Problem]:
     layers = {
         layer for name in _NETWORKS for size in (96, 128, 160, 224) for layer in network_layers(name, size)
     }
-    problems = {layer.problem(DEMO_OP, dtype, "NHWC", n) for layer in layers for n in batches}
+    problems = {layer.problem(EXAMPLE_OP, dtype, "NHWC", n) for layer in layers for n in batches}
     return sorted((p for p in problems if float(p.variables["flops"]) <= most_flops), key=lambda p: p.key)

@@ -8,8 +8,9 @@ import argparse
 from pathlib import Path
 
 from kernelrank.cli import options
+from kernelrank.ops import EXAMPLE_OP
 
-EXAMPLE = "kernelrank build conv_dgrad --arch gfx950 --out built/dgrad-gfx950"
+EXAMPLE = f"kernelrank build {EXAMPLE_OP} --arch gfx950 --out built/gfx950"
 
 _DROPS_SHOWN = 5
 

@@ -8,10 +8,11 @@ import argparse
 from pathlib import Path
 
 from kernelrank.cli import budget_options, options, runner_options, slurm_options
+from kernelrank.ops import EXAMPLE_OP
 
-EXAMPLE = """kernelrank collect --catalog conv_dgrad --shapes shapes.jsonl
-kernelrank collect --catalog built/dgrad-gfx950 --shapes shapes.jsonl --slurm --partition mi355x --gpus 38
-kernelrank collect --runner hipdnn-bench --engine hipkernel:Gfx950ConvDgradAot --shapes shapes.jsonl --shard 2/8
+EXAMPLE = f"""kernelrank collect --catalog {EXAMPLE_OP} --shapes shapes.jsonl
+kernelrank collect --catalog built/gfx950 --shapes shapes.jsonl --slurm --partition mi355x --gpus 38
+kernelrank collect --runner hipdnn-bench --engine NAME --shapes shapes.jsonl --shard 2/8
 kernelrank collect --row 5d41402abc4b2a76-17"""
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from kernelrank.cli import options
 
 EXAMPLE = """kernelrank doctor
-srun --partition mi355x --gres gpu:8 kernelrank doctor --catalog built/dgrad-gfx950 --store /shared/store"""
+srun --partition mi355x --gres gpu:8 kernelrank doctor --catalog built/gfx950 --store /shared/store"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from kernelrank.core.errors import InputError, brief
 if TYPE_CHECKING:
     from kernelrank.core.records.problem import Problem
 
-EXAMPLE = """kernelrank explain model.krm '{"op": "gemm", "dtype": "fp16", "m": 4096, "n": 1024, "k": 512}'
+EXAMPLE = """kernelrank explain model.krm '{"op": "rmsnorm", "dtype": "bf16", "rows": 512, "columns": 4096}'
 kernelrank explain model.krm shape.json --revision latest --versus LABEL"""
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _problem(text: str, op: str) -> "Problem":
+def _problem(text: str, op: str, fields: Collection[str]) -> "Problem":
     from kernelrank.formats.shapes import read_shapes
     from kernelrank.formats.text import parse_json
     from kernelrank.ops.parse import parse_problem
@@ -49,7 +50,7 @@ def _problem(text: str, op: str) -> "Problem":
         if "problem" in raw and (others := sorted(raw.keys() - {"problem"})):
             log.warning("only the request's problem is read, not %s: use the flags", brief(", ".join(others)))
         return parse_problem(raw.get("problem", raw))
-    shapes = read_shapes([text], op)
+    shapes = read_shapes([text], op, fields=fields)
     shapes.report()
     if len(problems := [problem for problem in shapes.counts if problem.op == op]) != 1:
         raise InputError(
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
 
     store = Store(args.store)
     model = load(model_store.find(store, args.model))
-    problem = _problem(args.problem, model.catalog.op)
+    problem = _problem(args.problem, model.catalog.op, [*model.ranges])
     data = load_dataset(store, [args.revision]) if args.revision else None
     if data is not None and problem not in data.problems:
         log.warning("revision %s has no times for this problem", data.revisions[0])
