@@ -1,0 +1,131 @@
+"""Operations of fla-core, unedited, under `kernelrank run` and under Triton's own autotuner.
+
+    python benchmarks/autotune_fla.py [OPERATION...] [--folder DIR] [--stage cold|warm]
+
+It needs a GPU, PyTorch and fla-core. The cold stage runs each operation under each tuner in a process of its own,
+all at once, with empty caches: its first call includes compiling. The warm stage keeps the compiled kernels and no
+timing, runs one process at a time, and compares results and speed. The exit status is 1 if results differ.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from kernelrank.backends.python.timing import GatedTimer
+
+OPERATIONS = ("rms_norm", "l2norm", "swiglu", "chunk_simple_gla", "chunk_gla", "chunk_gated_delta_rule")
+TUNERS = {"triton": [], "kernelrank": [sys.executable, "-m", "kernelrank.cli", "run", "--"]}
+MOST_ERROR = 2**-7  # the norm of the difference over the result's: two roundings of bf16
+
+
+def operation(name, shape=(4, 2048, 8, 128), device="cuda", dtype=torch.bfloat16):
+    """A function that gives a list of tensors. The first three have a backward pass too."""
+    from fla import ops
+    from fla.modules.activations import swiglu
+    from fla.modules.norm.l2norm import l2norm
+    from fla.modules.norm.layernorm import rms_norm
+
+    torch.manual_seed(0)
+    q, k, v, g = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
+    k, decay = torch.nn.functional.normalize(k, dim=-1), torch.nn.functional.logsigmoid(g.float() + 3)
+    head_decay, beta = decay[..., 0].contiguous(), g[..., 1].sigmoid()
+
+    def with_gradients(function, *leaves):
+        leaves = [leaf.clone().requires_grad_() for leaf in leaves]
+        return lambda: [out := function(*leaves), *torch.autograd.grad(out, leaves, g.view_as(out))]
+
+    return {
+        "rms_norm": with_gradients(lambda x, w: rms_norm(x, w, None), q.flatten(2), v[0, 0].flatten()),
+        "l2norm": with_gradients(l2norm, q),
+        "swiglu": with_gradients(swiglu, q.flatten(2), v.flatten(2)),
+        "chunk_simple_gla": lambda: ops.chunk_simple_gla(q, k, v, head_decay, output_final_state=True),
+        "chunk_gla": lambda: ops.chunk_gla(q, k, v, decay, output_final_state=True),
+        "chunk_gated_delta_rule": lambda: ops.chunk_gated_delta_rule(
+            q, k, v, head_decay, beta, output_final_state=True
+        ),
+    }[name]
+
+
+def work(names, out):
+    results = {}
+    for name in names:
+        call = operation(name)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        outputs = [tensor.detach() for tensor in call()]
+        torch.cuda.synchronize()
+        first_s, timer = time.perf_counter() - start, GatedTimer()
+        device_us = median(timer.time(call) for _ in range(31))
+        results[name] = {
+            "first_s": first_s,
+            "device_us": device_us,
+            "outputs": [tensor.cpu() for tensor in outputs],
+        }
+        torch.save(results, out)
+
+
+def start(tuner, names, folder, stage):
+    out = folder / f"{stage}-{tuner}-{names[0]}.pt"
+    env = {
+        "TRITON_CACHE_DIR": folder / tuner,
+        "KERNELRANK_STORE": out.with_suffix(""),
+        "FLA_CACHE_RESULTS": 0,
+    }
+    command = [*TUNERS[tuner], sys.executable, __file__, *names, "--work", out]
+    return subprocess.Popen(command, env=os.environ | {name: str(value) for name, value in env.items()}), out
+
+
+def cold(names, folder):
+    running = {(name, tuner): start(tuner, [name], folder, "cold") for name in names for tuner in TUNERS}
+    for (name, tuner), (process, out) in running.items():
+        first_s = None if process.wait() else round(torch.load(out)[name]["first_s"], 1)
+        print(json.dumps({"operation": name, "tuner": tuner, "cold_first_s": first_s}), flush=True)
+
+
+def warm(names, folder):
+    results, equal = {}, True
+    for tuner in TUNERS:
+        process, out = start(tuner, names, folder, "warm")
+        equal &= not process.wait()
+        results[tuner] = torch.load(out)
+    for name in (name for name in names if all(name in own for own in results.values())):
+        pairs = zip(*(own[name]["outputs"] for own in results.values()), strict=True)
+        errors = [float((a.float() - b.float()).norm() / a.float().norm()) for a, b in pairs]
+        figures = {
+            f"{tuner}_{what}": round(own[name][what], 2)
+            for tuner, own in results.items()
+            for what in ("first_s", "device_us")
+        }
+        print(json.dumps({"operation": name, **figures, "error": max(errors)}), flush=True)
+        equal &= all(error <= MOST_ERROR for error in errors)
+    return equal
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("operations", nargs="*", default=list(OPERATIONS))
+    parser.add_argument("--folder", type=Path, help="keeps the caches from one stage to the next")
+    parser.add_argument("--stage", choices=["cold", "warm"], help="default: both")
+    parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.work:
+        return work(args.operations, args.work)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := args.folder or Path(scratch)).mkdir(exist_ok=True)
+        if args.stage != "warm":
+            cold(args.operations, folder)
+        return int(args.stage != "cold" and not warm(args.operations, folder))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""`kernelrank.autotune`: an autotuner that learns across problems."""

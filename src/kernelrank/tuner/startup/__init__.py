@@ -1,0 +1,1 @@
+"""`kernelrank run` puts this folder on PYTHONPATH, for its `sitecustomize`."""

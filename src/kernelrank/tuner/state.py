@@ -1,0 +1,67 @@
+"""What a decorated function holds for the tuner. The tuner itself is imported at the first new key."""
+
+import os
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from kernelrank.tuner.call import Call, Config
+from kernelrank.tuner.options import Options
+
+if TYPE_CHECKING:
+    from kernelrank.tuner.tuner import Choice, Tuner
+
+_states: "weakref.WeakSet[State]" = weakref.WeakSet()
+
+
+class State:
+    """`last` says how the config for the latest new key was chosen."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._lock = options, threading.RLock()
+        self._tuner: Tuner | None = None
+        self.last: Choice | None = None
+        _states.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State, (self._options,)
+
+    def choose(self, key: Hashable, call: Call) -> Config:
+        """Threads with new keys take turns. Those with known keys never come here."""
+        from kernelrank.tuner.tuner import Tuner
+
+        owner = call.owner
+        with self._lock:
+            if key in owner.cache:
+                return owner.cache[key]
+            self._tuner = self._tuner or Tuner(self._options, call)
+            choice = self.last = self._tuner.choose(call)
+            if choice.source == "capture":
+                return choice.config
+            owner.bench_time = choice.seconds
+            if choice.timings:
+                in_ms = [(config, [time_us / 1000] * 3) for config, time_us in choice.timings]
+                owner.configs_timings = (
+                    dict(in_ms) if all(isinstance(c, Hashable) for c, _ in in_ms) else in_ms
+                )
+            owner.pre_hook(call.hook_arguments(choice.config), reset_only=True)
+            owner.cache[key] = choice.config
+            if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+                print(f"kernelrank autotuning for function {self._tuner.name}, with key {key}: {choice}")
+            return choice.config
+
+    def _after_fork(self) -> None:
+        """Another thread may have been tuning. It does not exist in the child, and its work is half done."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock, self._tuner = threading.RLock(), None
+
+
+def _after_fork() -> None:
+    for state in _states:
+        state._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

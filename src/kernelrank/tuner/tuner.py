@@ -1,0 +1,278 @@
+"""Choosing the config for a new key: from the store, from a model, or by timing some."""
+
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from kernelrank.backends.python.arrays import arrays
+from kernelrank.backends.python.cards import card_of, torch_card
+from kernelrank.backends.python.comparison import TOLERANCES
+from kernelrank.backends.python.source import source_digest
+from kernelrank.backends.python.timing import GatedTimer, Synchronises, Timer, WallTimer, capturing
+from kernelrank.core.errors import InputError, counted
+from kernelrank.core.files import cache_dir, digest
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store.store import Store
+from kernelrank.devices.base import Card
+from kernelrank.ops.parse import has_parser, parse_problem
+from kernelrank.tuner import naming
+from kernelrank.tuner.call import Call, Config, settings
+from kernelrank.tuner.history import History
+from kernelrank.tuner.learner import Search
+from kernelrank.tuner.options import Options
+from kernelrank.tuner.trained import TrainedRanker
+from kernelrank.tuner.trial import NoMajority, Trial
+
+UNCHECKED = "unchecked"  # flags the rows of a key on which not all outputs could be compared
+
+log = logging.getLogger(__name__)
+
+Source = Literal["timed", "store", "model", "pruning", "capture", "fallback"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`tried` counts the configs that ran, those that were only checked too. `seconds` includes `compile_seconds`."""
+
+    config: Config
+    source: Source
+    timings: Sequence[tuple[Config, float]] = ()
+    tried: int = 0
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        how = f"{counted(self.tried, 'config')} tried" if self.tried else f"from the {self.source}"
+        return f"finished after {self.seconds:.2f}s, {how}, best config selected: {self.config}"
+
+
+class Tuner:
+    """One decorated function's. Only one thread uses it at a time."""
+
+    def __init__(self, options: Options, call: Call) -> None:
+        owner, self._options = call.owner, options
+        function = owner.base_fn.func if isinstance(owner.base_fn, partial) else owner.base_fn
+        self.name = options.op or getattr(function, "__name__", type(function).__name__)
+        # The problems of a built-in operation with a parser have fixed fields, which a key need not have.
+        self._op = self.name + "_kernel" * has_parser(self.name)
+        folder = os.environ.get("KERNELRANK_STORE") or (owner.cache_results and cache_dir() / "autotune")
+        self._store = Store(os.path.abspath(folder)) if folder else None  # noqa: PTH100 (links stay)
+        self._source = source_digest(owner.fn) if self._store else ""
+        deprecated = [getattr(owner, name, None) for name in ("num_warmups", "num_reps", "use_cuda_graph")]
+        self._own_timer = owner._do_bench is None or deprecated not in (
+            [None, None, None],
+            [None, None, False],
+        )
+        self._bench_protocol = (
+            "" if self._own_timer else f"do_bench-{source_digest(owner.fn, owner._do_bench)}"
+        )
+        self._instances: dict[str, Instance] = {}
+        self._catalog: Catalog
+        self._trained: TrainedRanker | None = None
+        self._histories: dict[object, History] = {}
+        self._synchronises: bool | None = None
+        self._compiled: set[str] = set()
+        self._warned: set[str] = set()
+
+    def _warn_once(self, message: str, *values: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(f"%s: {message}", self.name, *values)
+
+    def choose(self, call: Call) -> Choice:
+        start = time.perf_counter()
+        candidates = self._candidates(call)
+        problem = parse_problem({"op": self._op, **naming.problem_fields(call)})
+        try:
+            choice = self._choose(call, problem, candidates)
+        except Synchronises:
+            self._warn_once("it waits for the GPU, so its times include the host's")
+            self._synchronises = True
+            choice = self._choose(call, problem, candidates)
+        return replace(choice, seconds=time.perf_counter() - start)
+
+    def _candidates(self, call: Call) -> dict[str, Config]:
+        """By label. Pruning may make configs of its own, which then join the catalog."""
+        owner = call.owner
+        listed = {id(config): (naming.label(config), config) for config in owner.configs}
+        self._enlist(call, dict(listed.values()))
+        candidates: dict[str, Config] = {}
+        for config in call.candidates():
+            if both := sorted(settings(config).keys() & call.kwargs.keys()):
+                raise InputError(f"{both[0]} is set by a config and by the call: leave it out of one")
+            pruned = owner.early_config_prune or id(config) not in listed  # it may have edited the config
+            candidates.setdefault(naming.label(config) if pruned else listed[id(config)][0], config)
+        self._enlist(call, candidates)
+        return candidates
+
+    def _enlist(self, call: Call, configs: Mapping[str, Config]) -> None:
+        new = {label: config for label, config in configs.items() if label not in self._instances}
+        for label, config in new.items():
+            code = [
+                value
+                for value in [*settings(config).values(), getattr(config, "pre_hook", None)]
+                if callable(value)
+            ]
+            identity = digest([self._source, source_digest(*code) if code and self._store else ""])
+            self._instances[label] = Instance(label, naming.knobs(config), digest=identity)
+        if new:
+            checked = not (call.owner.early_config_prune or call.owner.perf_model)
+            self._catalog = Catalog(self._op, self._op, tuple(self._instances.values()), checked)
+            self._trained = None
+
+    def _history(self, call: Call, card: Card, protocol: str) -> History:
+        place = card.info.identity, protocol
+        earlier = self._histories.get(place)
+        if earlier is None or earlier.revision.catalog is not self._catalog:
+            check = digest(
+                ["agreement-1", TOLERANCES, self._options.tolerance, sorted(self._options.scratch)]
+            )
+            cache = "warm" if self._own_timer else ""
+            conditions = Conditions(
+                card.info, call.compiler, card.runtime, protocol, cache, "the caller's", check
+            )
+            self._histories[place] = History(Revision(self._catalog, conditions), self._store, call.sizes)
+            if earlier:
+                self._histories[place].carry_over(earlier)
+        return self._histories[place]
+
+    def _place(self, call: Call) -> tuple[Card, Timer | None, History]:
+        found, torch = arrays(call.named).values(), sys.modules.get("torch")
+        # Without an array to tell by, a function may run anywhere, and only the wall clock suits both.
+        unknown = bool(not found and torch and torch.cuda.is_initialized())
+        card = torch_card(sys.modules["torch"].cuda.current_device()) if unknown else card_of(found)
+        if not self._own_timer:
+            return card, None, self._history(call, card, self._bench_protocol)
+        timer: Timer = WallTimer(gpu=card.kind != "cpu")
+        if card.kind != "cpu" and not unknown:
+            if self._synchronises is None:  # an earlier run may have found that out
+                revision = self._history(call, card, timer.protocol).revision
+                self._synchronises = bool(self._store and self._store.folder(revision.id).is_dir())
+            timer = timer if self._synchronises else GatedTimer()
+        return card, timer, self._history(call, card, timer.protocol)
+
+    def _choose(self, call: Call, problem: Problem, candidates: dict[str, Config]) -> Choice:
+        if len(candidates) == 1:
+            return Choice(next(iter(candidates.values())), "pruning")
+        card, timer, history = self._place(call)
+        history.refresh()
+        barred = history.barred(problem)
+        candidates = {
+            label: config for label, config in candidates.items() if label not in barred
+        } or candidates
+        if winner := history.winner(problem, candidates):
+            return Choice(candidates[winner], "store")
+
+        def untimed(order: Sequence[str], source: Source) -> Choice:
+            configs = [candidates[label] for label in order]
+            return Choice(next(filter(call.loads, configs), configs[0]), source)
+
+        catalog = self._catalog
+        if self._options.model is not None:
+            self._trained = self._trained or TrainedRanker(self._options.model, catalog)
+            order = self._trained.rank(problem.fields, candidates, card.info)
+            if self._options.shortlist == 1:
+                return untimed(order, "capture" if capturing() else "model")
+        numbers = np.array([catalog.index[label] for label in candidates])
+        search = history.learner.search(
+            problem, numbers, np.array(list(map(call.blocks, candidates.values())))
+        )
+        if self._trained is None:
+            order = (
+                [catalog.labels[config] for config in search.ranking({})]
+                if history.proven
+                else list(candidates)
+            )
+            order.sort(key=lambda label: label not in history.proven)
+        if capturing():
+            self._warn_once(
+                "a new key was met during graph capture, so the graph holds a config that was neither timed nor "
+                "checked on it. Call it once before capturing"
+            )
+            return untimed(order, "capture")
+        configs = {catalog.index[label]: config for label, config in candidates.items()}
+        trial = Trial(call, configs, card, timer, self._options)
+        try:
+            with trial:
+                for batch in self._batches(trial, search, [catalog.index[label] for label in order]):
+                    trial.add(batch)
+                trial.finish()
+        except NoMajority as tie:
+            self._warn_once(
+                "on %s no result has a majority of the configs (%s), so the first in the list is used and no timing "
+                "is kept. Correct or prune the wrong configs, or give autotune scratch= or tolerance=",
+                *(problem, tie),
+            )
+            return Choice(configs[tie.config], "fallback", tried=len(trial.checked))
+        except (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)):
+            self._warn_once("there is no room for copies of its outputs on %s, so nothing was timed", problem)
+            return untimed(order, "fallback")
+        finally:
+            self._compiled.update(catalog.labels[config] for config in trial.checked)
+            if (
+                crashed := trial.crashed
+            ):  # the GPU is lost to this process, and the next must not try that again
+                history.record(problem, self._rows(problem, trial, crashed, len(configs)), {}, card.address)
+        return self._conclude(problem, trial, configs, history, card)
+
+    def _batches(self, trial: Trial, search: Search, order: list[int]) -> Iterator[list[int]]:
+        compiled = {self._catalog.index[label] for label in self._compiled}
+        while True:
+            times = trial.times_us
+            if self._trained:
+                wanted = self._options.shortlist - sum(map(math.isfinite, times.values()))
+                batch = [config for config in order if config not in times][: max(wanted, 0)]
+            else:
+                batch = search.next(times) or search.contrast(times, compiled)
+            if not batch:
+                return
+            yield batch
+
+    def _rows(
+        self, problem: Problem, trial: Trial, configs: Sequence[int], candidates: int
+    ) -> list[Measurement]:
+        rows = []
+        for config in configs:
+            row = partial(Measurement, problem.key, self._catalog.labels[config], candidates=candidates)
+            if config in trial.failures:
+                rows.append(row(trial.failures[config][0], reason=trial.failures[config][1]))
+                continue
+            own = trial.race.readings[str(config)]
+            hopeless, flags = self._own_timer and not own.samples, "" if trial.verified else UNCHECKED
+            rows.append(row(Status.OK, own.time_us, len(own.samples) or 1, own.spread, hopeless, flags=flags))
+        return rows
+
+    def _conclude(
+        self, problem: Problem, trial: Trial, configs: Mapping[int, Config], history: History, card: Card
+    ) -> Choice:
+        times, labels = trial.times_us, self._catalog.labels
+        best = min(times, key=times.__getitem__)
+        if not math.isfinite(times[best]):  # the call is at fault rather than a config, so no row is kept
+            error = trial.errors[0] if trial.errors else InputError(trial.failures[best][1])
+            error.add_note(
+                f"kernelrank.autotune: none of the {len(times)} configs of {self.name} could be timed"
+            )
+            raise error
+        for config, (status, reason) in trial.failures.items():
+            if status == Status.WRONG:
+                self._warn_once("%s is not used on %s: %s", labels[config], problem, reason)
+        if trial.unrepeatable:
+            paths = ", ".join(sorted(trial.unrepeatable))
+            self._warn_once("%s differs from call to call, so the configs are not compared in it", paths)
+        launches = {labels[config]: trial.launches.get(config, []) for config in times}
+        history.record(problem, self._rows(problem, trial, list(times), len(configs)), launches, card.address)
+        timings = [(configs[config], time_us) for config, time_us in times.items()]
+        return Choice(
+            configs[best], "timed", timings, len(trial.checked), compile_seconds=trial.compile_seconds
+        )

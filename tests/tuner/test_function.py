@@ -1,0 +1,308 @@
+"""The decorator on plain functions. Times come from a formula through `do_bench`, so no test leans on the clock."""
+
+import itertools
+import math
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kernelrank as kr
+from kernelrank.core.store.store import Store
+from kernelrank.tuner import history, tuner
+
+CHUNKS = [{"chunk": 2**i} for i in range(6)]
+GRID = [{"chunk": 2**i, "lanes": 2**j, "depth": k} for i in range(8) for j in range(5) for k in (1, 2, 3)]
+X = np.arange(8.0)
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELRANK_STORE", str(tmp_path / "kernelrank-store"))
+    return Store()
+
+
+def cost(rows, chunk, lanes=4, depth=2):
+    """The best chunk follows the rows."""
+    return (
+        1 + 0.1 * math.log2(chunk * 16 / rows) ** 2 + 0.05 * math.log2(lanes / 4) ** 2 + 0.1 * abs(depth - 2)
+    )
+
+
+def tuned(body=lambda x, **config: x * 2, configs=CHUNKS, **options):
+    """`work.runs` lists each run's rows and config."""
+    runs = []
+
+    def bench(call, quantiles):
+        call()
+        return [cost(runs[-1][0], **runs[-1][1])] * len(quantiles)
+
+    @kr.autotune(configs, key=["rows"], do_bench=bench, **options)
+    def work(rows, x, **config):
+        runs.append((rows, config))
+        return body(x, **config)
+
+    work.runs = runs
+    return work
+
+
+def stored(store):
+    return store.read(store.revision("latest").id).to_pandas()
+
+
+def test_a_seen_key_runs_once_and_the_arrays_type_is_part_of_it(store):
+    work = tuned()
+    assert (work(64, X) == X * 2).all() and work.best_config == {"chunk": 4}
+    work.runs.clear()
+    work(x=X + 1, rows=np.int64(64))
+    assert work.runs == [(64, {"chunk": 4})]
+    work(64, X.astype(np.float32))
+    assert len(work.cache) == stored(store).problem.nunique() == 2
+
+
+def test_it_learns_and_others_find_its_rows(store, kernelrank):
+    work, tried, regret = tuned(configs=GRID), [], []
+    for rows in np.random.default_rng(0).permutation(np.geomspace(16, 2048, 40).astype(int)).tolist():
+        work(rows, X)
+        tried.append(work.tuning.last.tried)
+        regret.append(1 - min(cost(rows, **config) for config in GRID) / cost(rows, **work.best_config))
+    assert np.mean(tried[20:]) < 7 < tried[0] < 50 and np.mean(regret) < 0.01
+
+    later = tuned(configs=GRID)
+    later(rows, X)
+    assert later.runs == [(rows, work.best_config)]
+    later(500, X)
+    assert later.tuning.last.tried < 10 and later.best_config == {"chunk": 32, "lanes": 4, "depth": 2}
+    work(500, X)
+    assert work.tuning.last.source == "store"
+
+    kernelrank("export", "--out", "rows.csv")
+    frame = pd.read_csv(kernelrank.folder / "rows.csv")
+    assert {"rows", "dtype", "chunk", "lanes", "time_us"} < set(frame) and frame.rows.nunique() == 41
+    kernelrank("train", "--revision", "latest", "--recipe", "quick", "--out", "work.krm")
+    trained = tuned(configs=GRID, model=kernelrank.folder / "work.krm")
+    trained(1000, X)
+    assert len(trained.runs) == 1 and cost(1000, **trained.best_config) < 1.25
+
+
+def test_a_model_of_a_table_times_nothing_or_its_shortlist():
+    table = [
+        {"ROWS": rows, **config, "name": f"c{config['chunk']}", "time_us": cost(rows, **config)}
+        for rows, config in itertools.product(range(16, 600, 8), CHUNKS)
+    ]
+    model = kr.fit(
+        pd.DataFrame(table), op="other", problem=["ROWS"], knobs=["chunk"], instance="name", recipe="quick"
+    )
+    work = tuned(model=model)
+    work(130, X)
+    assert work.runs == [(130, {"chunk": 8})]
+    work = tuned(model=model, shortlist=2)
+    work(130, X)
+    assert work.tuning.last.tried == 2 and work.best_config == {"chunk": 8}
+    with pytest.raises(kr.InputError, match="the model reads ROWS"):
+        kr.autotune(CHUNKS, key=["size"], model=model)(lambda size, chunk: 0)(3)
+
+
+def test_an_edit_to_what_it_calls_starts_a_revision(store):
+    for body in (lambda x, chunk: x * 2), (lambda x, chunk: x * 3), (lambda x, chunk: x * 2):
+        work = tuned(body)
+        work(64, X)
+    assert len(store.ids()) == 2 and len(work.runs) == 1
+
+
+def unwritten(x, chunk):
+    out = np.empty_like(x)
+    if chunk != 4:
+        out[:] = x * 2
+    return out
+
+
+@pytest.mark.parametrize("wrong", [1, 4])
+@pytest.mark.parametrize(
+    "fault",
+    [lambda x: x * 2.001, lambda x: x * math.nan, lambda x: x[:4] * 2, lambda x: None, lambda x: (x, x)],
+)
+def test_a_wrong_config_is_never_kept_though_it_is_first_or_fastest(fault, wrong, store, caplog):
+    work = tuned(lambda x, chunk: fault(x) if chunk == wrong else x * 2)
+    assert (work(16 * wrong, X) == X * 2).all()
+    assert stored(store).query("status == 'wrong'").instance.tolist() == [f"chunk={wrong}"]
+    assert f"chunk={wrong} is not used" in caplog.text
+
+
+def test_a_config_cannot_pass_on_the_memory_that_the_last_one_freed():
+    work = tuned(unwritten)
+    assert (work(64, X) == X * 2).all() and work.best_config != {"chunk": 4}
+
+
+def test_a_shortlist_that_is_wrong_alike_is_outvoted():
+    work = tuned(lambda x, chunk, lanes, depth: x * (3 if len(x) == 7 and depth == 2 else 2), GRID)
+    for rows in range(40, 60):
+        work(rows, X)
+    assert (work(60, X[:7]) == X[:7] * 2).all()
+
+
+def test_arguments_end_up_as_one_call_leaves_them():
+    def body(x, chunk):
+        x["total"][::2] += X[:4] * (1 if chunk != 4 else 0.5)
+        x["draw"][0] = np.random.random()
+        if chunk == 8:
+            x["input"][:] = 0
+
+    arguments = {"total": np.full(8, math.nan), "input": X.copy(), "draw": np.zeros(1)}
+    arguments["total"][:4] = 1
+    np.random.seed(0)
+    work = tuned(body)
+    work(64, arguments)
+    assert work.best_config == {"chunk": 2} and (arguments["input"] == X).all()
+    np.testing.assert_array_equal(arguments["total"], [1, 1, 2, 1, *[math.nan] * 4])
+    assert [arguments["draw"][0], np.random.random()] == np.random.RandomState(0).random(2).tolist()
+
+
+def test_without_a_majority_the_first_config_is_used_and_nothing_is_stored(store, caplog):
+    assert (tuned(lambda x, chunk: x * chunk)(64, X) == X).all()
+    assert "no result has a majority" in caplog.text and not store.ids()
+    pair = tuned(lambda x, chunk: x * (2 if chunk > 1 else math.nan), CHUNKS[:2])
+    assert (pair(16, X) == X * 2).all()
+
+
+def test_scratch_tolerance_and_random_outputs_are_allowed_for(store, caplog):
+    for work in (
+        tuned(lambda x, chunk: x.fill(chunk), scratch=["x"]),
+        tuned(lambda x, chunk: x * (1 + chunk / 1e4), tolerance=0.01),
+        tuned(lambda x, chunk: np.random.default_rng().random(3)),
+    ):
+        work(64, X.copy())
+        assert work.best_config == {"chunk": 4}
+    assert set(stored(store)["flags"]) == {"unchecked"} and "differs from call to call" in caplog.text
+
+
+def test_a_config_that_raises_is_a_status_and_a_call_that_always_does_raises(store):
+    def body(x, chunk):
+        x += 1
+        return 1 / (chunk - 4) * 0 * x[5]
+
+    work, x = tuned(body), X.copy()
+    work(64, x)
+    assert stored(store).query("status == 'refused'").reason.tolist() == [
+        "ZeroDivisionError: division by zero"
+    ]
+    short = X[:3].copy()
+    with pytest.raises(IndexError):
+        work(128, short)
+    assert (x == X + 1).all() and (short == X[:3]).all() and len(work.cache) == 1
+
+
+def test_pruning_and_hooks_work_as_tritons():
+    hooks = []
+    work = tuned(
+        prune_configs_by={
+            "early_config_prune": lambda configs, named: [*configs[3:], {"chunk": named["rows"] // 8}],
+            "perf_model": lambda chunk, **others: chunk,
+            "top_k": 2,
+        },
+        pre_hook=lambda named, reset_only=False: hooks.append("reset" if reset_only else "pre"),
+        post_hook=lambda named, exception: hooks.append("post"),
+    )
+    work(24, X)
+    assert {config["chunk"] for _, config in work.runs} == {3, 8} and work.best_config == {"chunk": 3}
+    assert hooks == ["pre", "post"] * 4 + ["reset"]
+
+
+def test_nothing_is_timed_or_kept_during_graph_capture(monkeypatch, caplog):
+    work = tuned()
+    work(64, X)
+    work.runs.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "capturing", lambda: True)
+        work(70, X)
+    assert work.runs == [(70, {"chunk": 4})] and "graph capture" in caplog.text
+    work(70, X)
+    assert work.tuning.last.source == "timed"
+
+
+def test_threads_tune_a_key_once(store):
+    work = tuned()
+    with ThreadPoolExecutor(6) as pool:
+        assert all((y == X * 2).all() for y in pool.map(lambda i: work(32 + i % 2, X), range(12)))
+    assert (
+        stored(store).problem.nunique() == 2 and not stored(store).duplicated(["problem", "instance"]).any()
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_a_thread_is_tuning_can_tune(store):
+    entered, release = threading.Event(), threading.Event()
+
+    def body(x, chunk):
+        if len(x) == 1:
+            entered.set()
+            release.wait()
+        return x
+
+    work = tuned(body)
+    thread = threading.Thread(target=work, args=(16, X[:1]))
+    thread.start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(target=work, args=(64, X), daemon=True)
+    child.start()
+    child.join(120)
+    release.set()
+    thread.join()
+    assert child.exitcode == 0 and stored(store).run.nunique() == 2
+
+
+def test_a_store_that_cannot_be_written_only_warns(store, caplog):
+    store.root.write_text("a file")
+    assert (tuned()(64, X) == X * 2).all() and "in memory only" in caplog.text
+
+
+def test_a_later_run_merges_many_small_files(store, monkeypatch):
+    monkeypatch.setattr(history, "_MOST_FILES", 2)
+    work, later = tuned(), tuned()
+    for rows in 16, 32, 64:
+        work(rows, X)
+    later(32, X)
+    assert len(later.runs) == 1 and len(list(store.root.rglob("*.parquet"))) == 1
+
+
+@kr.autotune(CHUNKS, key=["x", "op"])
+def gemm(x, op="sum", *, chunk):
+    return sum(x[start : start + chunk].sum() for start in range(0, len(x), chunk))
+
+
+def test_the_wall_clock_times_a_function_and_an_array_in_the_key_stands_for_its_shape(store):
+    assert gemm(X) == gemm(X[::-1]) == 28 and len(gemm.cache) == 1
+    assert set(stored(store).problem) == {'{"dtype":"fp64","op":"gemm_kernel","op_":"sum","x_0":8}'}
+    assert pickle.loads(pickle.dumps(gemm)) is gemm
+
+
+def test_without_a_store_it_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.delenv("KERNELRANK_STORE")
+    monkeypatch.chdir(tmp_path)
+    tuned()(64, X)
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("KERNELRANK_CACHE", str(tmp_path))
+    for _ in range(2):
+        (work := tuned(cache_results=True))(64, X)
+    assert len(work.runs) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"key": ["size"]}, "key names 'size'"),
+        ({"key": "rows"}, "key must be a list"),
+        ({"configs": [4]}, "a config must be"),
+        ({"shortlist": 3}, "give model="),
+        ({"tolerance": -1}, "tolerance must be"),
+        ({"model": "absent.krm"}, "absent.krm"),
+        ({"configs": [{"rows": 1}, {"rows": 2}]}, "set by a config and by the call"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(kr.InputError, match=message):
+        kr.autotune(**{"configs": CHUNKS, "key": ["rows"], **arguments})(lambda rows, chunk=1: 0)(rows=1)
