@@ -9,6 +9,7 @@ __all__ = [
     "KernelrankError",
     "Model",
     "Operation",
+    "autotune",
     "collect",
     "evaluate",
     "fit",
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kernelrank.core.records.operation import Operation
     from kernelrank.models import load
     from kernelrank.models.model import Model
+    from kernelrank.tuner.decorator import autotune
 else:
     # Each name loads on first use: workers and dispatchers import this package, and need none of pandas.
     _MODULES = {
@@ -30,6 +32,7 @@ else:
         "KernelrankError": "core.errors",
         "Model": "models.model",
         "Operation": "core.records.operation",
+        "autotune": "tuner.decorator",
         "collect": "api.timing",
         "evaluate": "api.ranking",
         "fit": "api.ranking",

@@ -23,7 +23,7 @@ ROWS = [
     "collector serving",
     "hipdnn.bench",
     "training",
-    "hipdnn.shipping",
+    "hipdnn.shipping tuner",
     "api",
     "cli",
 ]
