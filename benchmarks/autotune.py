@@ -140,9 +140,9 @@ def measure(name, args):
     seconds, tried, picks, compiled = [], [], [], set()
     for problem in problems:
         seconds.append(timed(partial(bare_launch(example, problem), ours)))
-        tried.append(ours.tuning.last.tried)
+        tried.append(len(ours.tuning.last.tried))
         picks.append(example.CONFIGS[ours.configs.index(ours.best_config)])
-        compiled |= set(map(str, ours.configs_timings))
+        compiled |= set(ours.tuning.last.tried)
 
     some = ours.configs[:: args.triton_share]
     stock, stock_s = triton.autotune(some, example.KEY, **EXAMPLES[name])(kernel), []

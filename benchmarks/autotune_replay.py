@@ -62,12 +62,13 @@ def replay(table, fields, blocks, shapes, seed):
         problem = parse_problem({"op": "replayed", **dict(zip(fields, map(int, values), strict=True))})
         row_of, timed = dict(zip(configs[rows].tolist(), rows, strict=True)), {}
         search = learner.search(problem, configs[rows], blocks[rows])
-        while batch := search.next(timed) or search.contrast(timed, compiled):
+        while batch := search.next(timed):
             timed |= {config: times[row_of[config]] for config in batch}
         learner.add(problem, {config: (time_us, blocks[row_of[config]]) for config, time_us in timed.items()})
-        compiled |= timed.keys()
+        tried = {*timed, search.contrast(timed, compiled)} - {None}  # that one is only checked
+        compiled |= tried
         picks = min(timed.values()), random.choice(times[rows], len(timed), replace=False).min()
-        results.append([len(rows), len(timed), *(1 - times[rows].min() / pick for pick in picks)])
+        results.append([len(rows), len(tried), *(1 - times[rows].min() / pick for pick in picks)])
     return np.array(results), len(compiled)
 
 

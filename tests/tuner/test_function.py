@@ -1,10 +1,12 @@
 """The decorator on plain functions. Times come from a formula through `do_bench`, so no test leans on the clock."""
 
+import gc
 import itertools
 import math
 import multiprocessing
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -68,7 +70,7 @@ def test_it_learns_and_others_find_its_rows(store, kernelrank):
     work, tried, regret = tuned(configs=GRID), [], []
     for rows in np.random.default_rng(0).permutation(np.geomspace(16, 2048, 40).astype(int)).tolist():
         work(rows, X)
-        tried.append(work.tuning.last.tried)
+        tried.append(len(work.tuning.last.tried))
         regret.append(1 - min(cost(rows, **config) for config in GRID) / cost(rows, **work.best_config))
     assert np.mean(tried[20:]) < 7 < tried[0] < 50 and np.mean(regret) < 0.01
 
@@ -76,7 +78,7 @@ def test_it_learns_and_others_find_its_rows(store, kernelrank):
     later(rows, X)
     assert later.runs == [(rows, work.best_config)]
     later(500, X)
-    assert later.tuning.last.tried < 10 and later.best_config == {"chunk": 32, "lanes": 4, "depth": 2}
+    assert len(later.tuning.last.tried) < 10 and later.best_config == {"chunk": 32, "lanes": 4, "depth": 2}
     work(500, X)
     assert work.tuning.last.source == "store"
 
@@ -102,7 +104,7 @@ def test_a_model_of_a_table_times_nothing_or_its_shortlist():
     assert work.runs == [(130, {"chunk": 8})]
     work = tuned(model=model, shortlist=2)
     work(130, X)
-    assert work.tuning.last.tried == 2 and work.best_config == {"chunk": 8}
+    assert len(work.tuning.last.tried) == 2 and work.best_config == {"chunk": 8}
     with pytest.raises(kr.InputError, match="the model reads ROWS"):
         kr.autotune(CHUNKS, key=["size"], model=model)(lambda size, chunk: 0)(3)
 
@@ -143,6 +145,25 @@ def test_a_shortlist_that_is_wrong_alike_is_outvoted():
     for rows in range(40, 60):
         work(rows, X)
     assert (work(60, X[:7]) == X[:7] * 2).all()
+
+
+def test_neighbours_that_all_drop_a_remainder_are_outvoted():
+    work = tuned(lambda x, chunk: x[: len(x) // chunk * chunk].sum(), [{"chunk": 2**i} for i in range(12)])
+    for rows in range(16000, 16030):
+        work(rows, np.ones(2048))
+    assert work(16100, np.ones(128)) == 128 and work.best_config == {"chunk": 128}
+
+
+def test_no_argument_is_kept_alive():
+    x = X.copy()
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        tuned(lambda x, chunk: x * (0 / (chunk - 4)))(64, x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_arguments_end_up_as_one_call_leaves_them():

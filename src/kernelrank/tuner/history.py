@@ -26,7 +26,7 @@ from kernelrank.core.store.store import Store
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.tuner.learner import Learner
 
-_MOST_FILES = 256  # each key adds one, and every later run opens them all
+_MOST_FILES = 256  # each key adds one, and a reader opens them all
 _FEW_PARTS = 16  # are read one by one
 _COLUMNS = ["problem", "instance", "status", "time_us", "run", "measured_at"]
 
@@ -52,7 +52,7 @@ class History:
         self._barred: defaultdict[str, set[str]] = defaultdict(set)
         self._parts: set[str] = set()
         self._launches: dict[tuple[str, str], list[Launch]] = {}
-        self._added = False
+        self._added, self._files = False, 0
         if store:
             self._folder = store.folder(revision.id)
             self._log = LaunchLog(self._folder)
@@ -116,12 +116,11 @@ class History:
         if not self._store:
             return
         with self._surviving():
-            if (
-                not self._parts
-                and parts.count_files(self._folder) > _MOST_FILES
-                and os.access(self._folder, os.W_OK)
-            ):
-                self._store.compact(self.revision.id)
+            if (files := parts.count_files(self._folder)) > _MOST_FILES and os.access(self._folder, os.W_OK):
+                files = self._store.compact(self.revision.id).files_after
+            elif files == self._files:
+                return
+            self._files = files
             if not (new := parts.locate(self._folder).keys() - self._parts):
                 return
             if len(new) > _FEW_PARTS:
@@ -174,3 +173,4 @@ class History:
             self._log.append(run, problem.key, launches)
             self._parts.add(part := secrets.token_hex(8))
             self._store.append(self.revision.id, table, part)
+            self._files += 1

@@ -27,7 +27,7 @@ _MOST_CANDIDATES = 768  # whose covariance is kept. Of more, the most promising 
 _FIRST_LEAST, _FIRST_MOST, _LATE_LEAST, _LATE_MOST = 16, 48, 3, 10
 _WORTH_TIMING = 0.002  # the expected gain, as a share of the time
 _KNEE = 0.25  # in log time. Configs further behind the best than this are all just slow
-_FAILURE_GAP = 1.5
+_FAILURE_GAP = 1.5  # how far behind a config counts where it failed on an earlier problem
 _CAUTION = 1.3  # widens the predicted spread, since real errors have heavier tails than a normal distribution
 _EAGER_STEPS, _LATER_INTERVAL = 48, 3
 
@@ -158,15 +158,17 @@ class Search:
         self._place = {config: place for place, config in enumerate(candidates.tolist())}
 
     def _given(self, times_us: Mapping[int, float]) -> tuple[Belief, list[int]]:
-        times = {self._place[config]: time for config, time in times_us.items() if config in self._place}
+        """The belief after these times, and the places of the configs that ran. A failure says nothing of speed."""
+        times = {
+            self._place[c]: time for c, time in times_us.items() if c in self._place and math.isfinite(time)
+        }
         if not times:
             return self._belief, []
         return self._belief.given(np.array(list(times)), _losses(np.array(list(times.values())))), list(times)
 
-    def ranking(self, times_us: Mapping[int, float]) -> list[int]:
+    def ranking(self) -> list[int]:
         """Every candidate, the most promising first."""
-        with _one_thread():
-            return list(self._candidates[np.argsort(self._given(times_us)[0].mean, kind="stable")].tolist())
+        return list(self._candidates[np.argsort(self._belief.mean, kind="stable")].tolist())
 
     def next(self, times_us: Mapping[int, float]) -> list[int]:
         """The configs to time now, given those so far, or none to stop. They come in batches to compile together."""
@@ -175,8 +177,10 @@ class Search:
         chosen: list[int] = []
         with _one_thread():
             belief, seen = self._given(times_us)
-            while len(chosen) < wanted and len(seen) < len(self._candidates):
+            failed = [self._place[c] for c, time in times_us.items() if c in self._place and math.isinf(time)]
+            while len(chosen) < wanted and len(seen) + len(failed) < len(self._candidates):
                 gains = _gains(belief, seen)
+                gains[seen + failed] = -np.inf
                 best = int(gains.argmax())
                 if ran + len(chosen) >= self._least and gains[best] * _KNEE < _WORTH_TIMING:
                     break
@@ -186,20 +190,22 @@ class Search:
                     belief = belief.given(np.array([best]), belief.mean[[best]])
         return chosen
 
-    def contrast(self, times_us: Mapping[int, float], compiled: Container[int]) -> list[int]:
-        """A config that differs in the knobs on which all that ran agree, or none if there is no such knob.
+    def contrast(self, times_us: Mapping[int, float], proven: Container[int]) -> int | None:
+        """The config least like those that ran, to check their result against. None if they span every knob.
 
-        Fast configs are alike, and so may all be wrong alike, as when they share a tile that drops a remainder.
+        Fast configs are alike, and so may all be wrong alike, as when their tiles all drop a remainder. One of
+        the `proven` is preferred: it is known to compile.
         """
         ran = [self._place[c] for c, time in times_us.items() if math.isfinite(time) and c in self._place]
         if not ran:
-            return []
-        shared = np.ptp(self._settings[ran], axis=0) == 0
-        differing = (self._settings[:, shared] != self._settings[ran[0], shared]).sum(axis=1)
-        differing[[self._place[config] for config in times_us if config in self._place]] = 0
-        ready = np.array([config in compiled for config in self._place])
-        best = np.lexsort((self._belief.mean, ~ready, -differing))[0]
-        return [int(self._candidates[best])] if differing[best] else []
+            return None
+        low, high = self._settings[ran].min(axis=0), self._settings[ran].max(axis=0)
+        outside = np.maximum(low - self._settings, self._settings - high).clip(0)
+        outside[[self._place[config] for config in times_us if config in self._place]] = 0
+        distance, ready = outside.sum(axis=1), np.array([config in proven for config in self._place])
+        unshared = (outside[:, low == high] > 0).sum(axis=1)
+        best = np.lexsort((distance, ready & (distance > 0), unshared))[-1]
+        return int(self._candidates[best]) if distance[best] else None
 
 
 def _gains(belief: Belief, seen: list[int]) -> Floats:
@@ -211,6 +217,4 @@ def _gains(belief: Belief, seen: list[int]) -> Floats:
         (covariance.diagonal() + covariance[leader, leader] - 2 * covariance[leader]).clip(1e-12)
     )
     z = (belief.mean[leader] - belief.mean) / spread
-    gains: Floats = spread * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
-    gains[seen] = -np.inf
-    return gains
+    return np.asarray(spread * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)))

@@ -75,7 +75,7 @@ class Trial:
         )
         self._written: list[str] = []
         self._blanks: list[Any] = []
-        self._hooks_inside = timer is None or any(getattr(c, "pre_hook", None) for c in configs.values())
+        self._own_hooks = any(getattr(c, "pre_hook", None) for c in configs.values())
         self._repeated = False
         self._exits = ExitStack()
         self.race = Race()
@@ -125,13 +125,22 @@ class Trial:
         times = {int(label): readings.time_us for label, readings in self.race.readings.items()}
         return times | dict.fromkeys(self.failures, math.inf)
 
-    def add(self, configs: Sequence[int]) -> None:
-        """Check these, and take the first readings of those that pass."""
+    def check(self, configs: Sequence[int]) -> None:
+        """Run these once. If any result differs from another, further configs are run to decide which is right."""
         self._check(configs)
         if len(self._agreement.groups) > 1:
             self._vote()
         for config in self.failures:
             self.race.readings.pop(str(config), None)
+
+    def add(self, configs: Sequence[int]) -> None:
+        """Check these, and take the first readings of those that pass."""
+        self.check(configs)
+        passed = [config for config in configs if config not in self.failures]
+        if passed and self._timer and self._card.kind != "cpu":
+            self._time(
+                passed[0]
+            )  # the check has emptied the caches, which would count against the first alone
         for config in configs:
             if config not in self.failures and (reading := self._time(config)) is not None:
                 # The slack for a first use also forgives one pause of a busy host.
@@ -218,7 +227,7 @@ class Trial:
         start = time.perf_counter()
         self._call.compile([self._configs[config] for config in new])
         self.compile_seconds += time.perf_counter() - start
-        if self._hooks_inside and new:
+        if self._own_hooks and new:
             self._snapshot.restore()  # compiling calls the configs' hooks
         for config in new:
             self.checked.add(config)
@@ -289,7 +298,7 @@ class Trial:
             if self._timer is None:
                 restore()
                 reading = 1000 * float(np.ravel(owner._do_bench(hooked, quantiles=_QUANTILES))[0])
-            elif self._hooks_inside:  # a config's own hook is part of its cost, and comes before the others
+            elif self._own_hooks:  # a config's own hook is part of its cost, and comes before the others
                 reading = self._timer.time(hooked, restore)
             else:
                 after = partial(owner.post_hook, arguments, exception=None)

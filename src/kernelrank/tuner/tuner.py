@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -43,17 +43,17 @@ Source = Literal["timed", "store", "model", "pruning", "capture", "fallback"]
 
 @dataclass(frozen=True)
 class Choice:
-    """`tried` counts the configs that ran, those that were only checked too. `seconds` includes `compile_seconds`."""
+    """`tried` labels the configs that ran, if only to be checked. `seconds` includes `compile_seconds`."""
 
     config: Config
     source: Source
     timings: Sequence[tuple[Config, float]] = ()
-    tried: int = 0
+    tried: Sequence[str] = ()
     seconds: float = 0.0
     compile_seconds: float = 0.0
 
     def __str__(self) -> str:
-        how = f"{counted(self.tried, 'config')} tried" if self.tried else f"from the {self.source}"
+        how = f"{counted(len(self.tried), 'config')} tried" if self.tried else f"from the {self.source}"
         return f"finished after {self.seconds:.2f}s, {how}, best config selected: {self.config}"
 
 
@@ -82,7 +82,6 @@ class Tuner:
         self._trained: TrainedRanker | None = None
         self._histories: dict[object, History] = {}
         self._synchronises: bool | None = None
-        self._compiled: set[str] = set()
         self._warned: set[str] = set()
 
     def _warn_once(self, message: str, *values: object) -> None:
@@ -184,60 +183,58 @@ class Tuner:
             order = self._trained.rank(problem.fields, candidates, card.info)
             if self._options.shortlist == 1:
                 return untimed(order, "capture" if capturing() else "model")
-        numbers = np.array([catalog.index[label] for label in candidates])
-        search = history.learner.search(
-            problem, numbers, np.array(list(map(call.blocks, candidates.values())))
-        )
-        if self._trained is None:
-            order = (
-                [catalog.labels[config] for config in search.ranking({})]
-                if history.proven
-                else list(candidates)
-            )
-            order.sort(key=lambda label: label not in history.proven)
+        configs = {catalog.index[label]: config for label, config in candidates.items()}
+        blocks = np.array([call.blocks(config) for config in configs.values()])
+        search = history.learner.search(problem, np.array(list(configs)), blocks)
+        if self._trained is None:  # an untimed pick is one that has been right before, or else the first
+            known = [catalog.labels[config] for config in search.ranking()]
+            order = [*(label for label in known if label in history.proven), *candidates]
         if capturing():
             self._warn_once(
                 "a new key was met during graph capture, so the graph holds a config that was neither timed nor "
                 "checked on it. Call it once before capturing"
             )
             return untimed(order, "capture")
-        configs = {catalog.index[label]: config for label, config in candidates.items()}
         trial = Trial(call, configs, card, timer, self._options)
         try:
             with trial:
-                for batch in self._batches(trial, search, [catalog.index[label] for label in order]):
-                    trial.add(batch)
-                trial.finish()
+                numbered = catalog.index.__getitem__
+                self._explore(trial, search, list(map(numbered, order)), set(map(numbered, history.proven)))
+            return self._conclude(problem, trial, configs, history, card)
         except NoMajority as tie:
             self._warn_once(
                 "on %s no result has a majority of the configs (%s), so the first in the list is used and no timing "
                 "is kept. Correct or prune the wrong configs, or give autotune scratch= or tolerance=",
                 *(problem, tie),
             )
-            return Choice(configs[tie.config], "fallback", tried=len(trial.checked))
+            return Choice(configs[tie.config], "fallback", tried=[catalog.labels[i] for i in trial.checked])
         except (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)):
             self._warn_once("there is no room for copies of its outputs on %s, so nothing was timed", problem)
             return untimed(order, "fallback")
         finally:
-            self._compiled.update(catalog.labels[config] for config in trial.checked)
-            if (
-                crashed := trial.crashed
-            ):  # the GPU is lost to this process, and the next must not try that again
+            trial.errors.clear()  # their tracebacks would keep the arguments and their copies alive
+            # The GPU is then lost to this process, and the next must not try that config again.
+            if crashed := trial.crashed:
                 history.record(problem, self._rows(problem, trial, crashed, len(configs)), {}, card.address)
-        return self._conclude(problem, trial, configs, history, card)
 
-    def _batches(self, trial: Trial, search: Search, order: list[int]) -> Iterator[list[int]]:
-        compiled = {self._catalog.index[label] for label in self._compiled}
+    def _explore(self, trial: Trial, search: Search, order: list[int], proven: set[int]) -> None:
         while True:
             times = trial.times_us
             if self._trained:
                 wanted = self._options.shortlist - sum(map(math.isfinite, times.values()))
                 batch = [config for config in order if config not in times][: max(wanted, 0)]
             else:
-                batch = search.next(times) or search.contrast(times, compiled)
-            if not batch:
-                return
-            yield batch
+                batch = search.next(times)
+            if batch:
+                trial.add(batch)
+            elif (
+                self._trained
+                or trial.checked - times.keys()
+                or (other := search.contrast(times, proven)) is None
+            ):
+                return trial.finish()
+            else:
+                trial.check([other])
 
     def _rows(
         self, problem: Problem, trial: Trial, configs: Sequence[int], candidates: int
@@ -274,5 +271,9 @@ class Tuner:
         history.record(problem, self._rows(problem, trial, list(times), len(configs)), launches, card.address)
         timings = [(configs[config], time_us) for config, time_us in times.items()]
         return Choice(
-            configs[best], "timed", timings, len(trial.checked), compile_seconds=trial.compile_seconds
+            configs[best],
+            "timed",
+            timings,
+            [labels[i] for i in trial.checked],
+            compile_seconds=trial.compile_seconds,
         )
