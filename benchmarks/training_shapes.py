@@ -1,6 +1,6 @@
 """The shapes behind the tables of the built-in catalogs, as JSON Lines in a seeded random order.
 
-None is a layer that vendor.py judges, at any batch size or token count.
+None is a layer that vendor.py tests on, at any batch size or token count.
 """
 
 import argparse
@@ -20,18 +20,18 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=2000)
     args = parser.parse_args()
     catalog = read_catalog(args.op, "sm_90")
-    judged = {layer_of(p) for p in real_layers(args.op, LAYERS)}
+    tested = {layer_of(p) for p in real_layers(args.op, LAYERS)}
     if args.op != "gemm":
-        judged.add(layer_of(depthwise_7x7(args.op)))
+        tested.add(layer_of(depthwise_7x7(args.op)))
     problems = []
     if args.op == "conv_dgrad":
-        problems = [p for p in table_shapes(args.count) if layer_of(p) not in judged][: args.count // 3]
+        problems = [p for p in table_shapes(args.count) if layer_of(p) not in tested][: args.count // 3]
     recipe = Recipe(
         describe(args.op, None),
         args.count - len(problems),
         dtypes=["bf16"],
         layouts=["NHWC"],
-        plausible=lambda p: fits(p, max_flops=5e11) and layer_of(p) not in judged,
+        plausible=lambda p: fits(p, max_flops=5e11) and layer_of(p) not in tested,
     )
     problems += generate(recipe, lambda batch: catalog.serves(batch).any(1), known=problems).counts
     random.Random(0).shuffle(problems)

@@ -1,4 +1,4 @@
-/* Which of a page's splits can move a candidate, judging by each column's least and greatest byte.
+/* Which of a page's splits can move a candidate, going by each column's least and greatest byte.
  *
  * A branch is dead if no candidate can take it, as one branch of every split on the problem alone is. A split is
  * needed if it is under no dead branch and its own right branch is alive. In preorder, a dead branch covers

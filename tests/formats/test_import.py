@@ -164,6 +164,11 @@ def test_only_a_positive_time_of_a_right_result_is_a_time(read):
     assert column(imported, "reason")[6] == "err_pct is 99.8"
 
 
+def test_an_impossible_time_is_invalid(read):
+    (imported,) = read("m,n,k,kernel,time_us\n8,8,8,a,1e-300\n8,8,8,b,2.5\n8,8,8,c,1e300\n", dtype="fp16")
+    assert column(imported, "status") == ["invalid", "ok", "invalid"]
+
+
 @pytest.mark.parametrize(
     ("name", "good", "bad", "status"),
     [

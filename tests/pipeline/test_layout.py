@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,12 @@ FORMAT_SWITCHES = {
     ("formats/timings/read.py", "hipdnn.timings"),
     ("models/__init__.py", "hipdnn.rankers"),
 }
+KNOW_THE_OPERATIONS = (
+    "ops/",
+    "backends/compiled/kernels/",
+    "formats/",
+    *(f"hipdnn/{folder}/" for folder in ("graphs", "descriptors", "timings", "rankers")),
+)
 HEAVY = {"lightgbm", "sklearn", "pandas", "mlflow", "fastapi", "matplotlib", "triton", "torch"}
 
 
@@ -65,6 +72,14 @@ def test_a_folder_imports_only_from_rows_above_it():
         if folders[path] not in (None, other) and ROW[other] >= ROW[folders[path]]
     }
     assert upward == FORMAT_SWITCHES
+
+
+def test_only_the_operations_their_kernels_and_readers_of_foreign_files_name_convolutions_or_gemm():
+    naming = {
+        path for path, source in sources().items() if re.search(r"(?i)gemm|(?<![a-z])conv(?!e)", source)
+    }
+    assert "ops/conv/problem.py" in naming
+    assert {path for path in naming if not path.startswith(KNOW_THE_OPERATIONS)} == set()
 
 
 def test_a_folder_of_its_name_in_the_working_directory_does_not_hide_the_package(tmp_path):

@@ -17,6 +17,7 @@ from kernelrank.core.records.catalog import Instance, Rule
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.models.file import save
+from kernelrank.training.registry import model_store
 from kernelrank.training.train import Settings, train
 
 QUICK = ("--recipe", "quick", "--no-mlflow")
@@ -190,6 +191,15 @@ def test_promotion_needs_problems_that_neither_model_saw(gate):
     )
     other = gate.model("d", devices=(replace(DEVICE, cu_count=128),))
     assert "--warm-from" in gate.run.error("promote", other)
+
+
+def test_a_model_promoted_under_rocm_s_generic_name_is_compared_with_its_successor(gate):
+    generic = model_store.slot(gate.store, "gemm", replace(DEVICE, name="AMD Radeon Graphics"))
+    path = model_store.promoted_path(gate.store, generic)
+    save(replace(load(gate.model("a")), devices=(replace(DEVICE, name="AMD Radeon Graphics"),)), path)
+    gate.run("promote", gate.model("c"), "--no-mlflow", code=1)
+    gate.run("promote", gate.model("d"), "--no-mlflow")
+    assert list(path.parent.glob("*.krm")) == [path] and load(path).sort(gemm(1))[0].instance == "d"
 
 
 def test_rollback_walks_back_through_the_history(gate):

@@ -129,3 +129,14 @@ def test_folds_keep_a_problem_together_across_devices():
     folds = list(splits.folds(data, 5))
     assert (np.sum(folds, axis=0) == 1).all()
     assert not any(set(data.ids[fold]) & set(data.ids[~fold]) for fold in folds)
+
+
+def test_an_impossible_time_in_a_released_store_is_no_winner():
+    data = dataset(lettered("abc"), listed({gemm(8): {"a": 1e-300, "b": 5.0, "c": 1e300}}))
+    assert data.time_us.tolist() == [np.inf, 5.0, np.inf]
+
+
+def test_revisions_whose_checks_differ_are_not_pooled_unasked():
+    rows = to_table(listed({gemm(8): {"a": 4.0, "b": 5.0}}))
+    with pytest.raises(InputError, match="different checks"):
+        from_rows([(revision_of(lettered("ab"), check=check), rows) for check in ("loose", "tight")])

@@ -14,6 +14,7 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.columns import numbered
+from kernelrank.ops import lookup
 from kernelrank.training.budget.acquisition import Surrogate, UntimedPairs, choose
 from kernelrank.training.budget.amount import Budget
 from kernelrank.training.budget.state import CollectionState
@@ -89,7 +90,9 @@ class Rounds:
         self, collector: Collector, problems: Sequence[Problem], budget: Budget, seed: int = 0
     ) -> None:
         self._collector, self._budget, self._seed = collector, budget, seed
-        self._problems = sorted(problems, key=lambda problem: problem.id)
+        self._problems = lookup.bind(
+            collector.revision.catalog, sorted(problems, key=lambda problem: problem.id)
+        )[1]
         self._replay = collector.site if isinstance(collector.site, Replay) else None
         self._catalog = collector.revision.catalog
         self._held = _draws(self._problems, "holdout") < splits.HOLDOUT

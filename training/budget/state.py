@@ -11,7 +11,7 @@ from kernelrank.collector.carry_over import INHERITED
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
-from kernelrank.core.store.columns import flagged
+from kernelrank.core.store.columns import flagged, retried
 from kernelrank.core.store.store import Store
 from kernelrank.training.data import loading
 from kernelrank.training.data.dataset import Mask
@@ -30,7 +30,9 @@ class CollectionState:
     """
 
     def __init__(self, store: Store, revision: Revision, problems: Sequence[Problem], clocked: bool) -> None:
-        self.rows = rows = store.read(revision.id, list(dict.fromkeys([*cost.COLUMNS, *loading.COLUMNS])))
+        self.rows = rows = store.read(
+            revision.id, list(dict.fromkeys([*cost.COLUMNS, *loading.COLUMNS, "reason"]))
+        )
         self._problems, self._device = problems, revision.conditions.device
         index, place = revision.catalog.index, {problem.key: i for i, problem in enumerate(problems)}
         rounds = cost.recorded_rounds(store, revision.id)
@@ -40,6 +42,7 @@ class CollectionState:
 
         problem, instance = lookup("problem", place), lookup("instance", index)
         ours, tried = problem >= 0, lookup("status", {"skipped": 0}) < 0
+        tried &= ~retried(rows)
         self.listed, self.tried = np.zeros((2, len(problems), len(index)), bool)
         self.listed[problem[ours], instance[ours]] = True
         self.tried[problem[ours & tried], instance[ours & tried]] = True

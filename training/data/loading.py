@@ -60,6 +60,7 @@ def _refuse_mixtures(sources: Sequence[Source], pool: bool) -> None:
         "timing protocols": {c.protocol or "unstated" for c in conditions},
         "cache modes": {c.cache or "unstated" for c in conditions},
         "input recipes": {c.inputs or "unstated" for c in conditions},
+        "checks": {c.check or "unstated" for c in conditions},
         "compilers": {c.compiler or "unstated" for c in conditions},
         "runtimes": {c.runtime or "unstated" for c in conditions},
     }

@@ -14,6 +14,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
+from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask, Singles
 from kernelrank.training.data.loading import COLUMNS, from_rows, load_dataset
@@ -73,7 +74,7 @@ def from_dataset(data: Dataset) -> Speeds:
 def _from_rows(revision: Revision, rows: pa.Table) -> Speeds:
     """Scatters the rows without sorting them. Only repeated pairs take the trainer's slower way."""
     catalog, (keys, problem), (labels, instance) = revision.catalog, *map(numbered, rows.columns[:2])
-    problems = [problem_from_key(key) for key in keys]
+    problems = lookup.bind(catalog, [problem_from_key(key) for key in keys])[1]
     pair = np.array([catalog.index[label] for label in labels], np.intp)[instance] * len(keys) + problem
     time_us = np.full((len(catalog.instances), len(keys)), np.nan, np.float32)
     tried = pc.not_equal(rows["status"], "skipped").to_numpy()

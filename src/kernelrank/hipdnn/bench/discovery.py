@@ -61,7 +61,7 @@ def find_bench(
         trees = [Tree(Path(loaded))] if loaded else [Tree(p) for p in installed if any(p.rglob("*.ued.json"))]
         engine = load_engine(trees[0], name) if trees else None
     if not (name := engine.name if engine else name):
-        raise InputError("--engine is missing: name one, such as hipkernel:Gfx950ConvDgradAot", "engine")
+        raise InputError("--engine is missing: give the `name` in its .ued.json file", "engine")
     return Bench(str(Path(found).absolute()), name, plugins, env, timeout_s), engine
 
 
