@@ -1,4 +1,4 @@
-"""Times a shortlist on the caller's inputs. Results go to scratch memory, never to the caller's output."""
+"""Times a shortlist on the caller's inputs. Results go to scratch memory, never to the caller's outputs."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ _BUDGET_US = 50_000  # short kernels are timed until about this much is spent
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 # Another thread that waits for the whole device holds up the timer, whose readings are then NaN.
 _ATTEMPTS = 4
-_FILLER = 0xA5  # no real output repeats this byte, whatever its type
+_FILLER, _OTHER_FILLER = 0xA5, 0x5A  # a short output may really repeat one of these bytes, but not both
 _SAMPLE_BYTES = 65_536  # read from each end of an output
 
 
@@ -49,7 +49,8 @@ class Tuner:
         """Raises DeviceError if a passing condition, such as a full memory, kept any instance from being timed."""
         built, values = self._launcher.built, Values(problem.variables)
         outputs = {slot.name: slot.size for slot in tensors.slots if slot.output}
-        inputs = {slot.name: slot.size for slot in tensors.slots if not slot.output}
+        # Zero may be outside a stated range, so such an input always keeps the caller's values.
+        inputs = {s.name: s.size for s in tensors.slots if not s.output and not built.tensors[s.name].range}
         workspaces = {}
         for label in labels:
             with suppress(InputError):
@@ -87,10 +88,10 @@ class Tuner:
                 raise DeviceError("none of its instances would launch")
             return Tuning(self._medians(shots) if shots else {}, rejected)
 
-    def _fill(self, buffers: Mapping[str, int], sizes: Mapping[str, int]) -> None:
+    def _fill(self, buffers: Mapping[str, int], sizes: Mapping[str, int], byte: int = _FILLER) -> None:
         for name, size in sizes.items():
             if size:
-                self._device.fill(buffers[name], _FILLER, size, self._stream)
+                self._device.fill(buffers[name], byte, size, self._stream)
 
     def _skipped_work(
         self,
@@ -105,22 +106,33 @@ class Tuner:
         There is no reference here. But an output that stays as it was when the inputs change was not computed.
         """
 
-        def result(given: Mapping[str, int], filled: Mapping[str, int]) -> bytes:
-            self._fill(buffers, filled)
+        def results(
+            given: Mapping[str, int], filled: Mapping[str, int], byte: int = _FILLER
+        ) -> dict[str, bytes]:
+            self._fill(buffers, filled, byte)
             launch.run(given, self._stream)
             self._device.synchronize(self._stream)
-            return b"".join(
-                self._device.read(buffers[name] + start, min(size, _SAMPLE_BYTES))
+            return {
+                name: b"".join(
+                    self._device.read(buffers[name] + start, min(size, _SAMPLE_BYTES))
+                    for start in (0, max(size - _SAMPLE_BYTES, 0))
+                )
                 for name, size in outputs.items()
-                for start in (0, max(size - _SAMPLE_BYTES, 0))
-            )
+                if size
+            }
+
+        def unwritten(found: Mapping[str, bytes], filled: Mapping[str, int]) -> list[str]:
+            names = [name for name, data in found.items() if set(data) == {_FILLER}]
+            again = results(buffers, filled, _OTHER_FILLER) if names else {}
+            return [name for name in names if set(again[name]) == {_OTHER_FILLER}]
 
         everything = outputs | {WORKSPACE: workspace}
-        fresh, repeated = result(buffers, everything), result(buffers, outputs)
-        if set(fresh) == {_FILLER}:
-            return "it left its output unwritten"
-        of_zeros, after_zeros = result(on_zeros, everything), result(buffers, {})
-        if set(repeated) == {_FILLER} or after_zeros == of_zeros != fresh:
+        fresh = results(buffers, everything)
+        if names := unwritten(fresh, everything):
+            return f"it left its output {f'{names[0]} ' if len(outputs) > 1 else ''}unwritten"
+        skips = unwritten(results(buffers, outputs), outputs)
+        of_zeros, after_zeros = results(on_zeros, everything), results(buffers, {})
+        if skips or any(after_zeros[name] == of_zeros[name] != fresh[name] for name in fresh):
             return "it skips its work when it finds what its last launch left"
         return ""
 

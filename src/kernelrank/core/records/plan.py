@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -43,11 +43,16 @@ Plan = tuple[Step, ...]
 
 @dataclass(frozen=True)
 class Tensor:
-    """A packed buffer of the caller's. `shape` runs from the slowest axis in memory to the fastest."""
+    """A packed buffer of the caller's. `shape` runs from the slowest axis in memory to the fastest.
+
+    `range` has an input's least and greatest value, if it states them. `tolerance` has an output's own limits.
+    """
 
     shape: tuple[Formula, ...]
     dtype: Formula
     output: bool = False
+    range: tuple[Formula, ...] = ()
+    tolerance: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
