@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from kernelrank.backends.compiled.launcher import Launcher
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.dtypes import size_in_bytes
 from kernelrank.core.records.plan import WORKSPACE, Values
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import Dispatcher
@@ -35,7 +35,7 @@ def problem(dtype: str, n: int = 1) -> dict:
 
 def buffer_forms(dispatcher: Dispatcher, fields: dict) -> dict[str, dict]:
     specs = dispatcher.built.buffers(parse_problem(fields))
-    sizes = {name: math.prod(shape) * ELEMENT_BYTES[dtype] for name, (dtype, shape) in specs.items()}
+    sizes = {name: size_in_bytes(dtype, math.prod(shape)) for name, (dtype, shape) in specs.items()}
     forms = {
         "pointers": {name: dispatcher.device.allocate(NEW_SHAPES * 2 * size) for name, size in sizes.items()}
     }

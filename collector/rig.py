@@ -1,6 +1,6 @@
 """One problem's tensors on the device, and the check of a launch against the reference, which stays there.
 
-Every buffer lies between guards that are a NaN in every float type, so a kernel that reads past an input spoils
+Every buffer lies between guards that are a NaN in every type that has one, so a kernel that reads past an input spoils
 its result, and one that writes past a buffer changes a guard. The inputs and the expected values
 share one region, so one checksum after a launch shows a write into any of them.
 """
@@ -9,37 +9,34 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from kernelrank.backends.compiled.built import ALIGNMENT
-from kernelrank.backends.compiled.check_identity import tolerance
+from kernelrank.backends.compiled.checked_tensors import GUARD_BYTES, POISON, Input, Output, checking_kernel
 from kernelrank.backends.compiled.launcher import Launch, Launcher
 from kernelrank.backends.compiled.timer import Runnable, Shot, Timer
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import canonical_json
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
-from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Values
+from kernelrank.core.records.plan import WORKSPACE, Values, expected_buffers
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import Device, DeviceError
 
 INPUTS = "near-normal-1"  # names the fill kernel's recipe, for the revision
-GUARD_BYTES = 32_768  # one block of the checksum kernel
-POISON = 0xFF
-# In the second-highest byte of the element after each input, this makes another NaN. Without it, a kernel that
-# overruns both an input and its output could copy one guard onto the other unseen.
-_MARK = 0xC1
 
-# What one checked launch leaves: wrong, unwritten and stray elements, then checksums of the inputs and of the
-# workspace's guards. Kernels want their pointers 16-byte aligned, hence the gaps.
-# The last field counts the wrong elements of a launch on other inputs, which should have some.
-_SLOT = struct.Struct("<3I4xI12xI12xI12x")
-_INPUTS_AT, _GUARDS_AT, _OTHER_INPUTS_AT = 16, 32, 48
+# What one checked launch leaves is a slot of cells, since kernels want their pointers 16-byte aligned.
+# It starts with checksums of the inputs and of the workspace's guards. Then each output has a cell with its wrong,
+# unwritten and stray elements, and one with those of a launch on other inputs, which should have some wrong.
+_CELL = struct.Struct("<3I4x")
+_INPUTS_AT, _GUARDS_AT, _OUTPUTS_AT, _OTHER_INPUTS_AT = 0, 16, 32, 48
+_OUTPUT_STRIDE = 32
+
+# Integer expected values start as one of these bytes. A right value may repeat the first, so the second decides.
+_UNSET = (0x80, 0x7E)
 
 # More expected values than this are checksummed once for each batch of launches, until a kernel writes into them.
 # Reading them again after each launch would take a large share of the time of a collection.
 _SMALL_EXPECTED_BYTES = 2**22
-
-_SEED_ARGUMENT = 2  # of the fill kernels
 
 _PROBE_COUNT = 2**21
 _PROBE_SHOTS = 9
@@ -53,6 +50,20 @@ class Verdict(NamedTuple):
 
     reading: float | DeviceError
     fault: str
+
+
+class _Slot(NamedTuple):
+    """`results` and `on_other_inputs` have each output's counts of wrong, unwritten and stray elements."""
+
+    inputs: int
+    guards: int
+    results: list[tuple[int, ...]]
+    on_other_inputs: list[tuple[int, ...]]
+
+    @classmethod
+    def read(cls, data: bytes) -> "_Slot":
+        inputs, guards, *outputs = _CELL.iter_unpack(data)
+        return cls(inputs[0], guards[0], outputs[::2], outputs[1::2])
 
 
 class Region:
@@ -85,7 +96,7 @@ class Rig:
         self._launcher, self._timer, self._stream, self._seed = launcher, timer, stream, seed
         self._built, self._device = launcher.built, launcher.device
         self._regions = {name: Region(self._device) for name in ("in", "out", WORKSPACE, "results")}
-        self._output = next(name for name, tensor in self._built.tensors.items() if tensor.output)
+        self._slot_bytes = _OUTPUTS_AT + _OUTPUT_STRIDE * sum(t.output for t in self._built.tensors.values())
         self.buffers: dict[str, int] = {}
         self._expected_was_written = False
         self._evict = self._evictor() if cold else None
@@ -100,7 +111,7 @@ class Rig:
         )
 
     def helper(self, name: str, **variables: float) -> Launch:
-        return self._launcher.prepare(self._built.check(name), Values(variables))
+        return checking_kernel(self._launcher, name, **variables)
 
     def release(self) -> None:
         for region in self._regions.values():
@@ -121,46 +132,46 @@ class Rig:
         self._reference = self._launcher.prepare(self._built.helpers[reference.label], values)
         needed = values.count(canonical_json(reference.workspace), "the reference's workspace")
         workspace_bytes = max(workspace_bytes, needed)
-        tensors = {
-            name: (dtype, math.prod(shape)) for name, (dtype, shape) in self._built.buffers(problem).items()
-        }
-        for name, (kind, _) in tensors.items():
-            if kind not in ELEMENT_BYTES:
-                raise InputError(
-                    f"the type of {name} is {kind}: give the shapes a dtype, or fix the tensor's"
-                )
-        dtype, self._count = tensors.pop(self._output)
-
-        # The inputs come last, so that the checksum leaves them in the caches.
-        offsets, self._input_bytes = {}, GUARD_BYTES
-        for name, (kind, count) in {EXPECTED: ("fp32", self._count), **tensors}.items():
-            offsets[name] = self._input_bytes
-            self._input_bytes += _round_up(count * ELEMENT_BYTES[kind], GUARD_BYTES) + GUARD_BYTES
-        self._fills = {
-            name: self.helper(f"fill_{kind}", count=count, seed=0) for name, (kind, count) in tensors.items()
-        }
-        limits = tolerance(self._built, dtype)
-        guard = GUARD_BYTES // ELEMENT_BYTES[dtype]
-        self._compare = self.helper(f"compare_{dtype}", count=self._count, guard=guard, **limits)
-        self._expected_bytes = _round_up(4 * self._count, GUARD_BYTES) + GUARD_BYTES
+        expected = self._built.expected.get(reference.label, {})
+        self._inputs, self._outputs = dict[str, Input](), list[Output]()
+        for name, (dtype, shape) in self._built.buffers(problem).items():
+            described = self._launcher, name, dtype, math.prod(shape)
+            if self._built.tensors[name].output:
+                self._outputs.append(Output(*described, expected.get(name, "fp32")))
+            else:
+                self._inputs[name] = Input(*described, values)
+        self._allocate(workspace_bytes, most_checks)
         self._sum_expected = self.helper("checksum", count=self._expected_bytes // 4)
         self._sum_guard = self.helper("checksum", count=GUARD_BYTES // 4)
-        self._energy = self.helper("energy", count=self._count)
-
-        self._output_bytes = self._count * ELEMENT_BYTES[dtype] + 2 * GUARD_BYTES
-        regions = self._regions
-        inputs = regions["in"].reserve(self._input_bytes)
-        self.buffers = {name: inputs + offset for name, offset in offsets.items()} | {
-            self._output: regions["out"].reserve(self._output_bytes) + GUARD_BYTES,
-            WORKSPACE: regions[WORKSPACE].reserve(workspace_bytes + 3 * GUARD_BYTES) + GUARD_BYTES,
-        }
-        self._marks = [
-            self.buffers[name] + (count + 1) * ELEMENT_BYTES[kind] - min(2, ELEMENT_BYTES[kind])
-            for name, (kind, count) in tensors.items()
-        ]
-        self._results = regions["results"].reserve(_SLOT.size * (most_checks + 2))
         self._draws = self._draw = 0
         self._restore(meanwhile)
+
+    def _allocate(self, workspace_bytes: int, most_checks: int) -> None:
+        regions, outputs = self._regions, self._outputs
+        # The inputs come last, so that the checksum leaves them in the caches.
+        sizes = [*(output.expected_size for output in outputs), *(one.size for one in self._inputs.values())]
+        *offsets, self._input_bytes = accumulate(
+            (_round_up(size, GUARD_BYTES) + GUARD_BYTES for size in sizes), initial=GUARD_BYTES
+        )
+        self._expected_bytes = [*offsets, self._input_bytes][len(outputs)] - GUARD_BYTES
+        starts = [0, *accumulate(_round_up(output.size, GUARD_BYTES) for output in outputs[:-1])]
+        inputs, out = (
+            regions["in"].reserve(self._input_bytes),
+            regions["out"].reserve(starts[-1] + outputs[-1].size),
+        )
+        self.buffers = {
+            name: inputs + at for name, at in zip(self._inputs, offsets[len(outputs) :], strict=True)
+        }
+        self.buffers[WORKSPACE] = regions[WORKSPACE].reserve(workspace_bytes + 3 * GUARD_BYTES) + GUARD_BYTES
+        self._results = regions["results"].reserve(self._slot_bytes * (most_checks + 2))
+        for place, output in enumerate(outputs):
+            output.start, output.wanted = out + starts[place], inputs + offsets[place]
+            output.summary = self._results + _OUTPUTS_AT + _OUTPUT_STRIDE * place
+            self.buffers[output.name] = output.start + GUARD_BYTES
+        wanted = {output.name: output.wanted for output in outputs}
+        self.buffers |= {
+            buffer: wanted[name] for buffer, name in expected_buffers(self._built.tensors).items()
+        }
 
     def change_inputs(self) -> None:
         """Put new values into the same buffers, and run the reference on them."""
@@ -172,24 +183,43 @@ class Rig:
         return self._draw > 0
 
     def _fill_inputs(self, draw: int) -> None:
-        for place, (name, fill) in enumerate(self._fills.items(), 1 + draw * len(self._fills)):
-            fill.set_argument(_SEED_ARGUMENT, (0x9E3779B9 * place + self._seed) % 2**32)
-            fill.run({"data": self.buffers[name]}, self._stream)
+        for place, (name, one) in enumerate(self._inputs.items(), 1 + draw * len(self._inputs)):
+            one.fill(self.buffers[name], (0x9E3779B9 * place + self._seed) % 2**32, self._stream)
 
     def _restore(self, meanwhile: Callable[[], None] | None = None) -> None:
-        """The first slot gets the reference's mean square, and the checksums of the intact buffers."""
+        missed = self._run_reference(_UNSET[0], meanwhile)
+        if missed and all(output.exact for output in missed):
+            missed = [output for output in self._run_reference(_UNSET[1]) if output in missed]
+        if missed:
+            raise InputError(
+                f"the reference left elements{self._of(missed[0])} unwritten or not finite: fix the reference"
+            )
+
+    def _of(self, output: Output) -> str:
+        return f" of {output.name}" if self._outputs[1:] else ""
+
+    def _run_reference(self, unset: int, meanwhile: Callable[[], None] | None = None) -> list[Output]:
+        """Returns the outputs that seem to lack expected values.
+
+        The first slot gets each output's mean square, and the checksums of the intact buffers.
+        """
         device, stream, inputs = self._device, self._stream, self._regions["in"].address
         each_launch = self._expected_was_written or self._expected_bytes <= _SMALL_EXPECTED_BYTES
         self._skipped_bytes = 0 if each_launch else self._expected_bytes
         self._sum_inputs = self.helper("checksum", count=(self._input_bytes - self._skipped_bytes) // 4)
         device.fill(inputs, POISON, self._input_bytes, stream)
-        device.fill(self._results, 0, _SLOT.size, stream)
-        for mark in self._marks:
-            device.fill(mark, _MARK, 1, stream)
+        device.fill(self._results, 0, self._slot_bytes, stream)
+        for name, one in self._inputs.items():
+            for mark in one.marks(self.buffers[name]):
+                device.fill(*mark, stream)
+        for output in self._outputs:
+            if output.exact and output.count:
+                device.fill(output.wanted, unset, output.expected_size, stream)
         self._fill_inputs(self._draw)
         self._reference.run(self.buffers, stream)
         self._fill_inputs(self._draw)  # a reference may use its inputs as scratch memory
-        self._energy.run({"wanted": self.buffers[EXPECTED], "result": self._results}, stream)
+        for output in self._outputs:
+            output.summarize(unset, stream)
         self._sum_inputs.run(
             {"data": inputs + self._skipped_bytes, "result": self._results + _INPUTS_AT}, stream
         )
@@ -199,19 +229,18 @@ class Rig:
         if meanwhile:
             meanwhile()
         device.synchronize(stream)
-        self._first_slot = device.read(self._results, _SLOT.size)
-        self._intact = _SLOT.unpack(self._first_slot)[3:]
-        if not math.isfinite(struct.unpack_from("<f", self._first_slot)[0]):
-            raise InputError("the reference left elements unwritten or not finite: fix the reference")
+        self._first_slot = first = device.read(self._results, self._slot_bytes)
+        self._intact = _Slot.read(first)
+        return [one for one in self._outputs if one.reference_missed(first[one.summary - self._results :])]
 
     def _checksum_expected(self, slot: int) -> None:
-        """The sum goes to the slot's last field, which neither the first slot nor a batch's last one uses."""
+        """The sum goes to a cell for other inputs, which neither the first slot nor a batch's last one uses."""
         if self._skipped_bytes:
             data = self._regions["in"].address
             self._sum_expected.run({"data": data, "result": slot + _OTHER_INPUTS_AT}, self._stream)
 
     def check(self, launches: Sequence[Candidate]) -> list[Verdict]:
-        """Run each launch once on a poisoned output and workspace, and check it. The readings are rough."""
+        """Run each launch once on poisoned outputs and workspace, and check it. The readings are rough."""
         return self._checked(launches, self._on_poison, overlap=True)
 
     def sample(self, launches: Sequence[Candidate]) -> list[Verdict]:
@@ -240,7 +269,7 @@ class Rig:
             self._poison(workspace)
 
         def refill() -> None:
-            self._compare_output(slot + _OTHER_INPUTS_AT)
+            self._compare_outputs(slot + _OTHER_INPUTS_AT)
             self._fill_inputs(self._draw)
 
         inspect = partial(self._inspect, workspace, slot)
@@ -252,16 +281,16 @@ class Rig:
         shots_of: Callable[[Runnable, int, int], list[Shot]],
         overlap: bool,
     ) -> list[Verdict]:
-        verdicts, most = list[Verdict](), len(launches)
+        verdicts, most, size = list[Verdict](), len(launches), self._slot_bytes
         while pending := launches[len(verdicts) :][:most]:
-            places = [self._results + _SLOT.size * (i + 1) for i in range(len(pending) + 1)]
-            self._device.fill(places[0], 0, _SLOT.size * len(places), self._stream)
+            places = [self._results + size * (i + 1) for i in range(len(pending) + 1)]
+            self._device.fill(places[0], 0, size * len(places), self._stream)
             shots = [shot for one, at in zip(pending, places, strict=False) for shot in shots_of(*one, at)]
             shots[-1] = shots[-1]._replace(after=partial(self._end_batch, shots[-1], places[-1]))
             readings = self._timer.time(shots, overlap=overlap)[:: len(shots) // len(pending)]
-            results = self._device.read(self._results, _SLOT.size * (len(places) + 1))
-            _, *slots, last = _SLOT.iter_unpack(results)
-            expected_intact = last[-1] == self._intact[-1]
+            results = self._device.read(self._results, size * (len(places) + 1))
+            *slots, last = (_Slot.read(results[at : at + size]) for at in range(size, len(results), size))
+            expected_intact = last.on_other_inputs == self._intact.on_other_inputs
             if not (expected_intact and results.startswith(self._first_slot)):
                 # No verdict of this batch can be trusted. They run again singly, to find the one that wrote.
                 if len(pending) == 1:
@@ -270,12 +299,13 @@ class Rig:
                 self._expected_was_written |= not expected_intact
                 self._restore()
                 continue
-            if len(shots) > len(pending) and not self.inputs_changed and not all(slot[-1] for slot in slots):
+            wrong_on_others = (wrong for slot in slots for wrong, _, _ in slot.on_other_inputs)
+            if len(shots) > len(pending) and not self.inputs_changed and not all(wrong_on_others):
                 self.change_inputs()  # one gave the same result on other inputs, so only a new reference can tell
                 continue
             for (_, workspace), reading, slot in zip(pending, readings, slots, strict=True):
                 damage = self._damage(slot, workspace)
-                verdicts.append(Verdict(reading, damage or self._mismatch(*slot[:2])))
+                verdicts.append(Verdict(reading, damage or self._mismatch(slot)))
                 if damage:  # those after it ran on spoiled data, so they run again
                     self._restore()
                     break
@@ -287,20 +317,21 @@ class Rig:
         self._checksum_expected(slot)
 
     def _poison(self, workspace: int) -> None:
-        self._device.fill(self._regions["out"].address, POISON, self._output_bytes, self._stream)
+        for output in self._outputs:
+            output.poison(self._stream)
         if workspace:
             size = _round_up(workspace, ALIGNMENT) + 2 * GUARD_BYTES
             self._device.fill(self._regions[WORKSPACE].address, POISON, size, self._stream)
         if self._evict:
             self._evict()
 
-    def _compare_output(self, result: int) -> None:
-        against = {"wanted": self.buffers[EXPECTED], "mean_square": self._results}
-        self._compare.run({"data": self._regions["out"].address, "result": result, **against}, self._stream)
+    def _compare_outputs(self, first_cell: int) -> None:
+        for place, output in enumerate(self._outputs):
+            output.compare(first_cell + _OUTPUT_STRIDE * place, self._stream)
 
     def _inspect(self, workspace: int, slot: int) -> None:
         regions, stream = self._regions, self._stream
-        self._compare_output(slot)
+        self._compare_outputs(slot + _OUTPUTS_AT)
         inputs = regions["in"].address + self._skipped_bytes
         self._sum_inputs.run({"data": inputs, "result": slot + _INPUTS_AT}, stream)
         if workspace:
@@ -308,26 +339,31 @@ class Rig:
             for guard in (regions[WORKSPACE].address, after):
                 self._sum_guard.run({"data": guard, "result": slot + _GUARDS_AT}, stream)
 
-    def _damage(self, slot: tuple[int, ...], workspace: int) -> str:
-        _, _, stray, inputs, guards, _ = slot
-        if stray:
-            return "it wrote outside its output"
-        if inputs != self._intact[0]:
+    def _damage(self, slot: _Slot, workspace: int) -> str:
+        for output, (_, _, stray) in zip(self._outputs, slot.results, strict=True):
+            if stray:
+                return "it wrote outside its output" + f" {output.name}" * (len(self._outputs) > 1)
+        if slot.inputs != self._intact.inputs:
             return "it wrote into or beside an input"
-        return "it wrote outside its workspace" if workspace and guards != self._intact[1] else ""
+        return "it wrote outside its workspace" if workspace and slot.guards != self._intact.guards else ""
 
-    def _mismatch(self, wrong: int, unwritten: int) -> str:
-        if not wrong:
-            return ""
-        kind = "it left output unwritten" if unwritten == wrong else "its result differs from the reference"
-        return f"{kind}: {wrong} of {self._count} elements"
+    def _mismatch(self, slot: _Slot) -> str:
+        for output, (wrong, unwritten, _) in zip(self._outputs, slot.results, strict=True):
+            if wrong:
+                kind = (
+                    "it left output unwritten"
+                    if unwritten == wrong
+                    else "its result differs from the reference"
+                )
+                return f"{kind}: {wrong} of {output.count} elements{self._of(output)}"
+        return ""
 
     def probe(self) -> float:
         """Fill a buffer with known kernels, check what they wrote, and return the quickest of several fills."""
         data = self._regions["in"].reserve(4 * _PROBE_COUNT)
-        result = self._regions["results"].reserve(_SLOT.size)
+        result = self._regions["results"].reserve(_CELL.size)
         self._device.fill(data, POISON, 4 * _PROBE_COUNT, self._stream)
-        self._device.fill(result, 0, _SLOT.size, self._stream)
+        self._device.fill(result, 0, _CELL.size, self._stream)
         fill, total = (
             self.helper("fill_fp32", count=_PROBE_COUNT, seed=0),
             self.helper("energy", count=_PROBE_COUNT),

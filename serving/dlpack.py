@@ -14,7 +14,7 @@ MEMORY = (ctypes.c_char * sys.maxsize).from_address(0)
 
 _READ_ONLY, _COPIED = 1, 2
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
-_EIGHT_BIT_FLOATS = {10: "fp8", 12: "bf8"}
+_NARROW_FLOATS = {10: "fp8", 11: "fp8_fnuz", 12: "bf8", 13: "bf8_fnuz", 17: "fp4"}
 
 _VERSIONED = struct.Struct("=I20xQ")  # major version, flags; the tensor follows
 _TENSOR = struct.Struct("=Q8xi4sQQQ")  # data, ndim, type, shape, strides, byte offset
@@ -32,7 +32,7 @@ def _extents(rank: int) -> struct.Struct:
 @cache
 def _type_name(packed: bytes) -> str:
     code, bits, lanes = struct.unpack("=BBH", packed)
-    name = _EIGHT_BIT_FLOATS.get(code) or f"{_TYPE_NAMES.get(code, 'unknown')}{bits}"
+    name = _NARROW_FLOATS.get(code) or f"{_TYPE_NAMES.get(code, 'unknown')}{bits}"
     return name if lanes == 1 else f"{name}x{lanes}"
 
 

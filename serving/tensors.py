@@ -15,7 +15,7 @@ import numpy as np
 
 from kernelrank.backends.compiled.built import ALIGNMENT, BuiltCatalog
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.records.dtypes import ELEMENT_BITS, OCP_FORMS, PACKED, canonical_dtype, size_in_bytes
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import Device
 from kernelrank.ops.tensors import framework_view
@@ -24,6 +24,9 @@ from kernelrank.serving import dlpack
 from kernelrank.serving.strides import AxisOrder, axis_order, check_agreement
 
 _HOST, _ANY_GPU = -1, -2  # where a tensor lives, if not on the card with that ordinal
+
+# The plain arrays that stand in for the types which NumPy lacks.
+_NUMPY_STORAGE = {"bf16": "uint16"} | dict.fromkeys([*OCP_FORMS, *OCP_FORMS.values()], "uint8")
 
 # An array's data pointer follows its object header, as NumPy's ABI fixes. `.ctypes.data` is ten times slower.
 _array_data = struct.Struct(f"{object.__basicsize__}xP").unpack_from
@@ -48,7 +51,9 @@ class Slot:
         self, name: str, dtype: str, shape: tuple[int, ...], output: bool, view: View, device: Device
     ) -> None:
         self.name, self.output = name, output
-        self.size = math.prod(shape) * ELEMENT_BYTES.get(dtype, 1)
+        self.size = size_in_bytes(dtype if dtype in ELEMENT_BITS else "int8", math.prod(shape))
+        if dtype in PACKED:  # the caller's tensor counts bytes, and rows of an odd length share some
+            shape = (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else (self.size,)
         self._dtype, self._shape, self._view, self._device = dtype, shape, view, device
         self.passed: object = None
         self.torch_type: object = None
@@ -61,7 +66,10 @@ class Slot:
             seen = (tensor.shape, tensor.strides, tensor.dtype, not self.output or tensor.flags.writeable)
             if seen != self.passed:
                 strides = [stride / (tensor.itemsize or 1) for stride in tensor.strides]
-                layout = _Layout(str(tensor.dtype), tensor.shape, strides, _HOST, tensor.flags.writeable)
+                dtype = (
+                    self._dtype if str(tensor.dtype) == _NUMPY_STORAGE.get(self._dtype) else str(tensor.dtype)
+                )
+                layout = _Layout(dtype, tensor.shape, strides, _HOST, tensor.flags.writeable)
                 self.order, self.passed, self.changed = self._check(layout), seen, True
             return _array_data(dlpack.MEMORY, id(tensor))[0]  # type: ignore[no-any-return]
         try:
@@ -123,7 +131,14 @@ class Slot:
                 f"is {where} and the dispatcher is on {card.kind}:{card.ordinal}: "
                 "move it, or make a Dispatcher with that device"
             )
-        if canonical_dtype(layout.dtype) != self._dtype:
+        if self._dtype in PACKED:
+            pairs = layout.dtype.endswith("x2") and canonical_dtype(layout.dtype) == self._dtype
+            if not pairs and layout.dtype.removeprefix("torch.") != "uint8":
+                raise self._refusal(
+                    f"has type {layout.dtype} and the problem needs {self._dtype}: "
+                    "pack it two to a byte, as uint8"
+                )
+        elif canonical_dtype(layout.dtype) != self._dtype:
             raise self._refusal(f"has type {layout.dtype} and the problem needs {self._dtype}: convert it")
         if self.output and not layout.writable:
             raise self._refusal("is read-only, and the kernel writes it: pass a writable tensor")

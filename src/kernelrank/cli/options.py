@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from kernelrank.collector.options import MOST_SECONDS
-from kernelrank.core.records.dtypes import ELEMENT_BYTES, canonical_dtype
+from kernelrank.core.records.dtypes import ELEMENT_BITS, canonical_dtype
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_defaults(parser: argparse.ArgumentParser) -> None:
 def _dtype(text: str) -> str:
     if name := canonical_dtype(text):
         return name
-    raise argparse.ArgumentTypeError(f"expected one of {', '.join(ELEMENT_BYTES)}, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected one of {', '.join(ELEMENT_BITS)}, not {text!r}")
 
 
 def above_zero(text: str) -> float:

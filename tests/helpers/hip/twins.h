@@ -20,12 +20,14 @@ static int kernel_clock(clockid_t clock, struct timespec *now) {
 #define clock_gettime kernel_clock
 #include "../faulty/matvec.c"
 #undef clock_gettime
+#include "../../../src/kernelrank/backends/compiled/kernels/typed_checks.c"
 
 typedef union {
     void *pointer;
     int64_t i64;
     int32_t i32;
     float f32;
+    double f64;
 } Argument;
 
 typedef struct {
@@ -101,6 +103,31 @@ static int checksum(const Call *call) {
     uint32_t sum = 0;
     for (int64_t i = 0, count = covered(call, INT64_MAX); i < count; i++) sum += ((uint32_t *)call->args[0].pointer)[i] * (2 * i + 1);
     *(uint32_t *)call->args[1].pointer += sum;
+    return 0;
+}
+
+/* The kernels for any type run the CPU's code, and do nothing unless the grid covers all their work. */
+static int covers(const Call *call, int64_t lanes) { return covered(call, lanes) == lanes; }
+
+static int any_fill(const Call *call) {
+    const Argument *a = call->args;
+    if (covers(call, (a[1].i64 * a[3].i32 + 63) / 64))
+        typed_fill(a[0].pointer, a[1].i64, a[2].i32, a[3].i32, a[4].i32, a[5].i32, a[6].i32, a[7].f64, a[8].f64);
+    return 0;
+}
+
+static int any_energy(const Call *call) {
+    const Argument *a = call->args;
+    if (covers(call, a[1].i64))
+        typed_energy(a[0].pointer, a[1].i64, a[2].i32, a[3].i32, a[4].i32, a[5].f64, a[6].i32, a[7].i32, a[8].pointer);
+    return 0;
+}
+
+static int any_compare(const Call *call) {
+    const Argument *a = call->args;
+    if (covers(call, (a[2].i64 * a[5].i32 + 63) / 64 + 2 * a[3].i64))
+        typed_compare(a[0].pointer, a[1].pointer, a[2].i64, a[3].i64, a[4].i32, a[5].i32, a[6].i32, a[7].i32, a[8].f64,
+                      a[9].i32, a[10].i32, a[11].pointer, a[12].f64, a[13].f64, a[14].i32, a[15].pointer);
     return 0;
 }
 
@@ -268,6 +295,7 @@ static int faulty_reference(const Call *call) {
 static Twin find_twin(const char *name) {
     static const struct { const char *prefix; Twin twin; } twins[] = {
         {"fill__", fill}, {"energy__", energy}, {"compare__", compare}, {"checksum__", checksum}, {"gate__", gate},
+        {"typed_fill__", any_fill}, {"typed_energy__", any_energy}, {"typed_compare__", any_compare},
         {"convert__", convert}, {"igemm__", igemm}, {"pointwise__", pointwise}, {"direct__", direct}, {"strip__", strip},
         {"uneven__", igemm}, {"block_diagonal__", block_diagonal}, {"taps_first__", taps_first}, {"sliding__", sliding},
         {"dgrad_reference__", dgrad_reference}, {"matvec__", faulty}, {"matvec_reference__", faulty_reference},

@@ -1,5 +1,6 @@
 """From a catalog file to a built catalog for one architecture."""
 
+import json
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,16 @@ from kernelrank.backends.compiled.compilers.compile_pool import (
 from kernelrank.backends.compiled.compilers.object_cache import object_path, write_if_changed
 from kernelrank.backends.compiled.spec.catalog_file import CatalogFile, read_catalog_file
 from kernelrank.backends.compiled.spec.lint import file_warnings, unwritten
+from kernelrank.backends.compiled.spec.tensor_types import (
+    check_expected_type,
+    expected_types,
+    uses_other_types,
+)
 from kernelrank.backends.compiled.targets import Target
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import digest
 from kernelrank.core.records.catalog import Instance
+from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.plan import Kernel, Plan
 
 # Past this the accumulators themselves live in memory. In our H100 table no winner spills as much.
@@ -53,7 +60,8 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
     _warn_of(unwritten(file))
     for warning in file_warnings(file):
         log.warning("%s", warning)
-    checks = read_catalog_file(builtin_path("checks", target))
+    expected = _expected(file)
+    checks = _checks(file, bool(expected), target)
     ranked = (step.kernel for label in file.catalog.labels for step in file.plans[label] if step.kernel)
     compiler = ", ".join(map(compiler_version, sorted({file.sources[key].language for key in ranked})))
     compiled = compile_all({**file.sources, **checks.sources}.values(), target, jobs)
@@ -103,6 +111,7 @@ def build(file: CatalogFile, target: Target, folder: Path, jobs: int | None = No
         helpers=helpers,
         tolerance=file.tolerance,
         dropped=dropped,
+        expected=expected,
     )
 
     def copy(name: str) -> None:
@@ -126,12 +135,41 @@ def _with_references(file: CatalogFile, target: Target) -> CatalogFile:
         return replace(
             file, references=standard.references, tensors=standard.tensors, plans=plans, sources=sources
         )
-    if file.references is None or sum(tensor.output for tensor in file.tensors.values()) != 1:
+    if file.references is None or not any(tensor.output for tensor in file.tensors.values()):
         raise InputError(
-            f"catalog {file.catalog.name} needs [[references]] and exactly one tensor with output = true. "
+            f"catalog {file.catalog.name} needs [[references]] and a tensor with output = true. "
             "For a built-in operation, leave out both [tensors] and [[references]] to use ours"
         )
     return file
+
+
+def _expected(file: CatalogFile) -> dict[str, dict[str, str]]:
+    assert file.references is not None
+    found = {x: expected_types(file.plans[x], file.sources, file.tensors) for x in file.references.labels}
+    for label, types in found.items():
+        for name, tensor in file.tensors.items():
+            if tensor.output and (dtype := json.loads(tensor.dtype)) in list(ELEMENT_BITS):
+                try:
+                    check_expected_type(name, dtype, types.get(name, "fp32"))
+                except InputError as error:  # it can still be launched
+                    log.warning("%s: %s", label, error)
+    return {label: types for label, types in found.items() if types}
+
+
+def _checks(file: CatalogFile, other_expected_types: bool, target: Target) -> CatalogFile:
+    """The checking kernels, with those for any type only if the file needs them."""
+    checks, tensors = read_catalog_file(builtin_path("checks", target)), file.tensors.values()
+    known = [label.removeprefix("fill_") for label in checks.plans if label.startswith("fill_")]
+    instances = ((instance, file.plans[instance.label]) for instance in file.catalog.instances)
+    if not (
+        other_expected_types
+        or sum(tensor.output for tensor in tensors) > 1
+        or any(tensor.range or tensor.tolerance for tensor in tensors)
+        or uses_other_types(known, file.tensors, instances, file.sources)
+    ):
+        return checks
+    typed = read_catalog_file(builtin_path("typed_checks", target))
+    return replace(checks, plans={**checks.plans, **typed.plans}, sources={**checks.sources, **typed.sources})
 
 
 def _failure(plan: Plan, compiled: Compiled) -> str | None:

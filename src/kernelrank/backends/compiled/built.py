@@ -1,7 +1,7 @@
 """A built catalog: a folder with `catalog.json` and the code objects that its plans launch."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ from kernelrank.core.records.plan import Argument, Formula, Kernel, Plan, Step, 
 from kernelrank.core.records.problem import Problem
 
 FORMAT = "kernelrank-built-catalog"
-VERSION = 1
+VERSION = 2  # which added what only the typed checking kernels use, so any other catalog is still saved as 1
 MANIFEST = "catalog.json"
 OBJECTS = "objects"
 CHECK = "check:"  # before the labels of the checking kernels
+TYPED_CHECK = f"{CHECK}typed_compare"  # a catalog has this helper if it needs the kernels for any type
 ALIGNMENT = 16  # kernels are compiled for pointers that are multiples of this
 
 
@@ -25,7 +26,8 @@ class BuiltCatalog:
     """`plans` has one for each instance, and `helpers` those of `references` and of the checking kernels.
 
     `tolerance` overrides the check's `relative` and `absolute` limits. `dropped` gives the reason for each
-    instance of the catalog file that is not here.
+    instance of the catalog file that is not here. `expected` gives, by reference and output, the type of
+    the expected values that are not fp32.
     """
 
     folder: Path
@@ -39,6 +41,7 @@ class BuiltCatalog:
     helpers: Mapping[str, Plan]
     tolerance: Mapping[str, float]
     dropped: Mapping[str, str]
+    expected: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def code_object(self, kernel: Kernel) -> Path:
         """The kernel's file, after checking that it is still the one that was built."""
@@ -59,7 +62,8 @@ class BuiltCatalog:
         """The plan of one of the collector's own kernels."""
         if CHECK + name not in self.helpers:
             raise InputError(
-                f"there is no kernel {name} for {self.arch}, so this data type cannot be checked"
+                "the catalog was built without the kernels that check this data type: "
+                "state the type in a tensor's dtype or in a kernel's pointer, and build it again"
             )
         return self.helpers[CHECK + name]
 
@@ -82,18 +86,22 @@ class BuiltCatalog:
 
         manifest = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if TYPED_CHECK in self.helpers else 1,
             "arch": self.arch,
             "compiler": self.compiler,
             "catalog": self.catalog.to_json(),
             "references": self.references.to_json(),
-            "tensors": {name: asdict(tensor) for name, tensor in self.tensors.items()},
+            "tensors": {
+                name: {k: v for k, v in asdict(t).items() if v or k in ("shape", "output")}
+                for name, t in self.tensors.items()
+            },
             "kernels": {name: asdict(kernel) for name, kernel in self.kernels.items()},
             "plans": stored(self.plans),
             "helpers": stored(self.helpers),
             "arguments": list(signatures),
             "tolerance": self.tolerance,
             "dropped": self.dropped,
+            **({"expected": self.expected} if self.expected else {}),
         }
         write_json(self.folder / MANIFEST, manifest)
 
@@ -121,13 +129,21 @@ def load_built(folder: Path) -> BuiltCatalog:
             catalog=Catalog.from_json(stored["catalog"]),
             references=Catalog.from_json(stored["references"]),
             tensors={
-                n: Tensor(tuple(t["shape"]), t["dtype"], t["output"]) for n, t in stored["tensors"].items()
+                n: Tensor(
+                    tuple(t["shape"]),
+                    t["dtype"],
+                    t["output"],
+                    tuple(t.get("range", ())),
+                    t.get("tolerance", {}),
+                )
+                for n, t in stored["tensors"].items()
             },
             kernels={name: Kernel(**kernel) for name, kernel in stored["kernels"].items()},
             plans=plans("plans"),
             helpers=plans("helpers"),
             tolerance=stored["tolerance"],
             dropped=stored["dropped"],
+            expected=stored.get("expected", {}),
         )
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}): run `kernelrank build` again") from error

@@ -8,7 +8,9 @@ KERNELS = Path(__file__).parent / "kernels"
 
 
 def builtin_names() -> list[str]:
-    return sorted({path.name.partition(".")[0] for path in KERNELS.glob("*.toml")} - {"checks"})
+    return sorted(
+        {path.name.partition(".")[0] for path in KERNELS.glob("*.toml")} - {"checks", "typed_checks"}
+    )
 
 
 def builtin_path(name: str, target: Target) -> Path:

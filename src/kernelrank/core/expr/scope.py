@@ -8,6 +8,7 @@ from kernelrank.core.expr.expressions import KERNEL, Expr, references, validate
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Rule
 from kernelrank.core.records.dtypes import ELEMENT_BITS
+from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, suggestion, within
 
 
@@ -30,6 +31,7 @@ class Scope:
         self._expanding: list[str] = []
         self._knobs_read: dict[str, list[str]] = {}
         self.formulas: dict[str, str] = {}
+        self.constants: dict[str, Scalar] = {}
 
     def parse(self, text: object) -> Expr:
         if isinstance(text, int):

@@ -9,7 +9,7 @@ ELEMENT_BITS = {
     "fp8": 8, "bf8": 8, "fp8_fnuz": 8, "bf8_fnuz": 8, "fp4": 4,
     "int64": 64, "int32": 32, "int8": 8, "int4": 4,
 }  # fmt: skip
-ELEMENT_BYTES = {name: bits // 8 for name, bits in ELEMENT_BITS.items() if bits >= 8}
+PACKED = ("fp4", "int4")
 OCP_FORMS = {"fp8_fnuz": "fp8", "bf8_fnuz": "bf8"}
 
 _SPELLINGS = {
@@ -36,7 +36,7 @@ def canonical_dtype(spelling: str) -> str | None:
 
 
 def element_bytes(dtype: str) -> int | float:
-    return ELEMENT_BYTES.get(dtype, ELEMENT_BITS[dtype] / 8)
+    return 0.5 if dtype in PACKED else ELEMENT_BITS[dtype] // 8
 
 
 def size_in_bytes(dtype: str, count: int) -> int:

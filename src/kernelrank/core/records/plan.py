@@ -12,7 +12,7 @@ from kernelrank.core.expr.expressions import Evaluator, evaluator
 from kernelrank.core.expr.operators import Value
 
 WORKSPACE = "workspace"
-EXPECTED = "expected"  # the fp32 buffer that a reference writes
+EXPECTED = "expected"  # the buffer that a reference writes, where there is one output
 POINTER = "pointer"
 
 # struct's code for each type of kernel argument.
@@ -77,6 +77,13 @@ class Kernel:
     @property
     def lds_bytes(self) -> int:
         return self.shared_bytes + self.static_shared_bytes
+
+
+def expected_buffers(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """The output that each of a reference's buffers stands for. A lone output's buffer has two names."""
+    outputs = [name for name, tensor in tensors.items() if tensor.output]
+    named = {f"{EXPECTED}_{name}": name for name in outputs if f"{EXPECTED}_{name}" not in tensors}
+    return ({EXPECTED: outputs[0]} if len(outputs) == 1 else {}) | named
 
 
 def layout(types: Sequence[str]) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.dtypes import element_bytes
 from kernelrank.core.records.problem import MAX_ELEMENTS, Scalar
 from kernelrank.hipdnn.graphs.schema import CONV_MODES, DATA_TYPES, DTYPE_NAMES, NODE_TYPES, OPERATIONS
 
@@ -15,7 +15,7 @@ MAX_RANK = 8
 _UID = "_tensor_uid"
 _STRUCTURE = ("name", "type", "compute_data_type", "inputs", "outputs", "parameters", "attributes")
 _TYPE_CODES = {name: code for code, name in enumerate(DATA_TYPES, 1)}
-_SIZES = {code: ELEMENT_BYTES[name] for code, name in DTYPE_NAMES.items()} | {
+_SIZES = {code: element_bytes(name) for code, name in DTYPE_NAMES.items()} | {
     5: 1,
     10: 1,
     15: 8,

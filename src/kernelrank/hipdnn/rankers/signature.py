@@ -6,7 +6,7 @@ from functools import reduce
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import DEVICE, KERNEL, Expr, evaluate, literal, reference, split
 from kernelrank.core.expr.infix import parse
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
+from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.problem import Scalar
 from kernelrank.hipdnn.graphs.graph import ALIASES
 from kernelrank.hipdnn.graphs.schema import DTYPE_CODES, NODE, OPERATIONS
@@ -30,7 +30,7 @@ def graph_expressions(op: str, spatial_dims: int | None = None) -> dict[str, Exp
     roles = [NODE + role for role in OPERATIONS[op].roles]
     code = f"{roles[0]}.data_type"
     sizes = {
-        size: [DTYPE_CODES[n] for n, s in ELEMENT_BYTES.items() if s == size and n in DTYPE_CODES]
+        size: [DTYPE_CODES[n] for n, bits in ELEMENT_BITS.items() if bits == 8 * size and n in DTYPE_CODES]
         for size in (2, 4, 1, 8)
     }
     texts = _conv(roles, spatial_dims) if op in CONV_OPS else _gemm(*roles)

@@ -35,7 +35,10 @@ from kernelrank.core.files import digest, read_bytes
 from kernelrank.core.records.plan import POINTER, Kernel, layout
 
 _SCRATCH_POINTERS = 2
-_TRITON_TYPES = {"f32": "fp32", "f64": "fp64", "*int32": "*i32", "*int8": "*i8"}
+_TRITON_TYPES = {
+    "f32": "fp32", "f64": "fp64", "*int64": "*i64", "*int32": "*i32", "*int8": "*i8", "*int4": "*u8", "*fp4": "*u8",
+    "*fp8": "*fp8e4nv", "*bf8": "*fp8e5", "*fp8_fnuz": "*fp8e4b8", "*bf8_fnuz": "*fp8e5b16",
+}  # fmt: skip
 _FIXED_VARIABLES = {
     "TRITON_DISABLE_LINE_INFO": "1",  # line tables would put this machine's paths in the binary
     "TRITON_ALWAYS_COMPILE": "1",  # Triton's own cache misses some of what our key has
@@ -153,6 +156,13 @@ def compile_kernel(source: Source, target: Target, identity: object) -> tuple[Ke
     attributes = {(i,): promises for i, kind in enumerate(signature.values()) if kind[0] == "*"}
     # Options that this target lacks, or that repeat its defaults, must not cost a second compile.
     defaults = _default_options(target, source.path)
+    for kind in source.types:
+        name = _TRITON_TYPES.get(kind, kind)[1:]
+        if name.startswith("fp8") and name not in defaults["supported_fp8_dtypes"]:
+            raise CompileError(
+                f"Triton has no {kind[1:]} on {target.arch}: limit the family with archs, "
+                "or take the buffer as *int8 and decode its bits"
+            )
     inherited = triton_settings.variables()
     options = {name: v for name, v in source.options.items() if v != defaults.get(name, v)}
     variables = inherited | triton_settings.variables_for(source.options)

@@ -1,6 +1,7 @@
 """The catalog file: TOML that describes instances as spaces of knobs, with their rules and launch plans."""
 
 import itertools
+import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -12,16 +13,18 @@ from typing import Any
 
 from kernelrank.backends.compiled.builtin import builtin_path
 from kernelrank.backends.compiled.spec import buffer_limit
-from kernelrank.backends.compiled.spec.catalog_kernels import Binder, Kernels, Source
+from kernelrank.backends.compiled.spec.catalog_kernels import Binder, Kernels, Source, pointer_types
 from kernelrank.backends.compiled.spec.exclusions import parse_exclusions, read_exclusions
+from kernelrank.backends.compiled.spec.tensor_types import expected_types
 from kernelrank.backends.compiled.targets import ARCHES, find_target
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
+from kernelrank.core.records.dtypes import PACKED
 from kernelrank.core.records.operation import Operation
-from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor
+from kernelrank.core.records.plan import EXPECTED, WORKSPACE, Plan, Tensor, expected_buffers
 from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, read_toml, suggestion, within
 from kernelrank.ops import lookup
@@ -138,7 +141,10 @@ class _Reader:
             "families", [*(self.tensors or lookup.standard_tensors(self._op)), WORKSPACE]
         )
         inputs = [name for name, tensor in self.tensors.items() if not tensor.output]
-        references = self._families("references", [*inputs, EXPECTED])
+        taken = [n for n, t in self.tensors.items() if t.output and f"{EXPECTED}_{n}" in self.tensors]
+        if taken and EXPECTED not in expected_buffers(self.tensors):
+            raise InputError(f"{EXPECTED}_{taken[0]} is the references' buffer: rename that tensor")
+        references = self._families("references", [*inputs, *(expected_buffers(self.tensors) or [EXPECTED])])
         excluded = self._excluded({instance.label for instance in instances})
         kept = tuple(instance for instance in instances if instance.label not in excluded)
         catalog = Catalog(
@@ -152,9 +158,6 @@ class _Reader:
         for role, knob in catalog.roles.items():
             if knob not in catalog.knob_names:
                 raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
-        tolerance = only(get(self._document, "tolerance", dict, {}), "relative", "absolute")
-        if not all(type(limit) in (int, float) and 0 <= limit < 1 for limit in tolerance.values()):
-            raise InputError("a tolerance must be a number from 0 to below 1")
         plans = {label: plan for label, plan in self._plans.items() if label not in excluded}
         return CatalogFile(
             catalog=catalog,
@@ -162,7 +165,7 @@ class _Reader:
             tensors=self.tensors,
             plans=plans,
             sources=_sources_of(plans, self._kernels.sources),
-            tolerance=tolerance,
+            tolerance=_tolerance(self._document),
             excluded=excluded,
             archs=self._archs,
         )
@@ -183,11 +186,17 @@ class _Reader:
         with within(f"tensor {name}"):
             if name in (WORKSPACE, EXPECTED, "problem", "stream") or not name.isidentifier():
                 raise InputError("that name is reserved or is not a plain word: choose another")
-            only(table, "shape", "dtype", "output")
+            only(table, "shape", "dtype", "output", "range", "tolerance")
             binder = Binder(self._scope([]), {})
             shape = tuple(map(binder.formula, get(table, "shape", list)))
             dtype = binder.formula(get(table, "dtype", str, "dtype"))
-            return name, Tensor(shape, dtype, get(table, "output", bool, False))
+            output, ends = get(table, "output", bool, False), get(table, "range", list, [])
+            if "range" in table and (output or len(ends) != 2):
+                raise InputError("range is for an input, and lists its least and its greatest value")
+            if "tolerance" in table and not output:
+                raise InputError("tolerance is for an output: remove it, or add output = true")
+            limits = tuple(binder.formula(repr(end) if isinstance(end, float) else end) for end in ends)
+            return name, Tensor(shape, dtype, output, limits, _tolerance(table))
 
     def _excluded(self, labels: set[str]) -> dict[str, str]:
         listed = self._document.get("exclude", [])
@@ -216,11 +225,16 @@ class _Reader:
                         instances += self._family(varied, [*conditions, variant.get("where", True)], buffers)
         return instances
 
-    def _buffer_rules(self, buffers: list[str], workspace: Expr) -> tuple[Rule, ...]:
-        tensors = list((self.tensors or _builtin_tensors(self._op)).values())
-        if EXPECTED in buffers:
-            tensors = [replace(t, dtype='"fp32"') if t.output else t for t in tensors]
-        return buffer_limit.limit_rules(tensors, workspace)
+    def _buffer_rules(
+        self, buffers: list[str], workspace: Expr, expected: Mapping[str, str], takes_packed: bool
+    ) -> tuple[Rule, ...]:
+        tensors = self.tensors or _builtin_tensors(self._op)
+        if WORKSPACE not in buffers:  # a reference
+            tensors = {
+                name: replace(t, dtype=json.dumps(expected.get(name, "fp32"))) if t.output else t
+                for name, t in tensors.items()
+            }
+        return buffer_limit.limit_rules(tensors.values(), workspace, takes_packed)
 
     def _family(
         self, table: dict[str, Any], conditions: list[object], buffers: list[str]
@@ -234,7 +248,14 @@ class _Reader:
         if not any(isinstance(entry, str) for entry in steps):
             raise InputError("steps must name at least one kernel")
         blocks = cache(lambda: self._kernels.blocks(steps, scope))  # only once the steps have been checked
-        buffer_rules = cache(lambda: self._buffer_rules(buffers, scope.parse(table.get("workspace", 0))))
+        sources = self._kernels.sources
+
+        @cache
+        def buffer_rules(takes_packed: bool, *expected: tuple[str, str]) -> tuple[Rule, ...]:
+            return self._buffer_rules(
+                buffers, scope.parse(table.get("workspace", 0)), dict(expected), takes_packed
+            )
+
         archs = _archs(table)
         for choice in itertools.product(*axes):
             knobs = {name: value for part in choice for name, value in part.items()}
@@ -259,8 +280,11 @@ class _Reader:
             if not workspace and any(arg.buffer == WORKSPACE for s in plan for arg in s.args):
                 raise InputError("its steps use the workspace: give its size, as workspace = bytes")
             deterministic = get(table, "deterministic", bool, True)
-            limited = any(self._kernels.sources[step.kernel].buffer_loads for step in plan if step.kernel)
-            own_rules = rules + buffer_rules() if limited else rules
+            expected = {} if WORKSPACE in buffers else expected_types(plan, sources, self.tensors)
+            own_rules = rules
+            if any(sources[step.kernel].buffer_loads for step in plan if step.kernel):
+                takes_packed = any(dtype in PACKED for _, dtype in pointer_types(plan, sources))
+                own_rules += buffer_rules(takes_packed, *expected.items())
             yield Instance(label, knobs, own_rules, workspace, deterministic, int(priority), blocks=blocks())
 
 
@@ -270,6 +294,13 @@ def _builtin_tensors(op: str) -> Mapping[str, Tensor]:
         raise InputError("buffer loads need the sizes of the tensors: list them in [tensors]")
     path = builtin_path(op, find_target("gfx950"))
     return _Reader(read_toml(path), path, {}).tensors
+
+
+def _tolerance(table: Mapping[str, Any]) -> dict[str, float]:
+    limits = only(get(table, "tolerance", dict, {}), "relative", "absolute")
+    if not all(type(limit) in (int, float) and 0 <= limit < 1 for limit in limits.values()):
+        raise InputError("a tolerance must be a number from 0 to below 1")
+    return limits
 
 
 def _archs(table: Mapping[str, Any]) -> list[str]:

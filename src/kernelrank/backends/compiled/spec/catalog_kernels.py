@@ -11,8 +11,8 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Expr, evaluate, literal, references, substitute
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import canonical_json, digest
-from kernelrank.core.records.dtypes import ELEMENT_BYTES
-from kernelrank.core.records.plan import ARGUMENT_CODES, POINTER, Argument, Formula, Step
+from kernelrank.core.records.dtypes import ELEMENT_BITS, element_bytes
+from kernelrank.core.records.plan import ARGUMENT_CODES, POINTER, Argument, Formula, Plan, Step
 from kernelrank.core.records.problem import Scalar
 from kernelrank.core.toml_table import get, only, suggestion, within
 
@@ -54,10 +54,12 @@ class Binder:
     def expr(self, text: object) -> Expr:
         return substitute(self._scope.parse(text), self._literals)
 
+    def _key(self, text: object) -> str:
+        """Most expressions depend on few knobs or none, so the instances of a family share the work."""
+        return repr([text, *(self._literals[name] for name in self._scope.knobs_read(text))])
+
     def formula(self, text: object) -> Formula:
-        """Most depend on few knobs or none, so the instances of a family share the work."""
-        key = repr([text, *(self._literals[name] for name in self._scope.knobs_read(text))])
-        if key not in self._scope.formulas:
+        if (key := self._key(text)) not in self._scope.formulas:
             self._scope.formulas[key] = canonical_json(self.expr(text))
         return self._scope.formulas[key]
 
@@ -74,6 +76,11 @@ class Binder:
         return re.sub(r"\{([^{}]*)\}", value, template)
 
     def constant(self, text: object) -> Scalar:
+        if (key := self._key(text)) not in self._scope.constants:
+            self._scope.constants[key] = self._evaluated(text)
+        return self._scope.constants[key]
+
+    def _evaluated(self, text: object) -> Scalar:
         expr = self.expr(text)
         if names := references(expr):
             raise InputError(
@@ -152,6 +159,15 @@ class Kernels:
         return Source(language, str(self._folder / file), function, types, constants, options)
 
 
+def pointer_types(plan: Plan, sources: Mapping[str, Source]) -> Iterator[tuple[str, str]]:
+    """Each buffer that a kernel of the plan is given, with the element type that its argument states."""
+    for step in plan:
+        if step.kernel:
+            for kind, arg in zip(sources[step.kernel].types, step.args, strict=True):
+                if arg.buffer:
+                    yield arg.buffer, kind[1:]
+
+
 def _buffer(name: str, buffers: Collection[str]) -> str:
     if name not in buffers:
         raise InputError(f"unknown buffer {brief(name)}: {suggestion(name, buffers)}")
@@ -168,8 +184,8 @@ def _argument(text: object, binder: Binder, buffers: Collection[str]) -> tuple[s
                 raise InputError(f"it must start with a type: {scalars}, or a pointer such as *fp32")
             return kind, Argument(kind, binder.formula(rest))
         element = str(binder.knobs.get(kind[1:], kind[1:]))
-        if element not in ELEMENT_BYTES:
-            raise InputError(f"unknown element type {brief(element)}: {suggestion(element, ELEMENT_BYTES)}")
+        if element not in ELEMENT_BITS:
+            raise InputError(f"unknown element type {brief(element)}: {suggestion(element, ELEMENT_BITS)}")
         name, _, offset = rest.partition("+")
-        bytes_in = binder.formula(f"{ELEMENT_BYTES[element]} * ({offset})") if offset else "0"
+        bytes_in = binder.formula(f"{element_bytes(element)} * ({offset})") if offset else "0"
         return f"*{element}", Argument(POINTER, bytes_in, _buffer(name.strip(), buffers))

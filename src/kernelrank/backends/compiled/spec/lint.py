@@ -1,28 +1,34 @@
 """Likely mistakes in a catalog file that are not errors. The build warns of each."""
 
+import json
 from collections.abc import Iterator
 
 from kernelrank.backends.compiled.compilers import compile_c, triton_settings
 from kernelrank.backends.compiled.spec.catalog_file import CatalogFile
+from kernelrank.backends.compiled.spec.catalog_kernels import pointer_types
 from kernelrank.core.errors import brief
 from kernelrank.core.expr.expressions import Expr, split
-from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.core.records.plan import EXPECTED
+from kernelrank.core.records.dtypes import ELEMENT_BITS, canonical_dtype
+from kernelrank.core.records.plan import expected_buffers
 from kernelrank.core.toml_table import suggestion
 from kernelrank.ops.parse import has_parser
 
 
 def unwritten(file: CatalogFile) -> dict[str, str]:
-    """The warning for each plan that never gets its output. `file` has its tensors and references."""
+    """The warning for each plan that never gets one of its outputs. `file` has its tensors and references."""
     assert file.references is not None
-    (output,) = (name for name, tensor in file.tensors.items() if tensor.output)
-    # A label that is both counts as an instance, as in doctor's probe catalog.
-    outputs = dict.fromkeys(file.references.labels, EXPECTED) | dict.fromkeys(file.catalog.labels, output)
-    return {
-        label: f"no kernel is given {buffer}, so nothing writes it: add it to args"
-        for label, buffer in outputs.items()
-        if not any(arg.buffer == buffer for step in file.plans[label] if step.kernel for arg in step.args)
-    }
+    stands_for, warnings = expected_buffers(file.tensors), {}
+    outputs = [name for name, tensor in file.tensors.items() if tensor.output]
+    for label in (*file.references.labels, *file.catalog.labels):
+        given = {arg.buffer for step in file.plans[label] if step.kernel for arg in step.args}
+        for output in outputs:
+            # A label that is both counts as an instance, as in doctor's probe catalog.
+            names = (
+                [output] if label in file.catalog.index else [b for b, o in stands_for.items() if o == output]
+            )
+            if given.isdisjoint(names):
+                warnings[label] = f"no kernel is given {names[0]}, so nothing writes it: add it to args"
+    return warnings
 
 
 def _compared_with_dtype(expr: Expr) -> Iterator[str]:
@@ -46,6 +52,22 @@ def _misspelt_types(file: CatalogFile) -> Iterator[str]:
             yield f"a rule compares dtype with {brief(text)}, which no problem has: write '{name}'"
 
 
+def _mistyped_pointers(file: CatalogFile) -> Iterator[str]:
+    """An integer pointer may stand for raw bits, but one float type is never read as another."""
+    fixed = {
+        name: dtype
+        for name, t in file.tensors.items()
+        for dtype in ELEMENT_BITS
+        if t.dtype == json.dumps(dtype)
+    }
+    given = (
+        {pair for plan in file.plans.values() for pair in pointer_types(plan, file.sources)} if fixed else ()
+    )
+    for name, dtype in sorted(given):
+        if fixed.get(name, dtype) != dtype and not dtype.startswith("int"):
+            yield f"{name} is {fixed[name]}, and a kernel takes it as *{dtype}: make them agree"
+
+
 def _narrowed(file: CatalogFile) -> Iterator[str]:
     calls = {(s.path, s.function, s.types): s for s in file.sources.values() if s.language == "c"}
     for source in calls.values():
@@ -62,4 +84,4 @@ def _unknown_options(file: CatalogFile) -> Iterator[str]:
 
 def file_warnings(file: CatalogFile) -> list[str]:
     """The warnings about the file as a whole, where `unwritten` has those about single plans."""
-    return [*_misspelt_types(file), *_narrowed(file), *_unknown_options(file)]
+    return [*_misspelt_types(file), *_mistyped_pointers(file), *_narrowed(file), *_unknown_options(file)]
