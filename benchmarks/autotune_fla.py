@@ -4,7 +4,7 @@
 
 It needs a GPU, PyTorch and fla-core. The cold stage runs each operation under each tuner in a process of its own,
 all at once, with empty caches: its first call includes compiling. The warm stage keeps the compiled kernels and no
-timing, runs one process at a time, and compares results and speed. The exit status is 1 if results differ.
+timing, runs one process at a time, and compares speed too. The exit status is 1 if results differ.
 """
 
 import argparse
@@ -14,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -54,59 +56,45 @@ def operation(name, shape=(4, 2048, 8, 128), device="cuda", dtype=torch.bfloat16
     }[name]
 
 
-def work(names, out):
-    results = {}
-    for name in names:
-        call = operation(name)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        outputs = [tensor.detach() for tensor in call()]
-        torch.cuda.synchronize()
-        first_s, timer = time.perf_counter() - start, GatedTimer()
-        device_us = median(timer.time(call) for _ in range(31))
-        results[name] = {
-            "first_s": first_s,
-            "device_us": device_us,
-            "outputs": [tensor.cpu() for tensor in outputs],
-        }
-        torch.save(results, out)
+def work(name, out):
+    call = operation(name)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    outputs = [tensor.detach() for tensor in call()]
+    torch.cuda.synchronize()
+    first_s, timer = time.perf_counter() - start, GatedTimer()
+    device_us = median(timer.time(call) for _ in range(31))
+    torch.save({"first_s": first_s, "device_us": device_us, "outputs": [t.cpu() for t in outputs]}, out)
 
 
-def start(tuner, names, folder, stage):
-    out = folder / f"{stage}-{tuner}-{names[0]}.pt"
+def run(tuner, name, folder, stage):
+    """What `work` saved, or None if it failed."""
+    out = folder / f"{stage}-{tuner}-{name}.pt"
     env = {
         "TRITON_CACHE_DIR": folder / tuner,
         "KERNELRANK_STORE": out.with_suffix(""),
         "FLA_CACHE_RESULTS": 0,
     }
-    command = [*TUNERS[tuner], sys.executable, __file__, *names, "--work", out]
-    return subprocess.Popen(command, env=os.environ | {name: str(value) for name, value in env.items()}), out
+    command = [*TUNERS[tuner], sys.executable, __file__, name, "--work", out]
+    done = subprocess.run(command, env=os.environ | {variable: str(value) for variable, value in env.items()})
+    return None if done.returncode else torch.load(out)
 
 
-def cold(names, folder):
-    running = {(name, tuner): start(tuner, [name], folder, "cold") for name in names for tuner in TUNERS}
-    for (name, tuner), (process, out) in running.items():
-        first_s = None if process.wait() else round(torch.load(out)[name]["first_s"], 1)
-        print(json.dumps({"operation": name, "tuner": tuner, "cold_first_s": first_s}), flush=True)
-
-
-def warm(names, folder):
-    results, equal = {}, True
-    for tuner in TUNERS:
-        process, out = start(tuner, names, folder, "warm")
-        equal &= not process.wait()
-        results[tuner] = torch.load(out)
-    for name in (name for name in names if all(name in own for own in results.values())):
-        pairs = zip(*(own[name]["outputs"] for own in results.values()), strict=True)
-        errors = [float((a.float() - b.float()).norm() / a.float().norm()) for a, b in pairs]
-        figures = {
-            f"{tuner}_{what}": round(own[name][what], 2)
-            for tuner, own in results.items()
-            for what in ("first_s", "device_us")
-        }
-        print(json.dumps({"operation": name, **figures, "error": max(errors)}), flush=True)
-        equal &= all(error <= MOST_ERROR for error in errors)
-    return equal
+def compare(name, folder, stage):
+    """Print a line as soon as both tuners have run, and say whether their results are equal."""
+    cold = stage == "cold"
+    with ThreadPoolExecutor(len(TUNERS) if cold else 1) as pool:
+        results = dict(
+            zip(TUNERS, pool.map(lambda tuner: run(tuner, name, folder, stage), TUNERS), strict=True)
+        )
+    if not all(results.values()):
+        return False
+    pairs = zip(*(own["outputs"] for own in results.values()), strict=True)
+    errors = [float((a.float() - b.float()).norm() / a.float().norm()) for a, b in pairs]
+    shown = ["first_s"] if cold else ["first_s", "device_us"]  # cold processes share the GPU
+    figures = {f"{tuner}_{what}": round(own[what], 2) for tuner, own in results.items() for what in shown}
+    print(json.dumps({"operation": name, "stage": stage, **figures, "error": max(errors)}), flush=True)
+    return all(error <= MOST_ERROR for error in errors)
 
 
 def main():
@@ -119,12 +107,14 @@ def main():
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
-        return work(args.operations, args.work)
+        return work(*args.operations, args.work)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.folder or Path(scratch)).mkdir(exist_ok=True)
-        if args.stage != "warm":
-            cold(args.operations, folder)
-        return int(args.stage != "cold" and not warm(args.operations, folder))
+        equal = []
+        for stage in [args.stage] if args.stage else ["cold", "warm"]:
+            with ThreadPoolExecutor(len(args.operations) if stage == "cold" else 1) as pool:
+                equal += pool.map(partial(compare, folder=folder, stage=stage), args.operations)
+        return int(not all(equal))
 
 
 if __name__ == "__main__":

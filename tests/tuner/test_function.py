@@ -154,6 +154,22 @@ def test_neighbours_that_all_drop_a_remainder_are_outvoted():
     assert work(16100, np.ones(128)) == 128 and work.best_config == {"chunk": 128}
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("stale", [True, False])
+def test_what_an_output_held_before_neither_narrows_nor_widens_the_tolerance(stale, library, store):
+    make = pytest.importorskip(library).asarray
+    answer = np.float32([8, 0.5, 1e-6])
+
+    def body(x, chunk):
+        x[:3] = make(answer + np.float32([0, 1e-7 * chunk + (chunk == 4), 1e-7 * chunk]))
+
+    out = make(np.float32([*answer, 1] if stale else [0, 0, 0, 1e30]))
+    if stale:
+        body(out, 1)
+    tuned(body)(64, out)
+    assert stored(store).query("status != 'ok'").instance.tolist() == ["chunk=4"]
+
+
 def test_no_argument_is_kept_alive():
     x = X.copy()
     alive = weakref.ref(x)

@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from kernelrank.backends.python.arrays import Snapshot, arrays, copy, is_array, is_tensor, leaves
+from kernelrank.backends.python.arrays import (
+    Array,
+    Snapshot,
+    arrays,
+    copy,
+    dtype_name,
+    is_array,
+    is_tensor,
+    leaves,
+    library,
+)
 from kernelrank.backends.python.comparison import Tolerance, leaf_disagreement, working_tolerance
 
 RESULT = "the result"
@@ -48,7 +58,10 @@ class Agreement:
         for path in sorted((got.keys() | wanted.keys()) - self.ignored):
             before = self._snapshot.saved(path) if path in self._snapshot.arrays else None
             ours, theirs = got.get(path, before), wanted.get(path, before)
-            if how := leaf_disagreement(ours, theirs, self._least, stated=self._stated, before=before):
+            how = leaf_disagreement(ours, theirs, self._least, stated=self._stated, before=before)
+            if how and before is not None and dtype_name(before.dtype) in ("fp64", "fp32", "fp16", "bf16"):
+                how = leaf_disagreement(*_bounded(ours, theirs, before), self._least, stated=self._stated)
+            if how:
                 found[path] = how
         return found
 
@@ -79,6 +92,22 @@ class Agreement:
         for group in groups:
             for config in group.members:
                 self.add(config, group.outputs or {})
+
+
+def _bounded(got: Array, wanted: Array, before: Array) -> tuple[Array, Array]:
+    """Both, with the elements that neither changed limited to the size of those that they did.
+
+    Such elements may be garbage, which must not widen the tolerance. But they may also be the answer, left in
+    the buffer by an earlier call, and then the tolerance must not be taken from the few others alone.
+    """
+    xp = library(got)
+    if is_tensor(got):
+        got, wanted, before = (array.detach().to(got.device) for array in (got, wanted, before))
+    untouched = (got == before) & (wanted == before)
+    sizes = xp.minimum(abs(got), abs(wanted))
+    most = xp.where(untouched | ~xp.isfinite(sizes), 0, sizes).max()
+    kept = before.clip(-most, most)
+    return xp.where(untouched, kept, got), xp.where(untouched, kept, wanted)
 
 
 def count_invalid(group: Group) -> int:
