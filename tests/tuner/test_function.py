@@ -15,7 +15,7 @@ import pytest
 
 import kernelrank as kr
 from kernelrank.core.store.store import Store
-from kernelrank.tuner import history, tuner
+from kernelrank.tuner import agreement, history, tuner
 
 CHUNKS = [{"chunk": 2**i} for i in range(6)]
 GRID = [{"chunk": 2**i, "lanes": 2**j, "depth": k} for i in range(8) for j in range(5) for k in (1, 2, 3)]
@@ -89,6 +89,16 @@ def test_it_learns_and_others_find_its_rows(store, kernelrank):
     trained = tuned(configs=GRID, model=kernelrank.folder / "work.krm")
     trained(1000, X)
     assert len(trained.runs) == 1 and cost(1000, **trained.best_config) < 1.25
+
+
+def test_it_times_few_configs_even_where_readings_are_noise():
+    random = np.random.default_rng(0)
+    work = kr.autotune(GRID[:24], ["rows"], do_bench=lambda call, quantiles: [random.uniform(1, 3)])(
+        lambda rows, **config: rows
+    )
+    for rows in range(32):
+        work(rows)
+    assert len(work.tuning.last.tried) <= 7
 
 
 def test_a_model_of_a_table_times_nothing_or_its_shortlist():
@@ -290,6 +300,13 @@ def test_a_child_forked_while_a_thread_is_tuning_can_tune(store):
     release.set()
     thread.join()
     assert child.exitcode == 0 and stored(store).run.nunique() == 2
+
+
+def test_without_room_for_copies_it_times_nothing_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(agreement, "copy", lambda array: np.empty(2**60, np.int8))
+    x = X.copy()
+    tuned(lambda x, chunk: np.add(x, 1, out=x))(64, x)
+    assert (x == X + 1).all() and "no room" in caplog.text
 
 
 def test_a_store_that_cannot_be_written_only_warns(store, caplog):

@@ -105,7 +105,9 @@ class Learner:
             learn = self._searches <= _EAGER_STEPS or self._searches % _LATER_INTERVAL == 0
             belief = self._process.predict(known, losses, asked, learn)
         least = max(_LATE_LEAST, round(_FIRST_LEAST / (1 + len(self._timed)) ** 0.5))
-        most = max(_LATE_MOST, round(_FIRST_MOST / (1 + len(self._timed)) ** 0.4))
+        # Noisy readings keep every config worth a try. The limit then decides, so it follows the number of configs.
+        late = min(max(_LATE_LEAST + 2, 1.25 * math.sqrt(len(candidates))), _LATE_MOST)
+        most = round(max(late, min(_FIRST_MOST, len(candidates)) / (1 + len(self._timed)) ** 0.4))
         return Search(candidates[kept], features.settings[candidates[kept]], belief, least, most)
 
     def _shortened(self, candidates: Indices, best_first: Indices) -> Indices:
