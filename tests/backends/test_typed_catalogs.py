@@ -18,6 +18,7 @@ from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.backends.compiled.targets import find_target
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.dtypes import ELEMENT_BITS
+from kernelrank.core.records.plan import Values
 from kernelrank.core.records.revision import check_digest
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import Dispatcher
@@ -98,6 +99,20 @@ def test_ranges_types_and_each_tolerance_are_part_of_the_check(tmp_path):
     changes = [("", ""), ("1.5]", "2]"), ("1e-4", "1e-5"), ("fp8", "bf8")]
     catalogs = [built(edited(tmp_path, (".toml", *change))) for change in changes]
     assert len({check_digest(check_cases(catalog)) for catalog in catalogs}) == len(changes)
+
+
+def test_a_built_catalog_of_version_2_keeps_its_tensors_and_its_check():
+    stored = load_built(Path(__file__).parents[1] / "pipeline" / "stored" / "v2" / "built")
+    assert [Values({})[end] for end in stored.tensors["weight"].range] == [0.5, 1.5]
+    assert stored.tensors["scales"].tolerance == {"relative": 1e-4, "absolute": 0}
+    assert check_digest(check_cases(stored)) == "443cc55422de014a", "every stored row would go stale"
+
+
+def test_an_output_without_elements_is_no_fault(kernelrank, tmp_path):
+    spare = (".toml", "x.shape", 'spare = { shape = ["rows - 5"], output = true }\nx.shape')
+    (tmp_path / "s.jsonl").write_text(json.dumps(PROBLEM))
+    rows = collected(kernelrank, edited(tmp_path, spare), tmp_path / "s.jsonl")
+    assert [row["status"] for row in rows] == ["ok"] * 3
 
 
 @pytest.mark.parametrize(("arch", "names"), [("cpu", builtin_names()), ("gfx950", ["gemm"])])

@@ -32,6 +32,7 @@ def test_each_fault_is_found_on_the_hip_stand_in(hip_env, tmp_path):
     assert json.loads(printed) == list(ELEMENT_BITS)
 
 
+@pytest.mark.exhaustive
 def test_the_gpus_kernels_agree_with_the_cpus_bit_for_bit(tmp_path):
     pytest.importorskip("triton", reason="needs the build extra")
     command = [sys.executable, "-m", "helpers.typed_interpreter", tmp_path]

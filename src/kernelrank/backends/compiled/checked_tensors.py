@@ -13,7 +13,7 @@ from kernelrank.backends.compiled.check_identity import tolerance
 from kernelrank.backends.compiled.launcher import Launch, Launcher
 from kernelrank.backends.compiled.spec.tensor_types import check_expected_type
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.dtypes import ELEMENT_BITS, size_in_bytes
+from kernelrank.core.records.dtypes import ELEMENT_BITS, canonical_dtype, size_in_bytes
 from kernelrank.core.records.plan import Values
 
 GUARD_BYTES = 32_768  # one block of the checksum kernel
@@ -61,7 +61,9 @@ _FLOATS = {
 
 def _encoding(name: str, dtype: str) -> Encoding:
     if dtype not in ELEMENT_BITS:
-        raise InputError(f"the type of {name} is {dtype}: give the shapes a dtype, or fix the tensor's")
+        ours = canonical_dtype(dtype)
+        fix = f"spell it {ours}" if ours else "give the shapes a dtype, or fix the tensor's"
+        raise InputError(f"the type of {name} is {dtype}: {fix}")
     return Encoding(ELEMENT_BITS[dtype], *_FLOATS.get(dtype, (0, 0, 2 ** (ELEMENT_BITS[dtype] - 1) - 1)))
 
 
@@ -164,7 +166,7 @@ class Output:
 
     def reference_missed(self, summary: bytes) -> bool:
         mean_square, missed = struct.unpack_from("<dI" if self._poison else "<f4xI", summary)
-        return bool(missed) or not math.isfinite(mean_square)
+        return self.count > 0 and (missed > 0 or not math.isfinite(mean_square))
 
     def poison(self, stream: int) -> None:
         """Write the guards, and a wrong value into every element."""
