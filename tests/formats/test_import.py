@@ -117,7 +117,7 @@ def test_of_several_times_the_plain_or_median_one_is_taken(read):
         (with_column("beta", [0, 0, 1, 1], TABLE.replace("2000", "100")), "beta", "ignore"),
     ],
 )
-def test_a_doubt_names_the_column_and_a_flag_settles_it(read, table, name, choice):
+def test_an_ambiguous_column_is_named_and_a_flag_settles_it(read, table, name, choice):
     with pytest.raises(InputError, match=f"column '{name}'.*--column '{name}={choice}'"):
         read(table)
     assert column(read(table, columns={name: choice})[0], "time_us") == TIMES
@@ -348,7 +348,7 @@ def test_convolutions_and_gemms_share_a_table(read):
     assert [imported.revision.catalog.op for imported in imports] == ["gemm", "conv_fwd"]
 
 
-def test_padding_under_an_unknown_name_is_a_doubt_even_if_constant(read):
+def test_padding_under_an_unknown_name_is_refused_even_if_constant(read):
     table = "n,c,k,h,w,r,s,pad_rear,kernel,us\n1,8,8,9,9,3,3,1,a,1\n"
     with pytest.raises(InputError, match="'pad_rear' may change"):
         read(table, dtype="fp16")

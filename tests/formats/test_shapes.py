@@ -201,7 +201,7 @@ def test_json_cases(read, changes, expected):
         ({"op": "dcnv3", "grads": ["dMask"]}, "not a convolution"),
     ],
 )
-def test_doubtful_json_cases_are_reported_by_line(read, changes, reason):
+def test_ambiguous_json_cases_are_reported_by_line(read, changes, reason):
     shapes = read(f"[\n{json.dumps(CASE)},\n{json.dumps(CASE | changes)}\n]", dtype="fp16")
     (entry,) = shapes.unread
     assert (len(shapes.counts), entry.place) == (1, "line 3")

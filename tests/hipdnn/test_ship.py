@@ -387,6 +387,6 @@ def test_passed_through_operations_ship_by_their_own_names(tree):
     model = model_for(
         tree.root, features=features, thresholds=[[2, 16], [1e7]], op="SdpaAttributes", ranges=ranges
     )
-    assert len(ship(model, tree.root).check.verdicts[0].picks) == 2
+    assert len(ship(model, tree.root).check.decisions[0].picks) == 2
     problem = {"op": "SdpaAttributes", name: 512, "flops": 1e8, "graph.flops": 1e8}
     assert [e.instance for e in load(tree.root).sort(problem)] == [e.instance for e in model.sort(problem)]

@@ -48,9 +48,9 @@ def decimal_mark(texts: Iterable[str]) -> str:
 def parse_cells(texts: Sequence[str], mark: str) -> list[Scalar | None]:
     """The values of one column's cells. `mark` is the file's decimal mark, or empty if that is unknown."""
     mark = decimal_mark(texts) or mark
-    if not mark and (doubt := next((t for t in texts if "," in t and _EITHER.fullmatch(t)), None)):
+    if not mark and (ambiguous := next((t for t in texts if "," in t and _EITHER.fullmatch(t)), None)):
         raise InputError(
-            f"{brief(doubt)} may have a decimal comma or a thousands separator: save it with neither"
+            f"{brief(ambiguous)} may have a decimal comma or a thousands separator: save it with neither"
         )
     values: list[Scalar | None] = []
     for text in texts:

@@ -153,7 +153,7 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
 
 
 def _whole(value: Any) -> Any:
-    """Text that spells a number becomes one. `parse_problem` judges the result."""
+    """Text that spells a number becomes one. `parse_problem` checks the result."""
     number = parse_number(value.strip()) if isinstance(value, str) else value
     number = value if number is None else number
     return int(number) if isinstance(number, float) and number.is_integer() else number

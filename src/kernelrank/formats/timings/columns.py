@@ -13,13 +13,23 @@ from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
 
 CONDITIONS = ("device", "arch", "cu_count", "partition", "compiler", "runtime", "protocol", "cache", "inputs")
-VERDICTS = ("status", "ran", "correct", "wrong", "failed", "err_pct", "err_ratio")
+STATUS_ROLES = ("status", "ran", "correct", "wrong", "failed", "err_pct", "err_ratio")
 # What an export holds beside the above, under the store's own names.
 CARRIED = (
     "samples", "spread", "lower_bound", "candidates", "reason", "flags", "run", "host", "card", "toolchain",
     "measured_at",
 )  # fmt: skip
-_CHOICES = ("instance", "knob", "problem", "ignore", *VERDICTS, *CONDITIONS, "samples", "reason", "revision")
+_CHOICES = (
+    "instance",
+    "knob",
+    "problem",
+    "ignore",
+    *STATUS_ROLES,
+    *CONDITIONS,
+    "samples",
+    "reason",
+    "revision",
+)
 
 
 @dataclasses.dataclass
@@ -51,7 +61,7 @@ class Roles:
         return described
 
 
-def doubt(name: str, cause: str, *choices: str) -> InputError:
+def needs_choice(name: str, cause: str, *choices: str) -> InputError:
     flags = " or ".join(f"--column {brief(f'{name}={choice}')}" for choice in choices)
     return InputError(f"column {brief(name)} {cause}: pass {flags}", name)
 
@@ -184,7 +194,9 @@ def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
         best = best[:1] if all(_agree(sheet, headed, best[0], other) for other in best[1:]) else best
         roles.unit = headed[best[0]][0] or options.unit or ""
     if len(best) > 1:
-        raise doubt(best[0], f"and {brief(best[1])} may both be the time", roles.unit or "us", "ignore")
+        raise needs_choice(
+            best[0], f"and {brief(best[1])} may both be the time", roles.unit or "us", "ignore"
+        )
     for name in headed:
         roles.ignore(name, "another time")
     roles.role[best[0]] = "time"
@@ -215,7 +227,7 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
     """Settle the remaining columns of one operation on one device. A knob is constant within an instance."""
     for name in roles.of("error_size"):
         if any(columns[name].values):
-            raise doubt(
+            raise needs_choice(
                 name, "may mark wrong results, in a unit it does not state", "err_pct", "err_ratio", "ignore"
             )
         roles.ignore(name, "outcome")
@@ -248,7 +260,7 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         elif leans == "knob" or (leans == "" and len(column.values) > 1):
             roles.role[name] = "knob"
         elif family == "conv" and _may_be_set_geometry(name, column):
-            raise doubt(name, "may change the convolution", "FIELD", "ignore")
+            raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
         elif family:
             roles.ignore(name, "constant" if len(column.values) == 1 else "describes the problem")
         else:
@@ -272,7 +284,7 @@ def _may_be_set_geometry(name: str, column: Column) -> bool:
 
 def _varying_knob(name: str, *other_choices: str) -> InputError:
     cause = "sounds like a knob, but varies within an instance. As a knob it would join the label"
-    return doubt(name, cause, "knob", *other_choices, "ignore")
+    return needs_choice(name, cause, "knob", *other_choices, "ignore")
 
 
 def _knobs_without_labels(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
@@ -280,10 +292,10 @@ def _knobs_without_labels(columns: Mapping[str, Column], roles: Roles, family: s
         leans = headings.leaning(name)
         if leans == "knob" or (family and not leans and len(columns[name].values) > 1):
             if _measured(columns[name]):
-                raise doubt(name, "may be a knob or an outcome", "knob", "ignore")
+                raise needs_choice(name, "may be a knob or an outcome", "knob", "ignore")
             roles.role[name] = "knob"
         elif not leans and len(columns[name].values) > 1:
-            raise doubt(name, "may be a knob or part of the problem", "knob", "problem", "ignore")
+            raise needs_choice(name, "may be a knob or part of the problem", "knob", "problem", "ignore")
     if not roles.of("knob"):
         raise InputError("no column labels the instances: name one, as in --column NAME=instance")
 
@@ -302,11 +314,11 @@ def _leftovers(columns: Mapping[str, Column], roles: Roles, instances: Codes, fa
     for name in roles.of(""):
         if not _constant_within(columns[name], pairs) and not _measured(columns[name]):
             cause = "tells apart rows of one problem and instance. If it belongs to the problem, add --op NAME and"
-            raise doubt(name, cause, "problem", "ignore")
+            raise needs_choice(name, cause, "problem", "ignore")
         if not _constant_within(columns[name], problems):
             roles.ignore(name, "outcome")
         elif family == "conv" and spellings.may_be_geometry(name):
-            raise doubt(name, "may change the convolution", "FIELD", "ignore")
+            raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
         else:
             roles.ignore(name, "describes the problem")
 
@@ -343,4 +355,6 @@ def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes
         raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
     if kept and len(problems[1]) > len(instances) / 1.5 and instances.max() > 0:
         widest = max(kept, key=lambda name: len(columns[name].values))
-        raise doubt(widest, "leaves most problems with one row, so it may be an outcome", "ignore", "problem")
+        raise needs_choice(
+            widest, "leaves most problems with one row, so it may be an outcome", "ignore", "problem"
+        )

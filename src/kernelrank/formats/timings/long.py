@@ -155,7 +155,9 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
     for name, field in zip(names, fields, strict=True):
         twin = names[fields.index(field)]
         if twin != name and _differ(part.columns[twin], part.columns[name]):
-            raise column_roles.doubt(name, f"and {brief(twin)} both give {field}, and differ", "ignore")
+            raise column_roles.needs_choice(
+                name, f"and {brief(twin)} both give {field}, and differ", "ignore"
+            )
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
     for name, field in zip(names, fields, strict=True):
@@ -270,7 +272,7 @@ def _carried(part: Part) -> dict[str, pa.Array]:
             try:
                 values = pa.array([absent if value is None else value for value in column.values]).cast(kind)
             except (pa.ArrowException, OverflowError):
-                raise column_roles.doubt(
+                raise column_roles.needs_choice(
                     name, f"does not hold values of {role}. Correct it, or", "ignore"
                 ) from None
             carried[role] = values.take(column.codes)

@@ -15,10 +15,10 @@ from kernelrank.core.records.times import is_possible
 from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
 from kernelrank.formats.tables import Column, group
 from kernelrank.formats.timings import headings
-from kernelrank.formats.timings.columns import VERDICTS, Roles, doubt
+from kernelrank.formats.timings.columns import STATUS_ROLES, Roles, needs_choice
 
 Floats = NDArray[np.float64]
-Verdict = tuple[Status, str] | None  # None is no objection
+Failure = tuple[Status, str] | None  # None if the cell does not speak against the time
 
 _STATUSES = {
     word: status
@@ -46,16 +46,18 @@ def _truth(value: Any, name: str) -> bool | None:
     if word in _UNSTATED or str(value).lower() in MISSING:
         return None
     if word not in _STATUSES:
-        raise doubt(name, f"holds {brief(value)}, which is neither true nor false. Correct it, or", "ignore")
+        raise needs_choice(
+            name, f"holds {brief(value)}, which is neither true nor false. Correct it, or", "ignore"
+        )
     return _STATUSES[word] == Status.OK
 
 
-def _verdict(role: str, name: str, value: Any, max_error_pct: float) -> Verdict:
+def _failure(role: str, name: str, value: Any, max_error_pct: float) -> Failure:
     stated = f"{name} is {brief(value)}"
     if role == "status" and value is not None:
         if (status := _STATUSES.get(squash(str(value)))) is None:
             cause = f"holds the unknown status {brief(value)}. Rename it ok, failed, wrong or skipped, or"
-            raise doubt(name, cause, "correct", "failed", "ignore")
+            raise needs_choice(name, cause, "correct", "failed", "ignore")
         return None if status == Status.OK else (status, "" if value == status else stated)
     if role in ("ran", "correct") and _truth(value, name) is False:
         return Status.FAILED if role == "ran" else Status.WRONG, stated
@@ -96,7 +98,7 @@ def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
             f"in column {brief(name)}, {error}: correct it, or leave the cell empty", name
         ) from None
     if not all(unit for _, unit in readings):
-        raise doubt(name, "does not state its unit", "us", "ms")
+        raise needs_choice(name, "does not state its unit", "us", "ms")
     numbers = np.array([number for number, _ in readings])[column.codes]
     durations = np.array([headings.US_PER_UNIT.get(unit, 0.0) for _, unit in readings])[column.codes]
     speeds = np.array([headings.FLOPS_PER_US.get(unit, 0.0) for _, unit in readings])[column.codes]
@@ -110,7 +112,7 @@ def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
         return np.asarray(np.where(speeds > 0, flops / (numbers * speeds), numbers * durations), dtype=float)
 
 
-def _no_time(value: Any) -> Verdict:
+def _no_time(value: Any) -> Failure:
     if value is None or (isinstance(value, str) and value.lower() in MISSING):
         return Status.FAILED, "the source has no time"
     if isinstance(value, str) and math.isnan(_reading(value, "us")[0]):
@@ -131,23 +133,23 @@ def outcomes(
     by_time[unusable] = codes + 1
     objections = [
         Column.of(
-            columns[other].codes, [_verdict(role, other, v, max_error_pct) for v in columns[other].values]
+            columns[other].codes, [_failure(role, other, v, max_error_pct) for v in columns[other].values]
         )
-        for role in VERDICTS
+        for role in STATUS_ROLES
         for other in roles.of(role)
     ]
     objections.append(Column.of(by_time, [None, *(_no_time(columns[name].values[cell]) for cell in cells)]))
     stated = [columns[other] for other in roles.of("reason")][:1]
 
     numbers, firsts = group(*(column.codes for column in objections + stated))
-    verdicts = [
+    statuses = [
         next(filter(None, found), (Status.OK, ""))
         for found in zip(*(c.at(firsts) for c in objections), strict=True)
     ]
     reasons = stated[0].at(firsts) if stated else [None] * len(firsts)
-    ok = np.array([status == Status.OK for status, _ in verdicts])[numbers]
+    ok = np.array([status == Status.OK for status, _ in statuses])[numbers]
     return {
-        "status": Column.of(numbers, [status.value for status, _ in verdicts]).as_text(),
+        "status": Column.of(numbers, [status.value for status, _ in statuses]).as_text(),
         "time_us": pa.array(times, mask=~ok),
-        "reason": Column.of(numbers, [a or b for a, (_, b) in zip(reasons, verdicts, strict=True)]).as_text(),
+        "reason": Column.of(numbers, [a or b for a, (_, b) in zip(reasons, statuses, strict=True)]).as_text(),
     }

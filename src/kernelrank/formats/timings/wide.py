@@ -12,7 +12,7 @@ from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.problems import Defaults, family_of
 from kernelrank.formats.tables import Column, Sheet
 from kernelrank.formats.timings import headings
-from kernelrank.formats.timings.columns import CONDITIONS, by_heading, chosen, doubt, renamed
+from kernelrank.formats.timings.columns import CONDITIONS, by_heading, chosen, needs_choice, renamed
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_problem
@@ -72,7 +72,7 @@ def _check_times(sheet: Sheet, names: list[str]) -> None:
     whole = [name for name in names if all(isinstance(v, int) for v in sheet.column(name).values)]
     if 0 < len(whole) < len(names) and len(sheet) > 3:
         cause = "holds only whole numbers, unlike the instances' times"
-        raise doubt(whole[0], cause, "problem", "ignore")
+        raise needs_choice(whole[0], cause, "problem", "ignore")
 
 
 def _tensile_columns(sheet: Sheet) -> dict[str, str]:

@@ -104,7 +104,7 @@ class BenchRunner:
         for _ in range(len(self._probe_kernels)):
             kernel = self._probe_kernels[0]
             try:
-                status, cause, _ = outcomes.verdict(
+                status, cause, _ = outcomes.status_of(
                     self._run(self._probe, _Group(kernel.pins, [kernel]))[kernel.id]
                 )
                 if status == Status.OK:
@@ -177,7 +177,7 @@ class BenchRunner:
                 continue
             ran = True
             # After one kernel's fault the device may refuse all that follow, so these are tried apart.
-            declined = {k for k, result in results.items() if outcomes.verdict(result)[0] == Status.REFUSED}
+            declined = {k for k, result in results.items() if outcomes.status_of(result)[0] == Status.REFUSED}
             again = declined if parts and len(declined) > 1 else set()
             rows += [self._row(task, k, wanted.pop(k), results[k]) for k in chosen if k not in again]
             pending += parts if again else []
@@ -205,7 +205,7 @@ class BenchRunner:
         return task.untimed(label, error.status, str(error))
 
     def _row(self, task: Task, kernel: str, label: str, result: Mapping[str, Any]) -> Measurement:
-        status, reason, flags = outcomes.verdict(result)
+        status, reason, flags = outcomes.status_of(result)
         time_ms, stddev_ms, samples = (outcomes.number(result.get(name)) for name in outcomes.CSV_NAMES)
         if status == Status.WRONG:
             self._agreed.discard(kernel)

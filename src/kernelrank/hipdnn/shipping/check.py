@@ -34,8 +34,8 @@ class Pairs(NamedTuple):
 
 
 @dataclass
-class Verdict:
-    """For one architecture. `picks` has each sample, its first kernel, and that one's score if it has one."""
+class Decision:
+    """Which ranker decides on one architecture. `picks` has each sample, its first kernel, and any score."""
 
     arch: str
     ranker: Ranker | None
@@ -51,14 +51,14 @@ class Verdict:
 class Check:
     engine: Engine
     rankers: Sequence[Ranker]
-    verdicts: Sequence[Verdict]
+    decisions: Sequence[Decision]
 
     @property
     def faults(self) -> list[str]:
         """Empty if every listed ranker loads, a trained model decides, and it scores every sample."""
         faults = [f"hipDNN disables {r}: {fault.text}" for r in self.rankers for fault in r.faults]
-        faults += [fault for verdict in self.verdicts for fault in verdict.faults]
-        if not any(v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.verdicts):
+        faults += [fault for decision in self.decisions for fault in decision.faults]
+        if not any(v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.decisions):
             faults.append(f"no trained model decides for {self.engine.name}: ship one")
         return faults
 
@@ -71,48 +71,48 @@ def check(engine: Engine, problems: Sequence[Problem] = ()) -> Check:
         *(r.arch for r in rankers if r.arch != DEFAULT_ARCH and engine.selectable(r.arch)),
     }
     anywhere = any(not kernel.arches for kernel in engine.selectable())
-    verdicts = []
+    decisions = []
     for arch in [*sorted(named), *[DEFAULT_ARCH] * anywhere]:
-        verdicts.append(verdict := Verdict(arch, *decide(rankers, arch)))
-        if verdict.ranker and verdict.ranker.model and engine.selectable(arch):
-            verdict.model = as_model(engine, verdict.ranker, arch)
-            _score(verdict, verdict.model, labelled(engine.selectable(arch)), problems)
-    return Check(engine, rankers, verdicts)
+        decisions.append(decision := Decision(arch, *decide(rankers, arch)))
+        if decision.ranker and decision.ranker.model and engine.selectable(arch):
+            decision.model = as_model(engine, decision.ranker, arch)
+            _score(decision, decision.model, labelled(engine.selectable(arch)), problems)
+    return Check(engine, rankers, decisions)
 
 
 def _score(
-    verdict: Verdict, model: ShippedModel, kernels: dict[str, Kernel], given: Sequence[Problem]
+    decision: Decision, model: ShippedModel, kernels: dict[str, Kernel], given: Sequence[Problem]
 ) -> None:
     catalog, scorer = model.catalog, model.hipdnn
     assert scorer is not None
     problems = [problem for problem in given if problem.op == catalog.op]
     if given and not problems:
-        raise InputError(f"{verdict.ranker} ranks {catalog.op}, and no problem given is one: check --shapes")
+        raise InputError(f"{decision.ranker} ranks {catalog.op}, and no problem given is one: check --shapes")
     problems = problems or list(dict.fromkeys(sample_problems(model, list(kernels.values()))))[:_MOST_SAMPLES]
     fits = [[could_serve(kernels[k], baked) for k in catalog.labels] for baked in map(baked_values, problems)]
     if not any(map(any, fits)):
         return
-    verdict.pairs = pairs = Pairs(problems, *np.nonzero(np.array(fits)))
+    decision.pairs = pairs = Pairs(problems, *np.nonzero(np.array(fits)))
     rows, tie_rank = model.feature_rows(*pairs), catalog.tie_rank[pairs.instance_index]
     scores = scorer.scores(rows, pairs.problem_index, tie_rank)
     order = np.lexsort((tie_rank, -scorer.sign * scores.raw, -scores.tier, pairs.problem_index))
     for row in order[np.unique(pairs.problem_index[order], return_index=True)[1]]:
         score = None if np.isnan(scores.result[row]) else float(scores.result[row])
-        verdict.picks.append(
+        decision.picks.append(
             (problems[pairs.problem_index[row]], catalog.labels[pairs.instance_index[row]], score)
         )
     if scores.fell_back.any():
         row, column = np.argwhere(np.isnan(rows))[0]
-        verdict.faults.append(
+        decision.faults.append(
             f"feature {column}, {brief(scorer.uhd.signature[column], 80)}, has no value for "
             f"{catalog.labels[pairs.instance_index[row]]} on {problems[pairs.problem_index[row]]}, "
             "so hipDNN would use declared order there: train on the present catalog"
         )
-    elif unscored := [problem for problem, _, score in verdict.picks if score is None]:
-        verdict.faults.append(f"no kernel gets a usable score on {unscored[0]}: train the model again")
+    elif unscored := [problem for problem, _, score in decision.picks if score is None]:
+        decision.faults.append(f"no kernel gets a usable score on {unscored[0]}: train the model again")
     elif oracle := shutil.which(ORACLE):
-        verdict.second_opinion = oracle
-        verdict.faults += _second_opinion(oracle, model, pairs, rows)
+        decision.second_opinion = oracle
+        decision.faults += _second_opinion(oracle, model, pairs, rows)
 
 
 def _second_opinion(oracle: str, model: ShippedModel, pairs: Pairs, rows: Floats) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from kernelrank.hipdnn.descriptors.dvc import HEURISTICS, tracked
 from kernelrank.hipdnn.descriptors.uhd import SEMANTICS_REVISION, json_nodes
 from kernelrank.hipdnn.rankers.runtime import Ranker
-from kernelrank.hipdnn.shipping.check import ORACLE, Check, Verdict
+from kernelrank.hipdnn.shipping.check import ORACLE, Check, Decision
 from kernelrank.hipdnn.shipping.install import MODEL_FILE
 from kernelrank.hipdnn.shipping.ship import Shipment
 
@@ -37,10 +37,10 @@ def cost_text(ranker: Ranker) -> str:
     ).format(**cost(ranker))
 
 
-def _decided_by(verdict: Verdict) -> str:
-    if verdict.model:
+def _decided_by(decision: Decision) -> str:
+    if decision.model:
         return "model"
-    return verdict.ranker.uhd.adapter if verdict.ranker and verdict.ranker.uhd else "declared_order"
+    return decision.ranker.uhd.adapter if decision.ranker and decision.ranker.uhd else "declared_order"
 
 
 def check_json(check: Check) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def check_json(check: Check) -> dict[str, Any]:
                     {"problem": p.to_json(), "instance": label, "score": s} for p, label, s in v.picks
                 ],
             }
-            for v in check.verdicts
+            for v in check.decisions
         ],
     }
 
@@ -78,27 +78,27 @@ def check_text(check: Check) -> str:
     for ranker in check.rankers:
         state = "DISABLED" if ranker.faults else f"loads, {cost_text(ranker)}" if ranker.model else "loads"
         lines += [f"  {ranker}: {state}", *(f"    {fault.text}" for fault in ranker.faults)]
-    for verdict in check.verdicts:
-        where = "any architecture" if verdict.arch == "default" else verdict.arch
-        lines.append(f"On {where}, {verdict.ranker or 'declared order'} decides: {verdict.why}")
-        if verdict.model is None:
+    for decision in check.decisions:
+        where = "any architecture" if decision.arch == "default" else decision.arch
+        lines.append(f"On {where}, {decision.ranker or 'declared order'} decides: {decision.why}")
+        if decision.model is None:
             continue
-        hint = "" if verdict.picks else " (give some with --shapes)"
+        hint = "" if decision.picks else " (give some with --shapes)"
         lines.append(
-            f"  scored {len(verdict.picks)} problems from the files alone, on every kernel whose metadata "
+            f"  scored {len(decision.picks)} problems from the files alone, on every kernel whose metadata "
             f"does not rule it out; the engine's matcher may refuse some{hint}"
         )
-        for problem, label, score in verdict.picks[:_SHOWN_PICKS]:
-            unit = " TFLOPS" * verdict.model.calibrated
+        for problem, label, score in decision.picks[:_SHOWN_PICKS]:
+            unit = " TFLOPS" * decision.model.calibrated
             lines += [
                 f"    {problem}",
                 f"      {label}, " + ("no score" if score is None else f"{score:.4g}{unit}"),
             ]
-        lines += [f"  FAULT: {fault}" for fault in verdict.faults]
-        if verdict.picks and not verdict.faults:
+        lines += [f"  FAULT: {fault}" for fault in decision.faults]
+        if decision.picks and not decision.faults:
             lines.append(
-                f"  {verdict.second_opinion} agrees"
-                if verdict.second_opinion
+                f"  {decision.second_opinion} agrees"
+                if decision.second_opinion
                 else f"  no second opinion: {ORACLE} is not on PATH"
             )
     return "\n".join(lines)

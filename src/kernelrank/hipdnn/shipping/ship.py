@@ -24,7 +24,7 @@ from kernelrank.hipdnn.rankers.scoring import LARGEST_RAW, reach
 from kernelrank.hipdnn.rankers.shipped import ShippedModel, open_engine
 from kernelrank.hipdnn.rankers.signature import Translator
 from kernelrank.hipdnn.shipping import install
-from kernelrank.hipdnn.shipping.check import Check, Verdict, check
+from kernelrank.hipdnn.shipping.check import Check, Decision, check
 from kernelrank.hipdnn.shipping.install import Promotion
 from kernelrank.hipdnn.timings.binding import Matcher
 from kernelrank.models.model import Model
@@ -91,17 +91,17 @@ def prepare(
     )
     after = check(load_engine(Tree(root, planned.files), engine.ued.id), problems)
     (ranker,) = [r for r in after.rankers if r.id == planned.id]
-    decided = [verdict for verdict in after.verdicts if verdict.ranker is ranker]
-    faults = [fault.text for fault in ranker.faults] + [f for verdict in decided for f in verdict.faults]
+    decided = [decision for decision in after.decisions if decision.ranker is ranker]
+    faults = [fault.text for fault in ranker.faults] + [f for decision in decided for f in decision.faults]
     if faults:
         raise KernelrankError(f"not shipped, because hipDNN would drop the model: {faults[0]}")
     if not decided:
         raise KernelrankError(
-            f"not shipped, because {after.verdicts[0].ranker} would still decide: "
-            f"pass --arch {after.verdicts[0].arch} to replace it"
+            f"not shipped, because {after.decisions[0].ranker} would still decide: "
+            f"pass --arch {after.decisions[0].arch} to replace it"
         )
-    for verdict in decided:
-        _require_same_scores(model, scale, labels, verdict)
+    for decision in decided:
+        _require_same_scores(model, scale, labels, decision)
     for fault in after.faults:
         log.warning("apart from this model, %s", fault)
     if unmeasured := sorted(set(model.unmeasured) & set(labels.values())):
@@ -208,16 +208,16 @@ def _translated(model: Model, absent: Mapping[str, Scalar]) -> tuple[list[Expr],
     return signature, trees, scale
 
 
-def _require_same_scores(model: Model, scale: float, labels: Mapping[str, str], verdict: Verdict) -> None:
-    if verdict.model is None or verdict.pairs is None:
-        log.warning("no sample problem could be scored for %s: give some with --shapes", verdict.arch)
+def _require_same_scores(model: Model, scale: float, labels: Mapping[str, str], decision: Decision) -> None:
+    if decision.model is None or decision.pairs is None:
+        log.warning("no sample problem could be scored for %s: give some with --shapes", decision.arch)
         return
-    problems, problem_index, kernel_index = verdict.pairs
-    ours = np.array([model.catalog.index[labels[label]] for label in verdict.model.catalog.labels])
+    problems, problem_index, kernel_index = decision.pairs
+    ours = np.array([model.catalog.index[labels[label]] for label in decision.model.catalog.labels])
     expected = scale * model.raw_scores(problems, problem_index, ours[kernel_index])
-    for row in np.flatnonzero(verdict.model.raw_scores(*verdict.pairs) != expected)[:1]:
+    for row in np.flatnonzero(decision.model.raw_scores(*decision.pairs) != expected)[:1]:
         raise KernelrankError(
-            f"not shipped, because hipDNN would score {verdict.model.catalog.labels[kernel_index[row]]} on "
+            f"not shipped, because hipDNN would score {decision.model.catalog.labels[kernel_index[row]]} on "
             f"{problems[problem_index[row]]} differently from the model: "
             "train on timings that were imported with --descriptors"
         )

@@ -38,7 +38,7 @@ def number(value: object) -> float:
     return float(value) if usable else math.nan  # type: ignore[arg-type]
 
 
-def verdict(result: Mapping[str, Any]) -> tuple[Status, str, str]:
+def status_of(result: Mapping[str, Any]) -> tuple[Status, str, str]:
     """The status, reason and flags of a result, whatever its time."""
     agrees = truth(result.get("numerically_valid"))
     skipped, error = str(result.get("skip_reason") or ""), str(result.get("error") or "")
@@ -50,8 +50,8 @@ def verdict(result: Mapping[str, Any]) -> tuple[Status, str, str]:
         return Status.SKIPPED, skipped or error, ""
     if error or truth(result.get("is_valid")) is False:
         return Status.FAILED, error or skipped or "it was not timed", ""
-    doubts = [UNCHECKED] * (agrees is None) + ["unconverged"] * (truth(result.get("converged")) is False)
-    return Status.OK, "", ",".join(doubts)
+    flags = [UNCHECKED] * (agrees is None) + ["unconverged"] * (truth(result.get("converged")) is False)
+    return Status.OK, "", ",".join(flags)
 
 
 def device(values: Mapping[str, Any], stated: DeviceInfo | None = None) -> DeviceInfo:

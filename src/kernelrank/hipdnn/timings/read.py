@@ -27,7 +27,15 @@ from kernelrank.hipdnn.timings import outcomes
 from kernelrank.ops.parse import parse_problem
 
 _DATASET, _MANIFEST = "dataset.parquet", "dataset_manifest.json"
-_VERDICT = ("succeeded", "is_valid", "numerically_valid", "validation", "skip_reason", "error", "converged")
+_STATUS_COLUMNS = (
+    "succeeded",
+    "is_valid",
+    "numerically_valid",
+    "validation",
+    "skip_reason",
+    "error",
+    "converged",
+)
 _TEXT = ("problem", "benchmark", "device", "engine", "kernel", "validation", "skip_reason", "error")
 _NOT_PROBLEM = (KERNEL, DEVICE, "constraint.", "regime.")
 _LONGEST_LABEL = 100
@@ -87,7 +95,7 @@ def _records(page: Any, source: object) -> list[dict[str, Any]]:
             | {
                 outcomes.CSV_NAMES.get(k, k): v
                 for k, v in result.items()
-                if k in (*outcomes.CSV_NAMES, *_VERDICT)
+                if k in (*outcomes.CSV_NAMES, *_STATUS_COLUMNS)
             }
             | {"kernel": result["candidate_id"], "avgTimeMs": result.get("avg_time_ms")}
             | {KERNEL + k.removeprefix(KERNEL): v for k, v in result.get("kernel_features", {}).items()}
@@ -235,12 +243,12 @@ def _numbers(sheet: Sheet, name: str) -> Any:
 
 
 def _outcomes(sheet: Sheet) -> dict[str, Any]:
-    verdicts = _combined(sheet, _VERDICT, outcomes.verdict)
+    statuses = _combined(sheet, _STATUS_COLUMNS, outcomes.status_of)
     time_ms, stddev_ms, samples = (_numbers(sheet, name) for name in ("avgTimeMs", "stddevMs", "iters"))
-    succeeded = np.array([status == Status.OK for status, _, _ in verdicts.values])[verdicts.codes]
+    succeeded = np.array([status == Status.OK for status, _, _ in statuses.values])[statuses.codes]
     timed = succeeded & (time_ms > 0)
-    codes = np.where(succeeded & ~timed, len(verdicts.values), verdicts.codes)
-    every = [*verdicts.values, (Status.INVALID, "avgTimeMs is missing or not above 0", "")]
+    codes = np.where(succeeded & ~timed, len(statuses.values), statuses.codes)
+    every = [*statuses.values, (Status.INVALID, "avgTimeMs is missing or not above 0", "")]
     with np.errstate(all="ignore"):
         spread = outcomes.MAD_PER_STDDEV * stddev_ms / time_ms
     return {
