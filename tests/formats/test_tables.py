@@ -3,18 +3,20 @@ import gzip
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats import text
+from kernelrank.formats.categorical import categorical, cells, first_rows, groups, map_cells, map_rows
 from kernelrank.formats.cells import guard, parse_cells, spell, unguard
-from kernelrank.formats.tables import group, read_csv, read_parquet
+from kernelrank.formats.tables import read_csv, read_parquet
 
 
 @pytest.mark.parametrize(
-    ("cells", "mark", "values"),
+    ("texts", "mark", "values"),
     [
         (["1,5", "1.234", "2"], "", [1.5, 1234, 2]),
         (["1.5", "1,234"], "", [1.5, 1234]),
@@ -27,8 +29,8 @@ from kernelrank.formats.tables import group, read_csv, read_parquet
         (["1_0", "0x10", "1e"], ".", ["1_0", "0x10", "1e"]),
     ],
 )
-def test_cells_are_read_as_people_write_them(cells, mark, values):
-    assert parse_cells(cells, mark) == values
+def test_cells_are_read_as_people_write_them(texts, mark, values):
+    assert parse_cells(texts, mark) == values
 
 
 def test_a_number_that_reads_both_ways_is_refused_by_column():
@@ -54,7 +56,7 @@ def test_csv_agrees_with_the_standard_writer(rows, delimiter):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([["p", "q", "r"], *rows])
     sheet = read_csv(out.getvalue(), "t", known={"p", "q", "r"}.__contains__)
-    assert [list(record.values()) for record in sheet.records()] == rows
+    assert sheet.frame(sheet.names).to_numpy().tolist() == rows
 
 
 def test_rows_keep_their_lines_and_ragged_ones_are_reported():
@@ -63,12 +65,29 @@ def test_rows_keep_their_lines_and_ragged_ones_are_reported():
     assert list(map(str, sheet.unread)) == ["t, line 7: it has 2 cells, and the header has 3"]
 
 
-@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2**31 - 1])] * 4), min_size=1))
+CELLS = st.sampled_from([None, 0, 2**53 + 1, 10**30, 0.5, "", "0", "nan", (), (3, 3), (1, 1)])
+
+
+def column_of(values):
+    return categorical(np.arange(len(values)), values)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, st.sampled_from([0, 1, 2**31 - 1])), min_size=1))
 def test_groups_are_numbered_in_order_of_appearance(rows):
-    numbers, firsts = group(*np.array(rows).T)
-    distinct = list(dict.fromkeys(rows))
+    a, b, more = zip(*rows, strict=True)
+    frame = pd.DataFrame({"a": column_of(a), "b": column_of(b)})
+    numbers, distinct = groups(frame, np.array(more)), list(dict.fromkeys(rows))
     assert numbers.tolist() == [distinct.index(row) for row in rows]
-    assert firsts.tolist() == [rows.index(row) for row in distinct]
+    assert list(first_rows(frame, numbers)) == [{"a": a, "b": b} for a, b, _ in distinct]
+
+
+@given(st.lists(CELLS, min_size=1))
+def test_cells_keep_their_types_beside_gaps_and_each_is_mapped_once(values):
+    frame, seen = pd.DataFrame({"a": column_of(values)}), []
+    assert repr(cells(map_cells(frame["a"], lambda value: seen.append(value) or value))) == repr(values)
+    assert seen == list(dict.fromkeys(values))
+    assert repr(cells(map_rows(frame, lambda row: row["a"]))) == repr(values)
+    assert cells(map_rows(frame[[]], len)) == [0] * len(values)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from kernelrank.backends.compiled.spec.exclusions import read_exclusions
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import write_bytes
 from kernelrank.core.records.catalog import Catalog
+from kernelrank.formats.categorical import cells
 from kernelrank.formats.tables import read_csv
 from kernelrank.formats.text import parse_json, read_text
 
@@ -37,7 +38,8 @@ def read_names(path: Path, catalog: Catalog) -> dict[str, str]:
             raise InputError(f"{path} needs the columns id and label, or a JSON object from ids to labels")
         if sheet.unread:
             raise InputError(f"cannot read {sheet.unread[0]}")
-        given = {row.get(columns["id"]): row.get(columns["label"]) for row in sheet.records(text=sheet.names)}
+        ids, labels = (cells(sheet.column(columns[name], text=True)) for name in ("id", "label"))
+        given = dict(zip(ids, labels, strict=True))
     if not isinstance(given, dict):
         raise InputError(f'{path} must give a label for each id: {{"ID": "LABEL", ...}}')
     for key, label in given.items():

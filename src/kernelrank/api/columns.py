@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
+import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from kernelrank.api import frames
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.toml_table import suggestion
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import constant_within, groups
 from kernelrank.formats.cells import squash, words
 from kernelrank.formats.problems import Defaults, family_of
-from kernelrank.formats.tables import Codes, Column, Sheet, group
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import about
 from kernelrank.formats.timings import headings, long, wide
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, renamed
@@ -91,26 +90,16 @@ def unrecognised(sheet: Sheet, columns: Columns) -> dict[str, str]:
     return {name: role for name, role in columns.stated(sheet).items() if (name, role) not in evident}
 
 
-def _groups(sheet: Sheet, names: Sequence[str]) -> Codes:
-    """For each row, the first row that agrees with it in those columns."""
-    numbers, firsts = group(np.zeros(len(sheet), np.int32), *(sheet.column(name).codes for name in names))
-    return firsts[numbers]
-
-
-def _follows(sheet: Sheet, name: str, groups: Codes) -> bool:
-    codes = sheet.column(name).codes
-    return bool((codes == codes[groups]).all())
-
-
 def _is_setting(sheet: Sheet, name: str) -> bool:
     """Fractions are readings, such as a temperature."""
-    return not any(isinstance(value, float) and not value.is_integer() for value in sheet.column(name).values)
+    return not any(isinstance(value, float) and not value.is_integer() for value in sheet.values(name))
 
 
 def _problem_columns(sheet: Sheet, knobs: Sequence[str], options: Options) -> list[str]:
     """The reader finds these by what varies within an instance, so the knobs stand in for a label."""
     if "instance" not in options.columns.values():
-        sheet = sheet.adding({_STAND_IN_LABEL: Column.of(_groups(sheet, knobs), range(len(sheet)))})
+        labels = pd.Categorical(groups(sheet.frame(knobs)))
+        sheet = replace(sheet, raw=sheet.raw.assign(**{_STAND_IN_LABEL: labels}))
         options = replace(options, columns={**options.columns, _STAND_IN_LABEL: "instance"})
     return [name for part in long.parts(sheet, options) for name in part.roles.of("problem")]
 
@@ -119,7 +108,7 @@ def _complete(sheet: Sheet, columns: Columns, options: Options) -> dict[str, str
     """A role for each column that might be taken for a knob or for part of the problem, and was not listed."""
     roles, bare = dict(options.columns), tuple(map(headings.bare, sheet.names))
     ops = [name for name, held in spellings.fields_of(tuple(sheet.names), "").items() if held == "op"]
-    op = sheet.column(ops[0]).values[0] if ops else None
+    op = sheet.values(ops[0])[0] if ops else None
     family = family_of(renamed(sheet.names, options), op, Defaults(options.op))
     known = spellings.fields_of(bare, family) if family else ops
     free = [name for name in sheet.names if name not in roles and name not in (*CONDITIONS, *CARRIED)]
@@ -129,25 +118,25 @@ def _complete(sheet: Sheet, columns: Columns, options: Options) -> dict[str, str
         roles |= dict.fromkeys(_problem_columns(sheet, columns.knobs or (), options), "problem")
     problem = fields + [name for name, role in roles.items() if role == "problem"]
     free = [name for name in free if name not in problem]
-    problems = _groups(sheet, problem)
+    problems = groups(sheet.frame(problem))
 
     label = columns.instance or _label_column([name for name in sheet.names if name not in roles])
-    if label and columns.knobs and not columns.instance and _follows(sheet, label, problems):
+    if label and columns.knobs and not columns.instance and constant_within(sheet.column(label), problems):
         roles[label], label = "ignore", None  # it names a layer, or the one kernel that the knobs configure
     if columns.knobs is None:
-        instances = _groups(sheet, [label] if label else [])
+        instances = groups(sheet.frame([label] if label else []))
         for name in free:
             sounds = "knob" in (headings.leaning(name), headings.role_of(name))
-            varies = not _follows(sheet, name, problems)
+            varies = not constant_within(sheet.column(name), problems)
             if sounds or (
-                varies and (_follows(sheet, name, instances) if label else _is_setting(sheet, name))
+                varies
+                and (constant_within(sheet.column(name), instances) if label else _is_setting(sheet, name))
             ):
                 roles[name] = "knob"
-    pairs = _groups(
-        sheet, problem + [name for name in sheet.names if name == label or roles.get(name) == "knob"]
-    )
+    knobs = [name for name in sheet.names if name == label or roles.get(name) == "knob"]
+    pairs = groups(sheet.frame(knobs), problems)
     for name in free:
-        if name not in roles and _is_setting(sheet, name) and not _follows(sheet, name, pairs):
+        if name not in roles and _is_setting(sheet, name) and not constant_within(sheet.column(name), pairs):
             log.warning(
                 "rows that differ in %s are taken for repeats of one timing: if they are not, add it to "
                 "problem= or knobs=",
@@ -157,17 +146,17 @@ def _complete(sheet: Sheet, columns: Columns, options: Options) -> dict[str, str
 
 
 def _with_numbers_for_durations(sheet: Sheet, columns: Columns) -> tuple[Sheet, Columns]:
-    table = sheet.table
-    for place, column in enumerate(table.schema):
-        if pa.types.is_duration(column.type):
-            unit = (columns.unit if column.name == columns.time else None) or _unit_in(column.name)
-            if not unit and not columns.unit and columns.time in (None, column.name):
+    numbers = {}
+    for name, column in sheet.raw.items():
+        if column.dtype.kind == "m":
+            unit = (columns.unit if name == columns.time else None) or _unit_in(name)
+            if not unit and not columns.unit and columns.time in (None, name):
                 columns = replace(columns, unit="us")
-            scale = headings.US_PER_UNIT[column.type.unit] / headings.US_PER_UNIT.get(
+            scale = headings.US_PER_UNIT[column.dt.unit] / headings.US_PER_UNIT.get(
                 unit or columns.unit or "", 1
             )
-            table = table.set_column(place, column.name, pc.multiply(table[place].cast(pa.int64()), scale))
-    return replace(sheet, table=table), columns
+            numbers[name] = pa.array(column).cast(pa.int64()).to_numpy(zero_copy_only=False) * scale
+    return replace(sheet, raw=sheet.raw.assign(**numbers)), columns
 
 
 def read_frame(
@@ -194,13 +183,13 @@ def read_frame(
         cause = f", not {brief(options.op)}" if options.op else ""
         raise InputError(f"{sheet.source} holds {' and '.join(ops)}{cause}: choose with op=", "op")
     report(imports)
-    groups = join([one for one in imports if options.op in (None, one.revision.catalog.op)])
+    joined = join([one for one in imports if options.op in (None, one.revision.catalog.op)])
     if declared:
-        groups = [
-            (replace(r, catalog=replace(r.catalog, operation=declared)), members) for r, members in groups
+        joined = [
+            (replace(r, catalog=replace(r.catalog, operation=declared)), members) for r, members in joined
         ]
     sources = [
-        (revision, pa.concat_tables(with_run(m.rows) for m in members)) for revision, members in groups
+        (revision, pa.concat_tables(with_run(m.rows) for m in members)) for revision, members in joined
     ]
     return from_rows(sorted(sources, key=lambda source: -len(source[1])), pool)
 
@@ -218,4 +207,4 @@ def _keeping_names(sheet: Sheet, columns: Columns, options: Options) -> tuple[Sh
         if name == headings.bare(name) and name not in fields and (capitals or not name.isidentifier())
     }
     roles = {names.get(name, name): role for name, role in options.columns.items()}
-    return frames.renamed(sheet, names), replace(options, columns=roles)
+    return replace(sheet, raw=sheet.raw.rename(columns=names)), replace(options, columns=roles)

@@ -1,28 +1,15 @@
 """Between pandas frames and the tables that the readers take and that `export` writes."""
 
 import json
-from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from kernelrank.api.parameters import refused
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.revision import Revision
-from kernelrank.formats.tables import Column, Sheet, check_header
+from kernelrank.formats.tables import Sheet, check_header
 from kernelrank.formats.timings import export
-
-
-def plain(cell: Any) -> Any:
-    """A cell as one of the values that a file can hold."""
-    cell = cell.tolist() if isinstance(cell, np.generic | np.ndarray) else cell
-    if isinstance(cell, list | tuple):
-        return tuple(map(plain, cell))
-    if pd.isna(cell) is True:
-        return None
-    return cell if isinstance(cell, int | float | str) else str(cell)
 
 
 def to_sheet(frame: pd.DataFrame, parameter: str) -> Sheet:
@@ -34,25 +21,9 @@ def to_sheet(frame: pd.DataFrame, parameter: str) -> Sheet:
     levels = [(i, name) for i, name in enumerate(frame.index.names) if name is not None and name not in frame]
     columns = [(name, frame.index.get_level_values(i)) for i, name in levels] + list(frame.items())
     check_header([str(name) for name, _ in columns], len(frame), parameter)
-    arrays, mixed = {}, {}
-    for name, cells in columns:
-        try:
-            array = pa.array(cells, from_pandas=True)
-            if isinstance(array.type, pa.ExtensionType) or pa.types.is_struct(array.type):
-                raise TypeError(array.type)
-        except (pa.ArrowException, TypeError, ValueError, OverflowError):  # Arrow has one type for a column
-            array = pa.nulls(len(frame))
-            mixed[str(name)] = Column.of(np.arange(len(frame)), [*map(plain, cells)])
-        arrays[str(name)] = array
-    manifest = frame.attrs.get(export.FORMAT)
-    table = pa.table(arrays, metadata={export.FORMAT: manifest} if isinstance(manifest, str) else None)
-    return Sheet(parameter, table, added=mixed)
-
-
-def renamed(sheet: Sheet, names: dict[str, str]) -> Sheet:
-    table = sheet.table.rename_columns([names.get(name, name) for name in sheet.names])
-    added = {names.get(name, name): column for name, column in sheet.added.items()}
-    return replace(sheet, table=table.replace_schema_metadata(sheet.table.schema.metadata), added=added)
+    index = pd.RangeIndex(1, len(frame) + 1, name="row")
+    raw = pd.DataFrame({str(name): column.array for name, column in columns}, index, copy=False)
+    return Sheet(parameter, raw, metadata=frame.attrs)
 
 
 def from_rows(revision: Revision, rows: pa.Table) -> pd.DataFrame:

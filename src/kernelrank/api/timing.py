@@ -24,6 +24,7 @@ from kernelrank.formats.problems import Defaults, problems_from_record
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.shapes.record import Reading, Shapes
 from kernelrank.formats.shapes.sheets import read_table
+from kernelrank.formats.tables import plain
 from kernelrank.formats.timings.record import Options
 from kernelrank.training.budget.amount import Budget, parse_budget
 
@@ -76,9 +77,7 @@ def _problems(given: Any, options: Options, fields: Sequence[str]) -> list[Probl
                     reading.count(_read_files([entry], options, fields))
                 elif isinstance(entry, Mapping):
                     reading.count(
-                        problems_from_record(
-                            {str(k): frames.plain(v) for k, v in entry.items()}, reading.defaults
-                        )
+                        problems_from_record({str(k): plain(v) for k, v in entry.items()}, reading.defaults)
                     )
                 else:
                     raise refused("it", "a dictionary or a file", entry)

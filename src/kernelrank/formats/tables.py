@@ -1,22 +1,24 @@
-"""CSV as people save it, and parquet, behind one record that gives each column as its distinct values."""
+"""CSV as people save it, and parquet, as a pandas frame whose columns are parsed when they are asked for."""
 
 import csv
 import itertools
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.formats.categorical import Codes, categorical
 from kernelrank.formats.cells import decimal_mark, parse_cells, parse_number, unguard
 from kernelrank.formats.text import Unread
 
@@ -24,152 +26,104 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000  # a wide table has one for each instance
 _HEADER_WITHIN = 100  # lines
 _BATCH_CELLS = 2**20
+_SCALARS = (str, int, float, bytes, date, time, timedelta)
 CELLS = b"kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV
-
-Codes = NDArray[np.integer[Any]]
-
-
-@dataclass(frozen=True)
-class Column:
-    """Row `i` holds `values[codes[i]]`. The values are distinct, and None is a gap."""
-
-    codes: Codes
-    values: list[Any]
-
-    @classmethod
-    def of(cls, codes: Codes, values: Sequence[Any]) -> "Column":
-        """From `values` that may repeat."""
-        places: dict[Any, int] = {}
-        keys = (tuple(v) if isinstance(v, list) else v for v in values)
-        renumbered = np.array([places.setdefault(key, len(places)) for key in keys], dtype=np.int32)
-        return cls(renumbered[codes], list(places))
-
-    def map(self, function: Callable[[Any], Any]) -> "Column":
-        return Column.of(self.codes, [function(value) for value in self.values])
-
-    def take(self, rows: Codes) -> "Column":
-        """These rows, in order, with only the values that they hold."""
-        if len(rows) == len(self.codes):
-            return self
-        used = pc.dictionary_encode(self.codes[rows])
-        return Column(used.indices.to_numpy(), [self.values[code] for code in used.dictionary.to_pylist()])
-
-    def at(self, rows: Codes) -> list[Any]:
-        return [self.values[code] for code in self.codes[rows].tolist()]
-
-    def as_text(self) -> pa.Array:
-        """In the store's form for text, where a gap is empty."""
-        texts = self.map(lambda value: "" if value is None else str(value))
-        return pa.DictionaryArray.from_arrays(
-            texts.codes.astype(np.int32), pa.array(texts.values, pa.string())
-        )
-
-
-def group(*codes: Codes) -> tuple[Codes, Codes]:
-    """Number the distinct combinations in order of appearance: each row's number, and each one's first row."""
-    key, size = np.zeros(len(codes[0]), dtype=np.int64), 1
-    for column in codes:
-        width = int(column.max(initial=0)) + 1
-        if size * width >= 2**62:
-            key = pc.dictionary_encode(key).indices.to_numpy().astype(np.int64)
-            size = int(key.max()) + 1
-        key, size = key * width + column, size * width
-    numbers = pc.dictionary_encode(key).indices.to_numpy()
-    return numbers, np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table from a file. From CSV every cell of `table` is text, and `lines` has each row's line number.
+    """A file's table, with what is needed to parse its cells and to name its lines in errors.
 
+    The index of `raw` has each row's line or number. The `spelled` columns hold numbers as text, as CSV does.
     `headed` is false if the file has no header: the names are then `column 1` and so on.
-    `unread` lists the lines that do not fit the header. `added` has the columns that a reader worked out.
+    `unread` lists the lines that do not fit the header.
     """
 
     source: str
-    table: pa.Table
-    lines: Codes | None = None
+    raw: pd.DataFrame
     delimiter: str = ""
     headed: bool = True
     unread: list[Unread] = field(default_factory=list)
-    added: Mapping[str, Column] = field(default_factory=dict)
-    _columns: dict[tuple[str, bool], Column] = field(default_factory=dict, init=False, repr=False)
+    spelled: Set[str] = frozenset()
+    metadata: Mapping[str, object] = field(default_factory=dict)
+    _parsed: dict[tuple[str, bool], tuple[Codes, list[Any]]] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     @cached_property
     def names(self) -> list[str]:
-        return list(self.table.column_names)
+        return list(self.raw)
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.raw)
 
-    def place(self, row: int) -> str:
-        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+    def place(self, row: int | np.integer[Any]) -> str:
+        return f"{self.raw.index.name} {self.raw.index[row]}"
 
     @cached_property
     def _mark(self) -> str:
-        cells = (
-            cell for column in self.table.slice(0, 1000).columns[:200] for cell in column.to_pylist() if cell
-        )
         # Where commas divide cells, one inside a cell is more often a list, as in "3,3", than a decimal.
-        return "." if self.delimiter == "," else decimal_mark(cells) or {";": ","}.get(self.delimiter, "")
+        if self.delimiter in (",", ""):
+            return "."
+        top = (self.raw[name].iloc[:1000] for name in self.names[:200] if name in self.spelled)
+        return decimal_mark(itertools.chain(*top)) or {";": ","}.get(self.delimiter, "")
 
-    def column(self, name: str, text: bool = False) -> Column:
-        """Numbers and booleans in CSV are parsed, unless `text` asks for the cells as they are."""
-        if name in self.added:
-            return self.added[name]
-        if (name, text) not in self._columns:
-            codes, values = _distinct(self.table[name])
-            spelled = self.delimiter or CELLS in (self.table.schema.field(name).metadata or {})
-            if spelled and not text:
+    def parsed(self, name: str, text: bool = False) -> tuple[Codes, list[Any]]:
+        """Row `i` holds `values[codes[i]]`. Spelled cells are parsed, unless `text` asks for them as they are."""
+        if (name, text) not in self._parsed:
+            raw = self.raw[name].array
+            try:
+                codes, found = raw.factorize(use_na_sentinel=False)
+            except (TypeError, NotImplementedError):  # lists have no hash
+                codes, found = np.arange(len(raw)), raw
+            values = [*map(plain, found)]
+            if name in self.spelled:
                 try:
-                    values = parse_cells([v or "" for v in values], self._mark if self.delimiter else ".")
+                    values = values if text else parse_cells([v or "" for v in values], self._mark)
                 except InputError as error:
                     raise InputError(f"{self.source}, column {brief(name)}: {error}", name) from None
-            if spelled:
                 values = [(unguard(v) if v else None) if isinstance(v, str) else v for v in values]
-            self._columns[name, text] = Column.of(codes, values)
-        return self._columns[name, text]
+            self._parsed[name, text] = codes.astype(np.min_scalar_type(len(values))), values
+        return self._parsed[name, text]
 
-    def part(self, names: Sequence[str], rows: Codes) -> "Sheet":
-        """These columns of these rows, which may repeat. Each keeps its place in the file."""
-        lines = rows + 1 if self.lines is None else self.lines[rows]
-        added = {name: Column(c.codes[rows], c.values) for name, c in self.added.items() if name in names}
-        return replace(self, table=self.table.select(names).take(rows), lines=lines, added=added)
+    def values(self, name: str, text: bool = False) -> list[Any]:
+        """What a column holds. A wide table has too many columns to make a `Categorical` of each."""
+        return self.parsed(name, text)[1]
 
-    def adding(self, columns: Mapping[str, Column]) -> "Sheet":
-        """This sheet with more columns, which are parsed already."""
-        table = self.table
-        for name, column in columns.items():
-            table = table.append_column(name, pa.nulls(len(column.codes)))
-        return replace(self, table=table, added={**self.added, **columns})
+    def column(self, name: str, text: bool = False) -> pd.Categorical:
+        return categorical(*self.parsed(name, text))
 
-    def records(self, text: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
-        """Each row by column name. The columns named in `text` are not parsed."""
-        raw, rows = set(text), np.arange(len(self))
-        columns = [self.column(name, name in raw).at(rows) for name in self.names]
-        return (dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True))
+    def frame(self, names: Iterable[str], text: Collection[str] = ()) -> pd.DataFrame:
+        """These columns, indexed from 0, and parsed unless they are named in `text`."""
+        columns = {name: self.column(name, name in text) for name in names}
+        return pd.DataFrame(columns, range(len(self)), copy=False)
 
-
-def _distinct(column: pa.ChunkedArray) -> tuple[Codes, list[Any]]:
-    if pa.types.is_nested(column.type):
-        cells = column.to_pylist()
-        return np.arange(len(cells)), [c if _flat(c) else str(c) for c in cells]
-    if pa.types.is_null(column.type):
-        return np.zeros(len(column), dtype=np.int32), [None]
-    if pa.types.is_decimal(column.type) or pa.types.is_float16(column.type):
-        column = column.cast(pa.float64())
-    if not pa.types.is_dictionary(column.type):
-        column = column.dictionary_encode()
-    array = column.combine_chunks()
-    indices = array.indices.cast(pa.int32()).fill_null(len(array.dictionary))
-    used = indices.dictionary_encode()  # a stored dictionary may hold values that no row uses
-    known = [*array.dictionary.to_pylist(), None]
-    values = [known[index] for index in used.dictionary.to_pylist()]
-    return used.indices.to_numpy(), [None if isinstance(v, float) and math.isnan(v) else v for v in values]
+    def part(self, names: list[str], rows: Codes, added: Mapping[str, pd.Categorical]) -> "Sheet":
+        """These columns of these rows, which may repeat, and more columns that are parsed already."""
+        return replace(
+            self, raw=self.raw[names].iloc[rows].assign(**added), spelled=self.spelled - added.keys()
+        )
 
 
-def _flat(cell: object) -> bool:
-    return cell is None or (isinstance(cell, list) and all(isinstance(v, int | float | str) for v in cell))
+def plain(cell: Any) -> Any:
+    """A cell as one of the values that a file can hold. A list of scalars is a tuple."""
+    if type(cell) in (str, int, float):
+        return cell if cell == cell else None  # NaN differs from itself
+    cell = cell.tolist() if isinstance(cell, np.generic | np.ndarray) else cell
+    if isinstance(cell, list | tuple):
+        items = tuple(map(plain, cell))
+        return items if all(isinstance(item, int | float | str) for item in items) else str(cell)
+    if pd.isna(cell) is True:
+        return None
+    return cell if isinstance(cell, _SCALARS) else float(cell) if isinstance(cell, Decimal) else str(cell)
+
+
+def from_arrow(table: pa.Table) -> pd.DataFrame:
+    """The columns keep their Arrow types, in which a gap does not turn integers into floats."""
+    frame = table.replace_schema_metadata().to_pandas(
+        types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind)
+    )
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row"))
 
 
 def read_parquet(data: bytes, source: object) -> Sheet:
@@ -180,7 +134,10 @@ def read_parquet(data: bytes, source: object) -> Sheet:
         table = pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{source} is a damaged or incomplete parquet file: copy it again") from error
-    return Sheet(str(source), table)
+    spelled = {f.name for f in table.schema if CELLS in (f.metadata or {})}
+    stored = (table.schema.metadata or {}).items()
+    metadata = {key.decode(errors="replace"): value.decode(errors="replace") for key, value in stored}
+    return Sheet(str(source), from_arrow(table), spelled=spelled, metadata=metadata)
 
 
 def _check_size(rows: int, columns: int, source: object) -> None:
@@ -275,14 +232,16 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
             batches.append(_encode(cells_so_far))
             cells_so_far = []
             _check_size(len(lines), width, source)
-    cells_array = pa.chunked_array([*batches, _encode(cells_so_far)]).combine_chunks()
-    codes, columns = cells_array.indices.to_numpy().reshape(-1, width), {}
-    for index, name in enumerate(names):
-        used = pc.dictionary_encode(np.ascontiguousarray(codes[:, index]))
-        values = cells_array.dictionary.take(used.dictionary)
-        if name or any(values.to_pylist()):
-            columns[name or f"column {index + 1}"] = pa.DictionaryArray.from_arrays(used.indices, values)
-    return Sheet(str(source), pa.table(columns), np.array(lines, np.int64), delimiter, bool(header), unread)
+    encoded = pa.chunked_array([*batches, _encode(cells_so_far)]).combine_chunks()
+    texts = pd.Index(encoded.dictionary.to_numpy(zero_copy_only=False), dtype=object)
+    every = pd.Categorical.from_codes(encoded.indices.to_numpy(), texts)
+    columns = {
+        name or f"column {index + 1}": every[index::width]
+        for index, name in enumerate(names)
+        if name or any(every[index::width].unique())
+    }
+    raw = pd.DataFrame(columns, pd.Index(lines, np.int64, name="line"), copy=False)
+    return Sheet(str(source), raw, delimiter, bool(header), unread, set(columns))
 
 
 def _encode(cells: list[str]) -> pa.Array:

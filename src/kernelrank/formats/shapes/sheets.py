@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import first_rows, groups
 from kernelrank.formats.problems import Defaults, family_of, problems_from_record, stated
 from kernelrank.formats.shapes.commands import read_line
 from kernelrank.formats.shapes.record import Reading
-from kernelrank.formats.tables import Column, Sheet, group
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings, wide
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options
@@ -33,11 +35,9 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
         _read_timings(sheet, reading)
         return
     columns = _columns(sheet, names, timed, reading.defaults)
-    numbers, firsts = group(np.zeros(len(sheet), np.int32), *(column.codes for column in columns.values()))
-    rows = zip(*(column.at(firsts) for column in columns.values()), strict=True)
-    reasons = {}
-    for number, (repeats, values) in enumerate(zip(np.bincount(numbers).tolist(), rows, strict=True)):
-        record = dict(zip(columns, values, strict=True))
+    numbers, reasons = groups(columns), {}
+    records = zip(np.bincount(numbers).tolist(), first_rows(columns, numbers), strict=True)
+    for number, (repeats, record) in enumerate(records):
         try:
             problems = (
                 problems_from_record(record, reading.defaults) if plain else _other(record, reading.defaults)
@@ -64,7 +64,7 @@ def _unheaded_names(sheet: Sheet, defaults: Defaults) -> list[str]:
     return ["m", "n", "k"]
 
 
-def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults) -> dict[str, Column]:
+def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults) -> pd.DataFrame:
     """Those that may describe a problem."""
     family = family_of(tuple(names), None, defaults) or spellings.family_of_names(tuple(names))
     fields = spellings.fields_of(tuple(names), family)
@@ -76,7 +76,7 @@ def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults
             wanted = not timed or name in fields or spellings.is_vague(name)
         if wanted:
             columns[name] = sheet.column(own, text=fields.get(name) in spellings.AXES)
-    return columns
+    return pd.DataFrame(columns, range(len(sheet)))
 
 
 def _other(record: Mapping[str, Any], defaults: Defaults) -> list[Problem]:

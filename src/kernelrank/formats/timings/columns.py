@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import Codes, as_floats, constant_within, distinct, groups
 from kernelrank.formats.cells import squash
-from kernelrank.formats.tables import Codes, Column, Sheet, group
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
 
@@ -145,9 +147,7 @@ def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
 def _vague_field(name: str, sheet: Sheet) -> str | None:
     if not spellings.is_vague(name):
         return None
-    held = {
-        spellings.field_by_value(name, str(value)) for value in sheet.column(name).values if value is not None
-    }
+    held = {spellings.field_by_value(name, str(value)) for value in sheet.values(name) if value is not None}
     return held.pop() if len(held) == 1 else None
 
 
@@ -155,7 +155,7 @@ def _by_type(name: str, role: str, sheet: Sheet) -> str:
     """Headings that mean one thing over numbers and another over text."""
     if role == "" and squash(name) != "cache":
         return role
-    values = [value for value in sheet.column(name).values if value is not None]
+    values = [value for value in sheet.values(name) if value is not None]
     numbers = any(type(value) in (int, float) for value in values)
     if role == "":
         return "cache" if set(values) <= {"warm", "cold"} else role
@@ -205,28 +205,25 @@ def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
 
 def _agree(sheet: Sheet, headed: Mapping[str, tuple[str, int]], *names: str) -> bool:
     """Whether two columns are one measurement in two units, but for rounding."""
-    scales, series = headings.US_PER_UNIT | headings.FLOPS_PER_US, []
-    for name in names:
-        column = sheet.column(name)
-        numbers = np.array([v if type(v) in (int, float) else np.nan for v in column.values], dtype=float)
-        series.append(numbers[column.codes] * scales.get(headed[name][0], np.nan))
-    return bool(np.isclose(series[0], series[1], rtol=0.05, equal_nan=True).mean() > 0.9)
+    scales = headings.US_PER_UNIT | headings.FLOPS_PER_US
+    one, other = (as_floats(sheet.column(name)) * scales.get(headed[name][0], np.nan) for name in names)
+    return bool(np.isclose(one, other, rtol=0.05, equal_nan=True).mean() > 0.9)
 
 
-def _constant_within(column: Column, groups: tuple[Codes, Codes]) -> bool:
-    numbers, firsts = groups
-    return bool((column.codes == column.codes[firsts][numbers]).all())
+def _count(columns: pd.DataFrame, *more: Codes) -> int:
+    """How many distinct rows there are."""
+    return int(groups(columns, *more).max()) + 1
 
 
-def _measured(column: Column) -> bool:
+def _measured(column: pd.Series) -> bool:
     """Many distinct fractions are a reading of something, not a setting."""
-    return sum(isinstance(value, float) and not value.is_integer() for value in column.values) > 8
+    return sum(isinstance(value, float) and not value.is_integer() for value in distinct(column)) > 8
 
 
-def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
+def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
     """Settle the remaining columns of one operation on one device. A knob is constant within an instance."""
     for name in roles.of("error_size"):
-        if any(columns[name].values):
+        if any(distinct(columns[name])):
             raise needs_choice(
                 name, "may mark wrong results, in a unit it does not state", "err_pct", "err_ratio", "ignore"
             )
@@ -242,44 +239,39 @@ def by_values(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
         _knobs_without_labels(columns, roles, family)
     labels = roles.of("instance") or roles.of("knob")
     # A row without a label is left out later. Until then it is an instance of its own, and varies no knob.
-    apart = [_gaps_apart(columns[name]) for name in roles.of("instance")]
-    instances = _grouped(columns, labels, *apart)
-    roles.in_label = [name for name in roles.chosen_knobs if not _constant_within(columns[name], instances)]
+    apart = [gaps * gaps.cumsum() for gaps in columns[roles.of("instance")].isna().to_numpy().T]
+    instances = groups(columns[labels], *apart)
+    roles.in_label = [name for name in roles.chosen_knobs if not constant_within(columns[name], instances)]
     if roles.in_label:
         roles.why |= dict.fromkeys(roles.in_label, "added to the label")
-        instances = _grouped(columns, labels + roles.in_label, *apart)
+        instances = groups(columns[labels + roles.in_label], *apart)
     for name in roles.of("knob", ""):
         column, leans = columns[name], headings.leaning(name)
-        if not _constant_within(column, instances):
+        if not constant_within(column, instances):
             if roles.role[name] == "knob" or (leans == "knob" and family):
                 raise _varying_knob(name)
         elif roles.role[name] == "knob":
             continue
-        elif column.values == [None]:
+        elif column.isna().all():
             roles.ignore(name, "empty")
-        elif leans == "knob" or (leans == "" and len(column.values) > 1):
+        elif leans == "knob" or (leans == "" and len(column.unique()) > 1):
             roles.role[name] = "knob"
         elif family == "conv" and _may_be_set_geometry(name, column):
             raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
         elif family:
-            roles.ignore(name, "constant" if len(column.values) == 1 else "describes the problem")
+            roles.ignore(name, "constant" if len(column.unique()) == 1 else "describes the problem")
         else:
             roles.role[name] = "problem"
     if family:
-        _leftovers(columns, roles, instances[0], family)
+        _leftovers(columns, roles, instances, family)
     else:
-        _named_scalars(columns, roles, instances[0], counts)
+        _named_scalars(columns, roles, instances, counts)
 
 
-def _gaps_apart(column: Column) -> Codes:
-    gaps = np.array([value is None for value in column.values])[column.codes]
-    return np.asarray(gaps * gaps.cumsum())
-
-
-def _may_be_set_geometry(name: str, column: Column) -> bool:
+def _may_be_set_geometry(name: str, column: pd.Series) -> bool:
     """Whether an unknown column may hold padding, a stride or the like, at other than its default."""
     default = 0 if "pad" in name.lower() else 1
-    return spellings.may_be_geometry(name) and any(type(v) is int and v > default for v in column.values)
+    return spellings.may_be_geometry(name) and any(type(v) is int and v > default for v in distinct(column))
 
 
 def _varying_knob(name: str, *other_choices: str) -> InputError:
@@ -287,35 +279,30 @@ def _varying_knob(name: str, *other_choices: str) -> InputError:
     return needs_choice(name, cause, "knob", *other_choices, "ignore")
 
 
-def _knobs_without_labels(columns: Mapping[str, Column], roles: Roles, family: str) -> None:
+def _knobs_without_labels(columns: pd.DataFrame, roles: Roles, family: str) -> None:
     for name in roles.of(""):
         leans = headings.leaning(name)
-        if leans == "knob" or (family and not leans and len(columns[name].values) > 1):
+        if leans == "knob" or (family and not leans and len(columns[name].unique()) > 1):
             if _measured(columns[name]):
                 raise needs_choice(name, "may be a knob or an outcome", "knob", "ignore")
             roles.role[name] = "knob"
-        elif not leans and len(columns[name].values) > 1:
+        elif not leans and len(columns[name].unique()) > 1:
             raise needs_choice(name, "may be a knob or part of the problem", "knob", "problem", "ignore")
     if not roles.of("knob"):
         raise InputError("no column labels the instances: name one, as in --column NAME=instance")
 
 
-def _grouped(columns: Mapping[str, Column], names: Sequence[str], *more: Codes) -> tuple[Codes, Codes]:
-    blank = np.zeros(len(next(iter(columns.values())).codes), dtype=np.int32)
-    return group(blank, *more, *(columns[name].codes for name in names))
-
-
-def _leftovers(columns: Mapping[str, Column], roles: Roles, instances: Codes, family: str) -> None:
+def _leftovers(columns: pd.DataFrame, roles: Roles, instances: Codes, family: str) -> None:
     """Columns of a convolution or a GEMM that are neither its fields nor knobs."""
     if not roles.of(""):
         return
-    problems = _grouped(columns, roles.of("problem"))
-    pairs = group(problems[0], instances)
+    problems = groups(columns[roles.of("problem")])
+    pairs = groups(columns[[]], problems, instances)
     for name in roles.of(""):
-        if not _constant_within(columns[name], pairs) and not _measured(columns[name]):
+        if not constant_within(columns[name], pairs) and not _measured(columns[name]):
             cause = "tells apart rows of one problem and instance. If it belongs to the problem, add --op NAME and"
             raise needs_choice(name, cause, "problem", "ignore")
-        if not _constant_within(columns[name], problems):
+        if not constant_within(columns[name], problems):
             roles.ignore(name, "outcome")
         elif family == "conv" and spellings.may_be_geometry(name):
             raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
@@ -323,38 +310,38 @@ def _leftovers(columns: Mapping[str, Column], roles: Roles, instances: Codes, fa
             roles.ignore(name, "describes the problem")
 
 
-def _named_scalars(columns: Mapping[str, Column], roles: Roles, instances: Codes, counts: list[str]) -> None:
+def _named_scalars(columns: pd.DataFrame, roles: Roles, instances: Codes, counts: list[str]) -> None:
     """A column belongs to the problem unless it varies among the instances of what the others call one.
 
     One of the `counts` does only where it tells apart whole sets of rows that would otherwise be one problem.
     """
     for name in counts:
-        rest = _grouped(columns, [n for n in roles.of("problem", "") if not _measured(columns[n])])[0]
-        merged, apart = (len(group(rest, instances, *more)[1]) for more in ((), [columns[name].codes]))
-        rows_each = len(instances) / len(group(rest, columns[name].codes)[1])
+        rest = [n for n in roles.of("problem", "") if not _measured(columns[n])]
+        merged, apart = _count(columns[rest], instances), _count(columns[[*rest, name]], instances)
+        rows_each = len(instances) / _count(columns[[*rest, name]])
         if apart > merged and (rows_each > 1.5 or instances.max() == 0):
             roles.role[name], roles.why[name] = "problem", "it tells problems apart"
     for name in roles.of(""):
         if headings.leaning(name) == "problem":
             roles.role[name] = "problem"
     settled, kept = roles.of("problem"), [name for name in roles.of("") if not _measured(columns[name])]
-    pairs = len(_grouped(columns, settled + kept, instances)[1])
-    for name in sorted(kept, key=lambda name: -len(columns[name].values)):
+    pairs = _count(columns[settled + kept], instances)
+    for name in sorted(kept, key=lambda name: -len(columns[name].unique())):
         others = [other for other in kept if other != name]
-        if len(_grouped(columns, settled + others, instances)[1]) == pairs:
+        if _count(columns[settled + others], instances) == pairs:
             kept = others
-    problems = _grouped(columns, settled + kept)
+    problems = groups(columns[settled + kept])
     for name in roles.of(""):
         if name in kept and headings.leaning(name) == "knob":
             raise _varying_knob(name, "problem")
-        if _constant_within(columns[name], problems):
+        if constant_within(columns[name], problems):
             roles.role[name] = "problem"
         else:
             roles.ignore(name, "outcome")
     if not roles.of("problem"):
         raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
-    if kept and len(problems[1]) > len(instances) / 1.5 and instances.max() > 0:
-        widest = max(kept, key=lambda name: len(columns[name].values))
+    if kept and problems.max() + 1 > len(instances) / 1.5 and instances.max() > 0:
+        widest = max(kept, key=lambda name: len(columns[name].unique()))
         raise needs_choice(
             widest, "leaves most problems with one row, so it may be an outcome", "ignore", "problem"
         )

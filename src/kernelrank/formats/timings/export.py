@@ -136,11 +136,11 @@ def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence
 
 
 def _manifest(sheet: Sheet) -> tuple[Revision, str] | None:
-    embedded, beside = (sheet.table.schema.metadata or {}).get(FORMAT.encode()), _beside(Path(sheet.source))
+    embedded, beside = sheet.metadata.get(FORMAT), _beside(Path(sheet.source))
     if not embedded and not beside.is_file():
         return None
     source = sheet.source if embedded else beside
-    stored = parse_json(embedded.decode(errors="replace") if embedded else read_text(beside))
+    stored = parse_json(str(embedded) if embedded else read_text(beside))
     check_format(stored, FORMAT, VERSION, source)
     check_format(stored.get("revision"), revision_format.FORMAT, revision_format.VERSION, source)
     try:

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
+import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats.spellings import AXES
@@ -74,8 +73,7 @@ def _entry(text: str) -> tuple[str, str, float]:
 
 
 def read_find_db(text: str, source: str) -> Sheet:
-    problems: list[list[Any]] = []
-    lines, owners, entries, unread = [], [], [], []
+    rows, lines, unread = [], [], []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
@@ -85,16 +83,9 @@ def read_find_db(text: str, source: str) -> Sheet:
         except InputError as error:
             unread.append(Unread(source, f"line {number}", str(error)))
             continue
-        owners += [len(problems)] * len(found)
-        entries += found
-        problems.append(problem)
-        lines.append(number)
-    if not problems:
+        rows += [(*problem, *entry) for entry in found]
+        lines += [number] * len(found)
+    if not rows:
         raise InputError(f"no line could be read from {unread[0]}")
-    names = ("direction", "dtype", "layout", *_NUMBERS)
-    table = pa.table(dict(zip(names, zip(*problems, strict=True), strict=True))).take(owners)
-    for name, column in zip(
-        ("instance", "kernel.algorithm", "time_ms"), zip(*entries, strict=True), strict=True
-    ):
-        table = table.append_column(name, pa.array(column))
-    return Sheet(source, table, np.array(lines)[owners], unread=unread)
+    names = ["direction", "dtype", "layout", *_NUMBERS, "instance", "kernel.algorithm", "time_ms"]
+    return Sheet(source, pd.DataFrame(rows, pd.Index(lines, name="line"), names, object), unread=unread)

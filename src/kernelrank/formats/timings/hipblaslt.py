@@ -2,8 +2,7 @@
 
 import re
 
-import numpy as np
-import pyarrow as pa
+import pandas as pd
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats.tables import Sheet
@@ -51,9 +50,7 @@ def read_output(text: str, source: str) -> Sheet:
             repeat = True
         elif line.startswith("Is supported"):  # the next problem starts
             repeat = False
-    names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: [record.get(name, "") for record in records] for name in names}
+    raw = pd.DataFrame(records, pd.Index(lines, name="line")).fillna("")
     if len(devices) == 1:
-        ((device, arch),) = devices
-        columns |= {"device": [device] * len(records), "arch": [arch] * len(records)}
-    return Sheet(source, pa.table(columns), np.array(lines), ",", unread=unread)
+        raw["device"], raw["arch"] = devices.pop()
+    return Sheet(source, raw, ",", unread=unread, spelled=set(raw))

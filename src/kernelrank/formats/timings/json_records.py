@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats.documents import MAX_DEPTH
-from kernelrank.formats.tables import Sheet
+from kernelrank.formats.tables import Sheet, from_arrow
 
 # Keys whose object holds more columns, and the prefix that states the role of those.
 _PREFIXES = {"problem": "problem.", "shape": "problem.", "knobs": "kernel.", "config": "kernel."}
@@ -20,7 +20,8 @@ def json_sheet(values: list[Any], source: str) -> Sheet:
             raise InputError(f"record {number} is {brief(value)}, not an object")
         records += _records(value, {}, 0)
     names = dict.fromkeys(name for record in records for name in record)
-    return Sheet(source, pa.table({name: _array([r.get(name) for r in records]) for name in names}))
+    table = pa.table({name: _array([r.get(name) for r in records]) for name in names})
+    return Sheet(source, from_arrow(table))
 
 
 def _records(node: Mapping[str, Any], shared: Mapping[str, Any], depth: int) -> Iterator[dict[str, Any]]:

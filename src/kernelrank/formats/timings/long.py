@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.progress import Progress
@@ -19,9 +21,22 @@ from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.formats import problems as problem_format
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import (
+    Codes,
+    as_floats,
+    as_text,
+    categorical,
+    cells,
+    distinct,
+    factorized,
+    first_rows,
+    groups,
+    map_cells,
+    map_rows,
+)
 from kernelrank.formats.cells import squash
 from kernelrank.formats.problems import Defaults
-from kernelrank.formats.tables import Codes, Column, Sheet, group
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
 from kernelrank.formats.timings import columns as column_roles
 from kernelrank.formats.timings import headings
@@ -54,16 +69,15 @@ _TEXT_ROLES = (
 
 @dataclass(frozen=True)
 class Part:
-    """The `rows` of a table that are of one operation under one set of conditions."""
+    """The rows of a table that are of one operation under one set of conditions, indexed by their place in it."""
 
     sheet: Sheet
-    rows: Codes
     family: str
     roles: Roles
-    columns: Mapping[str, Column]
+    columns: pd.DataFrame
 
     def first(self, role: str) -> Any:
-        return next((self.columns[name].values[0] for name in self.roles.of(role)), None)
+        return next((distinct(self.columns[name])[0] for name in self.roles.of(role)), None)
 
     def stored_name(self, heading: str) -> str:
         """A knob's or a value's name: `Tile M` is `tile_m`, and so is `TILE_M` in a header all of capitals."""
@@ -76,77 +90,65 @@ class Part:
             else name.lower()
         )
 
-    def only(self, keep: Codes) -> "Part":
-        columns = {name: column.take(keep) for name, column in self.columns.items()}
-        return replace(self, rows=self.rows[keep], columns=columns)
+
+def _is_text(name: str, roles: Roles) -> bool:
+    return roles.role[name] in (*_TEXT_ROLES, "toolchain") or roles.field.get(name) in spellings.AXES
 
 
-def _column(sheet: Sheet, name: str, roles: Roles) -> Column:
-    text = roles.role[name] in (*_TEXT_ROLES, "toolchain") or roles.field.get(name) in spellings.AXES
-    return sheet.column(name, text)
-
-
-def _split(*codes: Codes) -> list[Codes]:
-    numbers, firsts = group(*codes)
-    if len(firsts) > MAX_REVISIONS:
+def _split(numbers: Codes) -> Iterator[NDArray[np.bool_]]:
+    if numbers.max() >= MAX_REVISIONS:
         raise InputError(
             f"it mixes over {MAX_REVISIONS} operations and devices: check those columns, or split it"
         )
-    return [np.flatnonzero(numbers == number) for number in range(len(firsts))]
+    return (numbers == number for number in range(numbers.max() + 1))
 
 
 def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
     """Split a table by operation and conditions, and settle each part's columns."""
     names = column_roles.renamed(sheet.names, options)
-    everywhere = np.zeros(len(sheet), dtype=np.int32)
     named = [
         old
         for old, new in zip(sheet.names, names, strict=True)
         if spellings.fields_of((new,), "").get(new) == "op" and old == headings.bare(old)
     ]
-    ops = sheet.column(named[0], text=True) if named else Column(everywhere, [None])
-    defaults = Defaults(options.op)
-    if column_roles.is_export(sheet.names):  # there, `matmul` is an operation of named scalars
-        families = ops.map(lambda op: "conv" if op in CONV_OPS else op if op == "gemm" else ("", op))
-    else:
-        families = ops.map(lambda op: problem_format.family_of(names, op, defaults) or ("", op))
-    for rows in _split(families.codes):
-        (family,) = families.at(rows[:1])
-        family = family if isinstance(family, str) else ""
+    exported = column_roles.is_export(sheet.names)
+
+    def family_in(row: dict[str, Any]) -> str | tuple[object]:
+        """Operations of named scalars have no family, and are told apart by their names."""
+        op = row[named[0]] if named else None
+        if exported:  # there, `matmul` is an operation of named scalars
+            return "conv" if op in CONV_OPS else "gemm" if op == "gemm" else (op,)
+        return problem_format.family_of(names, op, Defaults(options.op)) or (op,)
+
+    numbers, families = factorized(map_rows(sheet.frame(named[:1], text=named), family_in))
+    for found, rows in zip(families, _split(numbers), strict=True):
+        family = found if isinstance(found, str) else ""
         roles = column_roles.by_heading(sheet, family, options)
         column_roles.choose_time(sheet, roles, options)
-        whole = {name: _column(sheet, name, roles) for name in sheet.names if roles.role[name] != "ignore"}
-        whole = {name: column.take(rows) for name, column in whole.items()}
-        keys = [whole[name].codes for name in roles.of(*CONDITIONS, "revision")]
-        for some in _split(_directions(whole, roles, family, len(rows), options), *keys):
-            part = Part(sheet, rows, family, deepcopy(roles), whole).only(some)
+        used = [name for name in sheet.names if roles.role[name] != "ignore"]
+        whole = sheet.frame(used, text={name for name in used if _is_text(name, roles)})[rows]
+        directions = _directions(whole, roles, family, options)
+        for some in _split(groups(whole[roles.of(*CONDITIONS, "revision")], directions.codes)):
+            part = Part(sheet, family, deepcopy(roles), whole[some])
             column_roles.by_values(part.columns, part.roles, family)
             yield part
 
 
-def _directions(
-    columns: Mapping[str, Column], roles: Roles, family: str, count: int, options: Options
-) -> Codes:
-    """Rows that spell one direction in two ways get one code."""
-    names = [
-        n
-        for n, field in roles.field.items()
-        if field in ("op", "direction", "forw", "grads", "transposed", "variant")
-    ]
-    if family != "conv" or not names:
-        return np.zeros(count, dtype=np.int32)
-    numbers, firsts = group(*(columns[name].codes for name in names))
-    found: list[Any] = []
-    for values in zip(*(columns[name].at(firsts) for name in names), strict=True):
-        fields = {roles.field[n]: value for n, value in zip(names, values, strict=True) if value is not None}
+def _directions(columns: pd.DataFrame, roles: Roles, family: str, options: Options) -> pd.Categorical:
+    """Rows that spell one direction in two ways get one value."""
+    telling = ("op", "direction", "forw", "grads", "transposed", "variant") if family == "conv" else ()
+
+    def direction(row: dict[str, Any]) -> tuple[str, ...] | None:
+        fields = {roles.field[name]: value for name, value in row.items() if value is not None}
         try:
-            found.append(problem_format.conv_ops(fields, Defaults(options.op))[0])
+            return problem_format.conv_ops(fields, Defaults(options.op))[0]
         except InputError:
-            found.append(None)  # reported with its rows, when their problems are read
-    return Column.of(numbers, found).codes
+            return None  # reported with its rows, when their problems are read
+
+    return map_rows(columns[[name for name, field in roles.field.items() if field in telling]], direction)
 
 
-def read_problems(part: Part, defaults: Defaults) -> Column:
+def read_problems(part: Part, defaults: Defaults) -> pd.Categorical:
     """Each row's Problem, or the text of the reason why it has none."""
     names = part.roles.of("op", "problem")
     fields = [
@@ -154,32 +156,31 @@ def read_problems(part: Part, defaults: Defaults) -> Column:
     ]
     for name, field in zip(names, fields, strict=True):
         twin = names[fields.index(field)]
-        if twin != name and _differ(part.columns[twin], part.columns[name]):
+        if twin != name and True in map_rows(part.columns[[twin, name]], _differ):
             raise column_roles.needs_choice(
                 name, f"and {brief(twin)} both give {field}, and differ", "ignore"
             )
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
     for name, field in zip(names, fields, strict=True):
-        if part.family and None in part.columns[name].values:
+        if part.family and part.columns[name].hasnans:
             defaults.gap(field)
-    numbers, firsts = group(*(part.columns[name].codes for name in names))
+    numbers = groups(part.columns[names])
     found: list[Problem | str] = []
-    with Progress("reading problems", len(firsts), "problems") as progress:
-        for values in zip(*(part.columns[name].at(firsts) for name in names), strict=True):
-            record = {field: value for field, value in zip(fields, values, strict=True) if value is not None}
+    with Progress("reading problems", int(numbers.max()) + 1, "problems") as progress:
+        for row in first_rows(part.columns[names], numbers):
+            record = {field: v for field, v in zip(fields, row.values(), strict=True) if v is not None}
             try:
                 found.append(_problem(record, part.family, defaults))
             except InputError as error:
                 found.append(str(error))
             progress.advance()
-    return Column.of(numbers, found)
+    return categorical(numbers, found)
 
 
-def _differ(one: Column, other: Column) -> bool:
+def _differ(row: dict[str, Any]) -> bool:
     """A gap differs from nothing: in a table of convolutions and GEMMs, each leaves the other's columns empty."""
-    firsts = group(one.codes, other.codes)[1]
-    return any(a != b and None not in (a, b) for a, b in zip(one.at(firsts), other.at(firsts), strict=True))
+    return len({*row.values()} - {None}) > 1
 
 
 def _problem(record: dict[str, Any], family: str, defaults: Defaults) -> Problem:
@@ -202,16 +203,16 @@ def _knob(value: Any) -> Scalar | None:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def _knob_values(column: Column) -> Column:
-    column = column.map(_knob)
-    if any(isinstance(value, str) for value in column.values):
-        return column.map(lambda value: None if value is None else str(value))
-    return column
+def _knob_values(column: pd.Series) -> pd.Categorical:
+    knobs = map_cells(column, _knob)
+    if any(isinstance(value, str) for value in knobs.categories):
+        return map_cells(knobs, lambda value: None if value is None else str(value))
+    return knobs
 
 
 def _spoiled_knobs(part: Part) -> Iterator[str]:
     for name in part.roles.of("knob"):
-        values = part.columns[name].values
+        values = distinct(part.columns[name])
         texts = [value for value in values if isinstance(value, str)]
         if texts and any(type(value) in (int, float) for value in values):
             yield (
@@ -222,40 +223,36 @@ def _spoiled_knobs(part: Part) -> Iterator[str]:
 
 def _passed_over_counts(part: Part) -> Iterator[str]:
     for name in part.roles.of("ignore") if not part.family else ():
-        if spellings.names_count(name) and name in part.columns and len(part.columns[name].values) > 1:
+        if spellings.names_count(name) and name in part.columns and len(part.columns[name].unique()) > 1:
             flag = brief(f"{name}=problem")
             yield f"{brief(name)} was taken as a repeat count: if it is a size, pass --column {flag}"
 
 
-def _labels(part: Part) -> Column:
+def _knobs(part: Part, names: list[str]) -> pd.DataFrame:
+    return pd.DataFrame({name: _knob_values(part.columns[name]) for name in names}, part.columns.index)
+
+
+def _labels(part: Part) -> pd.Categorical:
     """Each row's label, or None. Knobs make it up where the table has none, or where it hides a setting."""
-    named = [
-        part.columns[name].map(lambda value: None if value is None else str(_knob(value)).strip() or None)
-        for name in part.roles.of("instance")
-    ]
-    pieces = named + [
-        _settings(part, name) for name in (part.roles.in_label if named else part.roles.of("knob"))
-    ]
-    numbers, firsts = group(*(piece.codes for piece in pieces))
-    rows = zip(*(piece.at(firsts) for piece in pieces), strict=True)
-    return Column.of(
-        numbers, [None if named and not row[0] else ",".join(filter(None, row)) or None for row in rows]
-    )
-
-
-def _settings(part: Part, name: str) -> Column:
-    knob = part.stored_name(name)
-    return _knob_values(part.columns[name]).map(lambda value: None if value is None else f"{knob}={value}")
-
-
-def _instances(part: Part, labels: Column) -> tuple[Instance, ...]:
-    firsts = group(labels.codes)[1]
+    named = part.roles.of("instance")
     knobs = {
-        part.stored_name(name): _knob_values(part.columns[name]).at(firsts) for name in part.roles.of("knob")
+        name: part.stored_name(name) for name in (part.roles.in_label if named else part.roles.of("knob"))
     }
+
+    def label(row: dict[str, Any]) -> str | None:
+        given = ["" if row[name] is None else str(_knob(row[name])).strip() for name in named]
+        settings = [f"{knob}={row[name]}" for name, knob in knobs.items() if row[name] is not None]
+        return None if "" in given else ",".join(given + settings) or None
+
+    return map_rows(_knobs(part, [*knobs]).join(part.columns[named]), label)
+
+
+def _instances(part: Part, labels: pd.Categorical) -> tuple[Instance, ...]:
+    knobs = {name: part.stored_name(name) for name in part.roles.of("knob")}
+    numbers, found = factorized(labels)
     instances = []
-    for index, label in enumerate(labels.at(firsts)):
-        stated = {name: values[index] for name, values in knobs.items() if values[index] is not None}
+    for label, row in zip(found, first_rows(_knobs(part, [*knobs]), numbers), strict=True):
+        stated = {knobs[name]: value for name, value in row.items() if value is not None}
         instances.append(Instance(label, stated if knobs else tensile_knobs(label)))
     return tuple(instances)
 
@@ -266,28 +263,30 @@ def _carried(part: Part) -> dict[str, pa.Array]:
         for name in part.roles.of(role)[:1] if role != "reason" else ():
             column, kind = part.columns[name], row_format.SCHEMA.field(role).type
             if kind == row_format.TEXT:
-                carried[role] = column.as_text()
+                carried[role] = as_text(column)
                 continue
             absent = {pa.int32(): 0, pa.bool_(): False}.get(kind)
+            codes, found = factorized(column)
             try:
-                values = pa.array([absent if value is None else value for value in column.values]).cast(kind)
+                values = pa.array([absent if value is None else value for value in found]).cast(kind)
             except (pa.ArrowException, OverflowError):
                 raise column_roles.needs_choice(
                     name, f"does not hold values of {role}. Correct it, or", "ignore"
                 ) from None
-            carried[role] = values.take(column.codes)
+            carried[role] = values.take(codes)
     return carried
 
 
-def _flops(part: Part, problems: Column) -> Any:
+def _flops(part: Part, problems: pd.Categorical) -> NDArray[np.float64]:
     if part.roles.unit in headings.US_PER_UNIT:  # `variables` is dear for hundreds of thousands of problems
-        return np.full(len(part.rows), np.nan)
+        return np.full(len(problems), np.nan)
     stated = [name for name in part.sheet.names if squash(name) in ("flops", "flop", "totalflops")]
-    operation = lookup.settle(problems.values[0].op, None, problems.values)
-    source = problems.map(lambda p: (operation.bind(p) if operation else p).variables.get("flops"))
     if stated and not part.family:
-        source = part.sheet.column(stated[0]).take(part.rows)
-    return np.array([v if type(v) in (int, float) else np.nan for v in source.values], float)[source.codes]
+        return as_floats(part.sheet.column(stated[0])[part.columns.index])
+    operation = lookup.settle(problems[0].op, None, distinct(problems))
+    return as_floats(
+        map_cells(problems, lambda p: (operation.bind(p) if operation else p).variables.get("flops"))
+    )
 
 
 def read_long(sheet: Sheet, options: Options) -> list[Imported]:
@@ -295,18 +294,14 @@ def read_long(sheet: Sheet, options: Options) -> list[Imported]:
     for part in parts(sheet, options):
         defaults = Defaults(options.op, options.dtype, options.layout)
         problems, labels = read_problems(part, defaults), _labels(part)
-        reasons = [
-            problems.map(lambda problem: problem if isinstance(problem, str) else None),
-            labels.map(_label_fault),
-        ]
-        faulty = np.any([np.array([*map(bool, r.values)])[r.codes] for r in reasons], axis=0)
-        rows, keep = np.flatnonzero(faulty), np.flatnonzero(~faulty)
-        for row, *why in zip(part.rows[rows].tolist(), *(r.at(rows) for r in reasons), strict=True):
-            unread.append(Unread(sheet.source, sheet.place(row), why[0] or why[1]))
-        if len(keep):
-            imports.append(
-                _imported(part.only(keep), problems.take(keep), labels.take(keep), defaults, options)
-            )
+        no_problem = map_cells(problems, lambda problem: problem if isinstance(problem, str) else None)
+        no_label = map_cells(labels, _label_fault)
+        keep = no_problem.isna() & no_label.isna()
+        faults = zip(part.columns.index[~keep], cells(no_problem[~keep]), cells(no_label[~keep]), strict=True)
+        unread += [Unread(sheet.source, sheet.place(row), first or second) for row, first, second in faults]
+        if keep.any():
+            kept = replace(part, columns=part.columns[keep])
+            imports.append(_imported(kept, problems[keep], labels[keep], defaults, options))
     if not imports:
         raise InputError(f"no row could be read; {unread[0].place}: {unread[0].reason}")
     return [replace(imports[0], unread=list(dict.fromkeys(unread))), *imports[1:]]
@@ -318,14 +313,16 @@ def _label_fault(label: str | None) -> str | None:
     return f"its label is over {MAX_LABEL} characters" if len(label) > MAX_LABEL else None
 
 
-def _imported(part: Part, problems: Column, labels: Column, defaults: Defaults, options: Options) -> Imported:
+def _imported(
+    part: Part, problems: pd.Categorical, labels: pd.Categorical, defaults: Defaults, options: Options
+) -> Imported:
     source, stated = part.sheet.source, {role: part.first(role) for role in CONDITIONS}
     device, notes = resolve_device(stated, options.device, source)
     conditions = Conditions(device, **{role: str(stated[role] or "") for role in CONDITIONS[4:]})
-    catalog = Catalog(Path(source).name.partition(".")[0], problems.values[0].op, _instances(part, labels))
+    catalog = Catalog(Path(source).name.partition(".")[0], problems[0].op, _instances(part, labels))
     rows = {
-        "problem": problems.map(lambda problem: problem.key).as_text(),
-        "instance": labels.as_text(),
+        "problem": as_text(map_cells(problems, lambda problem: problem.key)),
+        "instance": as_text(labels),
         **outcomes(part.columns, part.roles, _flops(part, problems), options.max_error_pct),
         **_carried(part),
     }

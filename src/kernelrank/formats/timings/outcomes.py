@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.times import is_possible
+from kernelrank.formats.categorical import as_text, categorical, factorized, map_cells, map_rows
 from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
-from kernelrank.formats.tables import Column, group
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import STATUS_ROLES, Roles, needs_choice
 
@@ -90,18 +91,19 @@ def _reading(value: Any, unit: str) -> tuple[float, str]:
     return float(parsed), headings.unit_of(stated) or unit
 
 
-def _times(column: Column, name: str, unit: str, flops: Floats) -> Floats:
+def _times(column: pd.Series, name: str, unit: str, flops: Floats) -> Floats:
+    codes, values = factorized(column)
     try:
-        readings = [_reading(value, unit) for value in column.values]
+        readings = [_reading(value, unit) for value in values]
     except InputError as error:
         raise InputError(
             f"in column {brief(name)}, {error}: correct it, or leave the cell empty", name
         ) from None
     if not all(unit for _, unit in readings):
         raise needs_choice(name, "does not state its unit", "us", "ms")
-    numbers = np.array([number for number, _ in readings])[column.codes]
-    durations = np.array([headings.US_PER_UNIT.get(unit, 0.0) for _, unit in readings])[column.codes]
-    speeds = np.array([headings.FLOPS_PER_US.get(unit, 0.0) for _, unit in readings])[column.codes]
+    numbers = np.array([number for number, _ in readings])[codes]
+    durations = np.array([headings.US_PER_UNIT.get(unit, 0.0) for _, unit in readings])[codes]
+    speeds = np.array([headings.FLOPS_PER_US.get(unit, 0.0) for _, unit in readings])[codes]
     if np.isnan(flops[speeds > 0]).any():
         raise InputError(
             f"column {brief(name)} is a speed, but only the built-in operations have a known FLOP count: "
@@ -121,35 +123,30 @@ def _no_time(value: Any) -> Failure:
     return Status.INVALID, f"the source has {brief(value)} for a time"
 
 
-def outcomes(
-    columns: Mapping[str, Column], roles: Roles, flops: Floats, max_error_pct: float
-) -> dict[str, pa.Array]:
+def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, max_error_pct: float) -> dict[str, pa.Array]:
     """The `status`, `time_us` and `reason` columns. `flops` is each row's, or NaN."""
     (name,) = roles.of("time")
     times = _times(columns[name], name, roles.unit, flops)
     unusable = ~is_possible(times)
-    cells, codes = np.unique(columns[name].codes[unusable], return_inverse=True)
-    by_time = np.zeros(len(times), dtype=np.int32)
-    by_time[unusable] = codes + 1
-    objections = [
-        Column.of(
-            columns[other].codes, [_failure(role, other, v, max_error_pct) for v in columns[other].values]
-        )
+    failures = {
+        other: map_cells(columns[other], partial(_failure, role, other, max_error_pct=max_error_pct))
         for role in STATUS_ROLES
         for other in roles.of(role)
-    ]
-    objections.append(Column.of(by_time, [None, *(_no_time(columns[name].values[cell]) for cell in cells)]))
-    stated = [columns[other] for other in roles.of("reason")][:1]
+    }
+    codes, values = factorized(columns[name][unusable])
+    by_time = np.zeros(len(times), dtype=np.int32)
+    by_time[unusable] = codes + 1
+    failures[name] = categorical(by_time, [None, *map(_no_time, values)])
+    stated = {other: columns[other].array for other in roles.of("reason")[:1]}
 
-    numbers, firsts = group(*(column.codes for column in objections + stated))
-    statuses = [
-        next(filter(None, found), (Status.OK, ""))
-        for found in zip(*(c.at(firsts) for c in objections), strict=True)
-    ]
-    reasons = stated[0].at(firsts) if stated else [None] * len(firsts)
-    ok = np.array([status == Status.OK for status, _ in statuses])[numbers]
+    def outcome(row: dict[str, Any]) -> tuple[Status, Any]:
+        status, reason = next((row[other] for other in failures if row[other]), (Status.OK, ""))
+        return status, next((row[other] for other in stated if row[other]), reason)
+
+    codes, found = factorized(map_rows(pd.DataFrame(failures | stated), outcome))
+    ok = np.array([status == Status.OK for status, _ in found])[codes]
     return {
-        "status": Column.of(numbers, [status.value for status, _ in statuses]).as_text(),
+        "status": as_text(categorical(codes, [status.value for status, _ in found])),
         "time_us": pa.array(times, mask=~ok),
-        "reason": Column.of(numbers, [a or b for a, (_, b) in zip(reasons, statuses, strict=True)]).as_text(),
+        "reason": as_text(categorical(codes, [reason for _, reason in found])),
     }

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import categorical, factorized, map_rows
 from kernelrank.formats.problems import Defaults, flatten, gemm_problem
 from kernelrank.formats.shapes.commands import has_commands, read_line
-from kernelrank.formats.tables import Column, Sheet, group
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
 from kernelrank.formats.timings.record import Options
 from kernelrank.formats.timings.tensile import tensile_problem
@@ -42,7 +44,7 @@ def _command_column(sheet: Sheet) -> str | None:
     if len(sheet.names) == 1 or spellings.family_of_names(tuple(sheet.names)):
         return None
     for name in filter(spellings.names_commands, sheet.names):
-        if any(has_commands(str(cell)) for cell in sheet.column(name, text=True).values[:10]):
+        if any(has_commands(str(cell)) for cell in sheet.values(name, text=True)[:10]):
             return name
     return None
 
@@ -63,24 +65,21 @@ def _from_sizes(defaults: Defaults, sizes: str, solution: str) -> Problem:
     return gemm_problem(dict(zip(names, extents, strict=True)) | tensile_problem(solution), defaults)
 
 
-def _spread(sheet: Sheet, names: Sequence[str], kept: Sequence[str], read: Callable[..., Problem]) -> Sheet:
+def _spread(sheet: Sheet, names: Sequence[str], kept: list[str], read: Callable[..., Problem]) -> Sheet:
     """`read` takes the cells of `names`. The rows that it refuses are left out, and listed as unread."""
-    columns = [sheet.column(name, text=True) for name in names]
-    numbers, firsts = group(*(column.codes for column in columns))
-    flat, reasons = [], {}
-    for number, cells in enumerate(zip(*(column.at(firsts) for column in columns), strict=True)):
+
+    def attempt(row: dict[str, Any]) -> Problem | str:
         try:
-            flat.append(flatten(read(*(str(cell or "") for cell in cells))))
+            return read(*(str(cell or "") for cell in row.values()))
         except InputError as error:
-            flat.append({})
-            reasons[number] = str(error)
-    refused = np.isin(numbers, list(reasons))
-    unread = [
-        Unread(sheet.source, sheet.place(r), reasons[numbers[r]]) for r in np.flatnonzero(refused).tolist()
-    ]
+            return str(error)
+
+    codes, found = factorized(map_rows(sheet.frame(names, text=names), attempt))
+    refused = np.array([isinstance(problem, str) for problem in found])[codes]
+    unread = [Unread(sheet.source, sheet.place(row), found[codes[row]]) for row in np.flatnonzero(refused)]
     if refused.all():
         raise InputError(f"no row could be read; {unread[0].place}: {unread[0].reason}")
-    rows = np.flatnonzero(~refused)
+    flat = [{} if isinstance(problem, str) else flatten(problem) for problem in found]
     fields = dict.fromkeys(name for values in flat for name in values)
-    added = {name: Column.of(numbers, [values.get(name) for values in flat]).take(rows) for name in fields}
-    return replace(sheet.part(kept, rows), unread=sheet.unread + unread).adding(added)
+    added = {name: categorical(codes[~refused], [values.get(name) for values in flat]) for name in fields}
+    return replace(sheet.part(kept, np.flatnonzero(~refused), added), unread=sheet.unread + unread)

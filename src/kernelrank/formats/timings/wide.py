@@ -8,9 +8,10 @@ import numpy as np
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
+from kernelrank.formats.categorical import categorical
 from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.problems import Defaults, family_of
-from kernelrank.formats.tables import Column, Sheet
+from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CONDITIONS, by_heading, chosen, needs_choice, renamed
 from kernelrank.formats.timings.long import read_long
@@ -36,10 +37,12 @@ def _label_and_unit(name: str) -> tuple[str, str | None]:
     return (name.removesuffix(found[0]), unit) if found and unit else (name, None)
 
 
-def _numeric(column: Column) -> bool:
-    return any(type(value) in (int, float) for value in column.values) or all(
-        value is None or str(value).lower() in MISSING for value in column.values
-    )
+def _numeric(values: list[Any]) -> bool:
+    return any(type(value) in (int, float) for value in values) or all(map(_is_gap, values))
+
+
+def _is_gap(value: object) -> bool:
+    return value is None or str(value).lower() in MISSING
 
 
 def instance_columns(sheet: Sheet, options: Options) -> list[str]:
@@ -50,7 +53,7 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
             name for name in sheet.names if name not in stated and not _TENSILE_OWN.fullmatch(squash(name))
         ]
         solutions = [name for name in names if "cij" in name.lower()]
-        return [name for name in solutions or names if _numeric(sheet.column(name))]
+        return [name for name in solutions or names if _numeric(sheet.values(name))]
     family = family_of(renamed(sheet.names, options), None, Defaults(options.op))
     roles = by_heading(sheet, family, options)
     if roles.of("chosen time", "knob") or any(
@@ -62,14 +65,14 @@ def instance_columns(sheet: Sheet, options: Options) -> list[str]:
         labels = [squash(_label_and_unit(name)[0]) for name in timed]
         statistics = any(not label or _STATISTIC.fullmatch(label) for label in labels)
         return timed if len(set(labels)) > 1 and not statistics else []
-    names = [name for name in roles.of("") if _numeric(sheet.column(name))]
+    names = [name for name in roles.of("") if _numeric(sheet.values(name))]
     if not family:
         names = [name for name in names if headings.leaning(name) != "problem"]
     return names if len(names) > 1 else []
 
 
 def _check_times(sheet: Sheet, names: list[str]) -> None:
-    whole = [name for name in names if all(isinstance(v, int) for v in sheet.column(name).values)]
+    whole = [name for name in names if all(isinstance(v, int) for v in sheet.values(name))]
     if 0 < len(whole) < len(names) and len(sheet) > 3:
         cause = "holds only whole numbers, unlike the instances' times"
         raise needs_choice(whole[0], cause, "problem", "ignore")
@@ -110,26 +113,21 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
             f"columns such as {brief(names[0])} seem to hold an instance's times each, but state no one unit: "
             "pass --unit, or if the table is long, --column NAME=us"
         )
-    columns = [sheet.column(name) for name in names]
-    offsets = np.cumsum([0, *(len(column.values) for column in columns)])
-    values: list[Any] = [value for column in columns for value in column.values]
-    cells = np.stack(
-        [column.codes + offset for column, offset in zip(columns, offsets, strict=False)], axis=1
-    )
-    present = np.array([value is not None and str(value).lower() not in MISSING for value in values])[cells]
-    rows, which = np.nonzero(present)
+    codes, values = zip(*map(sheet.parsed, names), strict=True)
+    grid = np.stack(codes, axis=1) + np.cumsum([0, *map(len, values[:-1])])
+    times = categorical(grid.ravel(), (None if _is_gap(v) else v for some in values for v in some))
+    rows, which = np.nonzero(times.notna().reshape(grid.shape))
     if not len(rows):
         raise InputError("every cell of its instances' columns is empty")
 
-    instances, times = Column.of(which, labels), Column.of(cells[present], values)
-    added = {"instance": instances, f"time_{unit}": times}
+    added = {"instance": categorical(which, labels), f"time_{unit}": times.dropna()}
     for field in ("trans", "dtype") if all(map(tensile_problem, labels)) else ():
         if field not in spellings.fields_of(tuple(sheet.names), "gemm").values():
-            added[field] = Column.of(which, [tensile_problem(label)[field] for label in labels])
+            added[field] = categorical(which, [tensile_problem(label)[field] for label in labels])
     others = [name for name in sheet.names if name not in timed]
     if not others:
         raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
-    long = sheet.part(others, rows).adding(added)
+    long = sheet.part(others, rows, added)
     stated |= {"instance": "instance", f"time_{unit}": unit}
     return [
         replace(

@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
+import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
-from kernelrank.formats.tables import Codes, Column, Sheet, group
+from kernelrank.formats.categorical import as_text, categorical, distinct, first_rows, groups, map_cells
 from kernelrank.formats.timings.record import Imported
 from kernelrank.hipdnn.descriptors.catalog import engine_revision, labelled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, flatten, load_engine
@@ -129,10 +128,9 @@ class Binder:
 
     def __call__(self, imported: Imported) -> Imported:
         matcher, revision = self._revision(imported.revision)
-        sheet = Sheet(imported.source, imported.rows)
-        instances, problems = sheet.column("instance"), sheet.column("problem")
+        timed = imported.rows.select(["instance", "problem"]).to_pandas().astype("category")
         catalog, source = imported.revision.catalog, imported.source
-        named = {label: matcher.named(catalog[label]) for label in instances.values}
+        named = {label: matcher.named(catalog[label]) for label in distinct(timed["instance"])}
         for label, found in named.items():
             if found and (difference := matcher.difference(catalog[label], found)):
                 raise InputError(
@@ -144,12 +142,10 @@ class Binder:
         if by_name:
             if not any(named.values()):
                 raise InputError(f"{source} times no kernel of {matcher.engine.name}: check --descriptors")
-            codes, labels = instances.codes, list(named.values())
+            labels = map_cells(timed["instance"], named.get)
         else:
-            codes, labels = _by_knobs(matcher, catalog, instances, problems, source)
-        column = pa.array(labels, pa.string()).dictionary_encode().take(codes)
-        rows = imported.rows.set_column(sheet.names.index("instance"), "instance", column)
-        kept = np.array([label is not None for label in labels])[codes]
+            labels = _by_knobs(matcher, catalog, timed, source)
+        kept = labels.notna()
         if not kept.all():
             gone = [label for label, found in named.items() if not found]
             log.warning(
@@ -159,7 +155,9 @@ class Binder:
         notes = [note for note in imported.notes if "--descriptors" not in note]
         if hidden := [name for name in catalog.knob_names if name not in revision.catalog.knob_names]:
             notes.append(f"the engine has no knob, and so a ranker cannot read: {', '.join(hidden)}")
-        return replace(imported, revision=revision, rows=rows.filter(kept), notes=notes)
+        rows = imported.rows.filter(kept)
+        rows = rows.set_column(rows.column_names.index("instance"), "instance", as_text(labels[kept]))
+        return replace(imported, revision=revision, rows=rows, notes=notes)
 
     def _revision(self, unbound: Revision) -> tuple[Matcher, Revision]:
         conditions, op = unbound.conditions, unbound.catalog.op
@@ -186,23 +184,22 @@ class Binder:
         return self._bound[key]
 
 
-def _by_knobs(
-    matcher: Matcher, catalog: Catalog, instances: Column, problems: Column, source: str
-) -> tuple[Codes, list[str | None]]:
-    """Each row's code, and the kernel for each code. Problems that bake alike are resolved together."""
-    alike = {label: matcher.alike(catalog[label]) for label in instances.values}
-    baked = problems.map(
-        lambda key: tuple(
+def _by_knobs(matcher: Matcher, catalog: Catalog, timed: pd.DataFrame, source: str) -> pd.Categorical:
+    """Each row's kernel. Problems that bake alike are resolved together."""
+    alike = {label: matcher.alike(catalog[label]) for label in distinct(timed["instance"])}
+
+    def bakes(key: str) -> tuple[tuple[str, Any], ...]:
+        return tuple(
             item for item in baked_values(problem_from_key(key)).items() if item[0] in matcher.engine.types
         )
-    )
-    codes, firsts = group(instances.codes, baked.codes)
-    return codes, [
-        _only(matcher, catalog[label], matcher.resolve(alike[label], dict(values)), key, source)
-        for label, values, key in zip(
-            instances.at(firsts), baked.at(firsts), problems.at(firsts), strict=True
-        )
-    ]
+
+    def kernel(row: dict[str, Any]) -> str:
+        labels = matcher.resolve(alike[row["instance"]], dict(row["baked"]))
+        return _only(matcher, catalog[row["instance"]], labels, row["problem"], source)
+
+    timed = timed.assign(baked=map_cells(timed["problem"], bakes))
+    numbers = groups(timed[["instance", "baked"]])
+    return categorical(numbers, map(kernel, first_rows(timed, numbers)))
 
 
 def _only(matcher: Matcher, instance: Instance, labels: list[str], problem: str, source: str) -> str:

@@ -3,11 +3,12 @@
 The time is `avgTimeMs`, which hipDNN's calibrated scores are defined by.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from kernelrank.core.errors import InputError, brief
@@ -17,7 +18,16 @@ from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
-from kernelrank.formats.tables import Codes, Column, Sheet, group, read_parquet
+from kernelrank.formats.categorical import (
+    as_text,
+    categorical,
+    factorized,
+    first_rows,
+    groups,
+    map_cells,
+    map_rows,
+)
+from kernelrank.formats.tables import Sheet, from_arrow, read_parquet
 from kernelrank.formats.text import Unread, parse_json, read_data, read_text
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.hipdnn.descriptors.engine import flatten
@@ -74,7 +84,7 @@ def read_json(value: Any, source: object, options: Options) -> list[Imported]:
         table = pa.table({name: [record.get(name) for record in records] for name in names})
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f"{source} gives one key values of different types ({error}): correct it") from None
-    return read_table(Sheet(str(source), table), options)
+    return read_table(Sheet(str(source), from_arrow(table)), options)
 
 
 def _records(page: Any, source: object) -> list[dict[str, Any]]:
@@ -113,29 +123,31 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
         raise InputError(f"{sheet.source} has a header but no rows")
     manifest = _manifest(Path(sheet.source))
     selector = str(manifest.get("selector_revision") or "")
-    problems, unread = _problems(sheet, options)
-    instances, instance_codes = _instances(sheet)
+    problems, unread = _problems(sheet)
+    instances, labels = _instances(sheet)
     described = [n for n in sheet.names if n.startswith(DEVICE) or n in ("arch", "device_arch")]
     devices = _combined(sheet, described, lambda values: outcomes.device(values, options.device))
-    kinds = devices.map(lambda device: device.identity)
-    engines = _column(sheet, "engine").map(lambda name: str(manifest.get("engine_name") or name or "hipdnn"))
-    ops = problems.map(lambda problem: problem and problem.op)
+    named = manifest.get("engine_name")
+    engines = _combined(sheet, ["engine"], lambda row: str(named or row.get("engine") or "hipdnn"))
+    ops = map_cells(problems, lambda problem: problem and problem.op)
     rows = _outcomes(sheet) | {
-        "problem": problems.map(lambda problem: problem and problem.key).as_text(),
-        "instance": Column(instance_codes, [instance.label for instance in instances]).as_text(),
-        "card": _column(sheet, "device").as_text(),
+        "problem": as_text(map_cells(problems, lambda problem: problem and problem.key)),
+        "instance": as_text(labels),
+        "card": as_text(_combined(sheet, ["device"], lambda row: row.get("device"))),
     }
     notes = []
     if "kernel" not in sheet.names:
         notes.append("the file names no kernels, so knob values stand for them unless --descriptors is given")
     table, imports = pa.table(rows), list[Imported]()
-    parts, firsts = group(kinds.codes, engines.codes, ops.codes)
-    for part, first in enumerate(firsts):
-        (op,), (engine,), (device,) = (column.at(np.array([first])) for column in (ops, engines, devices))
-        if op is None:
+    kinds = map_cells(devices, lambda device: device.identity)
+    keys = pd.DataFrame({"device": kinds, "engine": engines, "op": ops})
+    parts = groups(keys)
+    for part, first in enumerate(first_rows(keys, parts)):
+        if first["op"] is None:
             continue
         chosen = np.flatnonzero(parts == part)
-        catalog = Catalog(engine, op, tuple(instances[i] for i in np.unique(instance_codes[chosen])))
+        device, timed = devices[chosen[0]], labels[chosen].remove_unused_categories().categories
+        catalog = Catalog(first["engine"], first["op"], tuple(instances[label] for label in timed))
         revision = Revision(catalog, outcomes.conditions(device, selector and f"selector {selector}"))
         left_out = [] if imports else [*sheet.unread, *unread]
         imports.append(Imported(revision, table.take(chosen), sheet.source, selector, {}, notes, left_out))
@@ -159,22 +171,13 @@ def _manifest(table: Path) -> Mapping[str, Any]:
     return manifest
 
 
-def _column(sheet: Sheet, name: str) -> Column:
-    if name not in sheet.names:
-        return Column(np.zeros(len(sheet), dtype=np.int32), [None])
-    return sheet.column(name, text=name in _TEXT)
+def _combined(sheet: Sheet, names: Sequence[str], make: Callable[[dict[str, Any]], Any]) -> pd.Categorical:
+    """`make` of the named cells of each row. Gaps are left out."""
+    frame = sheet.frame([name for name in names if name in sheet.names], _TEXT)
+    return map_rows(frame, lambda row: make(flatten({name: v for name, v in row.items() if v is not None})))
 
 
-def _combined(sheet: Sheet, names: Sequence[str], make: Any) -> Column:
-    """`make` of the named cells of each row, called once for each distinct combination. Gaps are left out."""
-    columns = [_column(sheet, name) for name in names or [""]]
-    codes, firsts = group(*(column.codes for column in columns))
-    rows = zip(*(column.at(firsts) for column in columns), strict=True)
-    cells = ({name: v for name, v in zip(names, row, strict=False) if v is not None} for row in rows)
-    return Column.of(codes, [make(flatten(values)) for values in cells])
-
-
-def _problems(sheet: Sheet, options: Options) -> tuple[Column, list[Unread]]:
+def _problems(sheet: Sheet) -> tuple[pd.Categorical, list[Unread]]:
     """None stands for a graph that cannot be read."""
     names = [name for name in sheet.names if "." in name and not name.startswith(_NOT_PROBLEM)]
     published = [name for name in names if not name.startswith("q.")]
@@ -194,15 +197,13 @@ def _problems(sheet: Sheet, options: Options) -> tuple[Column, list[Unread]]:
             return str(error)
 
     problems = _combined(sheet, published or names, make)
-    failed = np.flatnonzero(np.array([isinstance(p, str) for p in problems.values])[problems.codes])
-    unread = [
-        Unread(sheet.source, sheet.place(int(row)), why)
-        for row, why in zip(failed, problems.at(failed), strict=True)
-    ]
-    return problems.map(lambda p: None if isinstance(p, str) else p), unread
+    readable = map_cells(problems, lambda problem: None if isinstance(problem, str) else problem)
+    failed = np.flatnonzero(readable.isna())
+    return readable, [Unread(sheet.source, sheet.place(row), problems[row]) for row in failed]
 
 
-def _instances(sheet: Sheet) -> tuple[list[Instance], Codes]:
+def _instances(sheet: Sheet) -> tuple[dict[str, Instance], pd.Categorical]:
+    """The instances by their labels, and each row's label."""
     names = [name for name in sheet.names if name == "kernel" or name.startswith(KERNEL)]
     known: dict[str, Instance] = {}
 
@@ -229,31 +230,30 @@ def _instances(sheet: Sheet) -> tuple[list[Instance], Codes]:
             )
         return label
 
-    labels = _combined(sheet, names, make)
-    return [known[label] for label in labels.values], labels.codes
+    return known, _combined(sheet, names, make)
 
 
 def _numbers(sheet: Sheet, name: str) -> Any:
-    column = _column(sheet, name)
-    for code, value in enumerate(column.values):
+    codes, values = sheet.parsed(name) if name in sheet.names else (np.zeros(len(sheet), int), [None])
+    for code, value in enumerate(values):
         if isinstance(value, str) and value.lower() not in ("nan", "inf", "-inf"):
-            place = sheet.place(int(np.argmax(column.codes == code)))
+            place = sheet.place(int(np.argmax(codes == code)))
             raise InputError(f"{sheet.source}, {place}: {name} is {brief(value)}, not a number: correct it")
-    return np.array([outcomes.number(value) for value in column.values])[column.codes]
+    return np.array([outcomes.number(value) for value in values])[codes]
 
 
 def _outcomes(sheet: Sheet) -> dict[str, Any]:
-    statuses = _combined(sheet, _STATUS_COLUMNS, outcomes.status_of)
+    codes, statuses = factorized(_combined(sheet, _STATUS_COLUMNS, outcomes.status_of))
     time_ms, stddev_ms, samples = (_numbers(sheet, name) for name in ("avgTimeMs", "stddevMs", "iters"))
-    succeeded = np.array([status == Status.OK for status, _, _ in statuses.values])[statuses.codes]
+    succeeded = np.array([status == Status.OK for status, _, _ in statuses])[codes]
     timed = succeeded & (time_ms > 0)
-    codes = np.where(succeeded & ~timed, len(statuses.values), statuses.codes)
-    every = [*statuses.values, (Status.INVALID, "avgTimeMs is missing or not above 0", "")]
+    codes = np.where(succeeded & ~timed, len(statuses), codes)
+    every = [*statuses, (Status.INVALID, "avgTimeMs is missing or not above 0", "")]
     with np.errstate(all="ignore"):
         spread = outcomes.MAD_PER_STDDEV * stddev_ms / time_ms
     return {
         **{
-            name: Column.of(codes, [v[i] for v in every]).as_text()
+            name: as_text(categorical(codes, [v[i] for v in every]))
             for i, name in enumerate(("status", "reason", "flags"))
         },
         "time_us": pa.array(time_ms * 1000, mask=~timed),
