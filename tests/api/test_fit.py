@@ -241,3 +241,14 @@ def test_every_flag_that_is_reworded_is_a_parameter():
     flags = [f"--{name}" for name in [*parameters._FLAGS.split("|"), "column", "role", "instance"]]
     assert set(re.findall(r"(\w+)=", parameters.reworded(" ".join(flags)))) <= known
     assert "--" not in parameters.reworded(" ".join(flags))
+
+
+def test_dtype_fills_in_where_the_operation_is_known_to_have_one(model, caplog):
+    untyped = UNSEEN.drop(columns="dtype")
+    assert read(untyped, op="rmsnorm", dtype="bf16") == read(UNSEEN, op="rmsnorm")
+    assert kr.evaluate(model, untyped).picks.equals(kr.evaluate(model, UNSEEN).picks)
+    declared = kr.Operation("layer_scale", {"dtype": "type", "rows": "size", "columns": "size"})
+    assert kr.fit(untyped, op=declared, dtype="fp16", recipe="quick").choices["dtype"][0] == "fp16"
+    assert "was not used" not in caplog.text
+    assert read(untyped, dtype="bf16") == read(untyped)
+    assert "dtype was not used" in caplog.text

@@ -1,6 +1,7 @@
 import csv
 from datetime import UTC, datetime
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from helpers.formats import convolutions
 from helpers.interrupts import ctrl_c_after_each_rename
+from kernelrank.api.columns import Columns, read_frame
+from kernelrank.api.frames import to_sheet
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance, Rule
 from kernelrank.core.records.device import DeviceInfo
@@ -18,6 +21,7 @@ from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.export import write_export
 from kernelrank.formats.timings.keep import join, keep
 from kernelrank.formats.timings.read import read_timings
+from kernelrank.formats.timings.record import Options
 from kernelrank.ops.parse import parse_problem
 
 LABELS = ["=HYPERLINK(1)", "-2+3", "@x", "'quoted", "007", "<b>a,b;</b>", '$(touch "x")', "two\nlines", "nan"]
@@ -149,3 +153,13 @@ def test_ctrl_c_never_parts_a_csv_from_its_companion(tmp_path):
     with ctrl_c_after_each_rename():
         write_export(tmp_path / "t.csv", *collected(GEMMS))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["t.csv", "t.csv.revision.json"]
+
+
+def test_an_export_keeps_its_rules_and_digests_through_pandas(tmp_path):
+    revision, rows = collected(GEMMS)
+    write_export(tmp_path / "out.parquet", revision, rows)
+    frame = pd.read_parquet(tmp_path / "out.parquet").query("m == 1")
+    data = read_frame(to_sheet(frame, "frame"), Columns(), Options())
+    assert data.catalog[LABELS[0]] == revision.catalog[LABELS[0]]
+    frame.to_parquet(tmp_path / "again.parquet", index=False)
+    assert read_timings(tmp_path / "again.parquet")[0].revision == revision

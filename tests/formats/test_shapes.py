@@ -420,3 +420,26 @@ def test_the_command_prints_problems_and_reports_on_stderr(kernelrank, tmp_path)
 def test_public_shape_lists(shared, name, calls, unread):
     shapes = read_shapes([shared / "data/shapes" / name], dtype="fp32")
     assert (sum(shapes.counts.values()), len(shapes.unread)) == (calls, unread)
+
+
+@pytest.mark.parametrize(
+    ("op", "values", "fields", "dtype"),
+    [
+        ("rmsnorm", {"rows": 4, "columns": 64}, (), "bf16"),
+        ("rmsnorm", {"rows": 4, "columns": 64, "dtype": "fp16"}, (), "fp16"),
+        ("rmsnorm", {"rows": 4, "width": 64}, (), None),
+        ("rmsnorm", {"rows": 4, "columns": 64}, ("rows", "columns"), None),
+        ("scale", {"rows": 4, "width": 64}, ("rows", "dtype"), "bf16"),
+        ("scale", {"rows": 4, "width": 64}, (), None),
+    ],
+)
+@pytest.mark.parametrize("form", ["json", "csv", "timings"])
+def test_dtype_fills_in_named_scalars_or_is_said_to_be_unused(tmp_path, op, values, fields, dtype, form):
+    record = values | ({"instance": "a", "time_us": 2} if form == "timings" else {})
+    table = "\n".join(",".join(map(str, row)) for row in (record, record.values()))
+    (tmp_path / "f").write_text(json.dumps(record) if form == "json" else table)
+    shapes = read_shapes([tmp_path / "f"], op, "bf16", fields=fields)
+    assert [dict(p.fields) for p in shapes.counts] == [
+        {"op": op, **values} | ({"dtype": dtype} if dtype else {})
+    ]
+    assert any("--dtype was not used" in note for note in shapes.notes) == (dtype is None)

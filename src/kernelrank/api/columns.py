@@ -168,6 +168,7 @@ def read_frame(
         columns = replace(columns, problem=[name for name in declared.fields if name in sheet.names] or None)
     sheet, columns = _with_numbers_for_durations(sheet, columns)
     options = replace(options, columns=columns.stated(sheet), unit=columns.unit)
+    options = replace(options, fields=declared.fields) if declared else options
     if columns.time and not (columns.unit or _unit_in(columns.time)):
         log.warning(
             "%s states no unit, so it is taken as microseconds: unit= names another", brief(columns.time)

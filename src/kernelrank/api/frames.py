@@ -29,11 +29,6 @@ def to_sheet(frame: pd.DataFrame, parameter: str) -> Sheet:
 def from_rows(revision: Revision, rows: pa.Table) -> pd.DataFrame:
     """The columns of an export. `attrs` holds what they do not, such as the catalog's rules and digests."""
     frame = export.flat_table(revision, rows).to_pandas()
-    manifest = {
-        "format": export.FORMAT,
-        "version": export.VERSION,
-        "names": [],
-        "revision": revision.to_json(),
-    }
-    frame.attrs[export.FORMAT] = json.dumps(manifest)  # as text, since pandas copies `attrs` at every step
+    # As text, since pandas copies `attrs` at every step.
+    frame.attrs[export.FORMAT] = json.dumps(export.manifest_of(revision))
     return frame

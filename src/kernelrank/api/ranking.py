@@ -201,6 +201,7 @@ def evaluate(
     only = {name: values[0] for name, values in ranker.choices.items() if len(values) == 1}
     options = parameters.defaults(ranker.catalog.op, dtype, layout)
     options = replace(options, dtype=options.dtype or only.get("dtype"), layout=layout or only.get("layout"))
+    options = replace(options, fields=[*ranker.ranges, *ranker.choices])
     if device is not None or not any(headings.role_of(name) in ("device", "arch") for name in sheet.names):
         options = replace(options, device=ranker.devices[0] if device is None else parse_device(str(device)))
     stated = ranker.catalog.operation

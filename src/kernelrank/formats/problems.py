@@ -11,11 +11,13 @@ from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
+from kernelrank.ops import language_models
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 from kernelrank.ops.parse import parse_problem
 
 Record = Mapping[str, Any]
+UNUSED_DTYPE = "--dtype was not used"
 
 # A transposed convolution's forward pass is the data gradient of the plain one with input and output swapped.
 _TRANSPOSED = {FWD: DGRAD, DGRAD: FWD, WGRAD: WGRAD}
@@ -108,6 +110,24 @@ def _own_name(key: str) -> str:
     return bare if spellings.names_count(bare) else key
 
 
+def scalar_problem(record: Record, defaults: Defaults) -> Problem:
+    """A problem of named scalars. A type is part of its key, so `--dtype` adds one only where it is a known field."""
+    problem = parse_problem(record)
+    if defaults.dtype is None or stated(record, "dtype") is not None:
+        return problem
+    known = defaults.fields if defaults.op in (None, problem.op) else ()
+    if not known and problem.op in language_models.NAMES:
+        built_in = language_models.declared(problem.op).fields
+        known = built_in if {*record, "dtype"} == {*built_in, "op"} else ()  # else it is the user's own
+    if "dtype" in known:
+        return parse_problem({**record, "dtype": defaults.dtype})
+    defaults.notes[
+        f"{UNUSED_DTYPE}, because these problems of {brief(problem.op)} are not known to have a dtype: "
+        "if they do, state it beside their other values"
+    ] += 1
+    return problem
+
+
 def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
     """One problem for each direction that `record` asks for."""
     op = stated(record, "op")
@@ -127,7 +147,7 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
                 f"and {brief(nested[0])} is not",
                 nested[0],
             )
-        return [parse_problem({"op": op, **scalars})]
+        return [scalar_problem({"op": op, **scalars}, defaults)]
     roles = spellings.fields_of(tuple(record), family)
     fields: dict[str, Any] = {}
     for name, value in record.items():

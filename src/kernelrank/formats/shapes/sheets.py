@@ -10,7 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import first_rows, groups
-from kernelrank.formats.problems import Defaults, family_of, problems_from_record, stated
+from kernelrank.formats.problems import UNUSED_DTYPE, Defaults, family_of, problems_from_record, stated
 from kernelrank.formats.shapes.commands import read_line
 from kernelrank.formats.shapes.record import Reading
 from kernelrank.formats.tables import Sheet
@@ -91,7 +91,9 @@ def _other(record: Mapping[str, Any], defaults: Defaults) -> list[Problem]:
 
 def _read_timings(sheet: Sheet, reading: Reading) -> None:
     defaults = reading.defaults
-    for imported in read_sheet(sheet, Options(None, defaults.op, defaults.dtype, defaults.layout, unit="us")):
+    options = Options(None, defaults.op, defaults.dtype, defaults.layout, unit="us", fields=defaults.fields)
+    for imported in read_sheet(sheet, options):
         keys = imported.rows["problem"].unique().to_pylist()
         reading.counts |= dict.fromkeys(map(problem_from_key, keys), 1)
         reading.unread += imported.unread
+        defaults.notes.update(note for note in imported.notes if note.startswith(UNUSED_DTYPE))

@@ -35,6 +35,7 @@ from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-export"
 VERSION = 1
+_PANDAS_ATTRS = "PANDAS_ATTRS"  # the parquet metadata that pandas reads into `attrs`, and writes from them
 
 _MEASURED = ("status", "time_us", *CARRIED)
 _RESERVED = {"instance", "revision", *_MEASURED, *CONDITIONS}
@@ -117,26 +118,38 @@ def flat_table(revision: Revision, rows: pa.Table, as_csv: bool = False) -> pa.T
     return pa.table([array for _, array in columns], schema=pa.schema(fields))
 
 
-def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence[str] = ()) -> None:
+def manifest_of(revision: Revision, names: Sequence[str] = ()) -> dict[str, Any]:
     """`names` are other tools' names for the revision."""
+    return {"format": FORMAT, "version": VERSION, "names": list(names), "revision": revision.to_json()}
+
+
+def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence[str] = ()) -> None:
     if path.suffix.lower() not in (".parquet", ".csv"):
         raise InputError(f"cannot tell a format from the name {path}: end it in .parquet or .csv", "out")
     as_csv = path.suffix.lower() == ".csv"
     table = flat_table(revision, rows, as_csv)
-    manifest = {"format": FORMAT, "version": VERSION, "names": list(names), "revision": revision.to_json()}
+    manifest = manifest_of(revision, names)
     with ExitStack() as until_renamed, atomic_path(path) as scratch:
         if as_csv:
             pyarrow.csv.write_csv(table, scratch)
             until_renamed.enter_context(uninterrupted())  # a table and its companion appear together
             write_json(_beside(path), manifest)
         else:
-            pq.write_table(
-                table.replace_schema_metadata({FORMAT: json.dumps(manifest)}), scratch, compression="zstd"
-            )
+            attrs = {FORMAT: json.dumps(manifest)}
+            metadata = attrs | {_PANDAS_ATTRS: json.dumps(attrs)}
+            pq.write_table(table.replace_schema_metadata(metadata), scratch, compression="zstd")
+
+
+def _embedded(sheet: Sheet) -> object:
+    """A parquet file that pandas saved again has the manifest only among its `attrs`."""
+    if FORMAT in sheet.metadata:
+        return sheet.metadata[FORMAT]
+    attrs = parse_json(str(sheet.metadata.get(_PANDAS_ATTRS, "{}")))
+    return attrs.get(FORMAT) if isinstance(attrs, dict) else None
 
 
 def _manifest(sheet: Sheet) -> tuple[Revision, str] | None:
-    embedded, beside = sheet.metadata.get(FORMAT), _beside(Path(sheet.source))
+    embedded, beside = _embedded(sheet), _beside(Path(sheet.source))
     if not embedded and not beside.is_file():
         return None
     source = sheet.source if embedded else beside

@@ -47,7 +47,6 @@ from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.timings.tensile import tensile_knobs
 from kernelrank.ops import lookup
 from kernelrank.ops.conv.problem import CONV_OPS
-from kernelrank.ops.parse import parse_problem
 
 MAX_LABEL = 4096  # Tensile's and Composable Kernel's names reach about a thousand characters
 MAX_REVISIONS = 256
@@ -193,7 +192,7 @@ def _problem(record: dict[str, Any], family: str, defaults: Defaults) -> Problem
         return problem
     if "op" not in record and defaults.op is None:
         defaults.notes[f"no operation is named, so it is called {UNNAMED_OP}: --op names it"] += 1
-    return parse_problem({"op": defaults.op or UNNAMED_OP, **record})
+    return problem_format.scalar_problem({"op": defaults.op or UNNAMED_OP, **record}, defaults)
 
 
 def _knob(value: Any) -> Scalar | None:
@@ -292,7 +291,7 @@ def _flops(part: Part, problems: pd.Categorical) -> NDArray[np.float64]:
 def read_long(sheet: Sheet, options: Options) -> list[Imported]:
     imports, unread = [], list(sheet.unread)
     for part in parts(sheet, options):
-        defaults = Defaults(options.op, options.dtype, options.layout)
+        defaults = Defaults(options.op, options.dtype, options.layout, options.fields)
         problems, labels = read_problems(part, defaults), _labels(part)
         no_problem = map_cells(problems, lambda problem: problem if isinstance(problem, str) else None)
         no_label = map_cells(labels, _label_fault)

@@ -1,7 +1,7 @@
 """What a reader of timings returns, and what the user may tell it."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -36,7 +36,7 @@ class Options:
     """`device`, `op`, `dtype` and `layout` fill in what a file leaves out.
 
     `columns` maps a column's name to how it must be taken, and `unit` is that of times whose heading has none.
-    A row whose error is over `max_error_pct` is wrong.
+    A row whose error is over `max_error_pct` is wrong. `fields` are those that the operation is known to have.
     """
 
     device: DeviceInfo | None = None
@@ -46,6 +46,7 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
     unit: str | None = None
     max_error_pct: float = 5.0
+    fields: Collection[str] = ()
 
 
 def report(imports: Sequence[Imported]) -> list[Unread]:
