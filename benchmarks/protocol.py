@@ -18,6 +18,7 @@ from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.collector.device_runner import DeviceRunner, DeviceSetup
 from kernelrank.collector.runner import Task
 from kernelrank.core.records.plan import Values
+from kernelrank.core.terminal import table
 from kernelrank.devices.discovery import find_cards
 
 WARM_UPS, TIMED, RETIMINGS, LEADERS = 3, 10, 31, 6
@@ -90,9 +91,11 @@ def main() -> None:
                 effects[overlap].append(place_effect_us(runner, task, winner, overlap))
 
     print(f"{card.info}: {len(problems)} shapes, {pairs:,} pairs")
-    print(f"{'protocol':10}{'launches a pair':>17}{'device s':>10}{'wall s':>9}{'regret':>9}")
-    for name, t in totals.items():
-        print(f"{name:10}{t['launches'] / pairs:17.2f}{t['device']:10.2f}{t['wall']:9.2f}{t['regret']:9.4f}")
+    lines = [
+        [name, f"{t['launches'] / pairs:.2f}", f"{t['device']:.2f}", f"{t['wall']:.2f}", f"{t['regret']:.4f}"]
+        for name, t in totals.items()
+    ]
+    print(table([["protocol", "launches a pair", "device s", "wall s", "regret"], *lines]))
     a, b = totals.values()
     print(f"{b['launches'] / a['launches']:.2f} times fewer launches (target 3)")
     print(f"{b['device'] / a['device']:.2f} times less device time (target 5)")

@@ -70,10 +70,6 @@ class Report:
     steps: list[Step]
 
 
-def _draws(problems: Sequence[Problem], purpose: str) -> Floats:
-    return np.array([splits.draw(p, purpose) for p in problems])
-
-
 def _prefix(order: Indices, cost_us: Floats, allowance_us: float) -> Indices:
     """The first of `order` that fit, so a random order gives a random set. One too large alone is skipped."""
     order = order[cost_us[order] <= allowance_us]
@@ -95,9 +91,9 @@ class Rounds:
         )[1]
         self._replay = collector.site if isinstance(collector.site, Replay) else None
         self._catalog = collector.revision.catalog
-        self._held = _draws(self._problems, "holdout") < splits.HOLDOUT
+        self._held = splits.draws(self._problems, "holdout") < splits.HOLDOUT
         self._held &= not self._held.all()  # or nothing could be timed in part
-        self._shuffled = np.argsort(_draws(self._problems, f"budget {seed}"))
+        self._shuffled = np.argsort(splits.draws(self._problems, f"budget {seed}"))
         self._random = np.random.default_rng(seed)
         self._surrogate: Surrogate | None = None
         self._steps: list[Step] = []
@@ -238,7 +234,7 @@ class Rounds:
             row, instance = np.nonzero(open_[some] & (places < counts[some, None]))
             return "single pairs, for the prices", some[row], instance
         left_us, rest_us = self._room_us, self._scale * self._rest_us
-        test_problems, initial = self._initial_problems(open_)
+        test_problems, initial = self._initial_problems()
         opening = np.concatenate([initial, test_problems])
         opening = opening[unfinished[opening]]
         if self._state.forecast.timed < _PILOT_PROBLEMS and len(opening):
@@ -290,7 +286,7 @@ class Rounds:
             counts[self._shuffled[(unfinished & ~self._held)[self._shuffled]][: int(count)]] = 1
         return counts
 
-    def _initial_problems(self, open_: Mask) -> tuple[Indices, Indices]:
+    def _initial_problems(self) -> tuple[Indices, Indices]:
         """The test problems, and the problems to time in full for the first training. Both are random."""
         whole_us = self._state.spent_us + self._scale * self._rest_us
         shuffled = self._shuffled[self._served[self._shuffled].sum(axis=1) > 1]

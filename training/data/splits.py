@@ -1,6 +1,6 @@
 """Which problems are held out from training. A problem falls on one side on every device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -20,20 +20,19 @@ def draw(problem: Problem, purpose: str) -> float:
     return int(digest(f"{purpose}:{problem.id}".encode()), 16) / 2**64
 
 
-def _draws(data: Dataset, purpose: str) -> Floats:
-    return np.array([draw(problem, purpose) for problem in data.problems])
+def draws(problems: Iterable[Problem], purpose: str) -> Floats:
+    return np.array([draw(problem, purpose) for problem in problems])
 
 
 def holdout(data: Dataset, share: float) -> Mask:
     """About `share` of the problems. One that is held out stays so as the data grows."""
-    return _draws(data, "holdout") < share
+    return draws(data.problems, "holdout") < share
 
 
 def sample(data: Dataset, count: int, purpose: str, among: Mask | None = None) -> Mask:
     """`count` cases, or all if there are fewer, and their problems' cases on other devices."""
-    draws = _draws(data, purpose)
-    drawn = np.sort(draws if among is None else draws[among])[:count]
-    return np.isin(draws, drawn)
+    numbers = draws(data.problems, purpose)
+    return np.isin(numbers, np.sort(numbers if among is None else numbers[among])[:count])
 
 
 def region(data: Dataset, condition: str, strict: bool = True) -> Mask:

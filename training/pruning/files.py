@@ -10,6 +10,7 @@ from kernelrank.backends.compiled.spec.exclusions import read_exclusions
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import write_bytes
 from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.toml_table import within
 from kernelrank.formats.categorical import cells
 from kernelrank.formats.tables import read_csv
 from kernelrank.formats.text import parse_json, read_text
@@ -19,18 +20,12 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 log = logging.getLogger(__name__)
 
 
-def _json(text: str, path: Path) -> object:
-    try:
-        return parse_json(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
 def read_names(path: Path, catalog: Catalog) -> dict[str, str]:
     """The user's label for each of ours, from a JSON object or a table of `id` and `label`."""
     text = read_text(path)
     if text.lstrip().startswith(("{", "[")):
-        given = _json(text, path)
+        with within(path):
+            given = parse_json(text)
     else:
         sheet = read_csv(text, path, lambda name: name.strip().lower() in ("id", "label"))
         columns = {name.strip().lower(): name for name in sheet.names}
@@ -67,7 +62,8 @@ def read_patterns(path: Path) -> list[str]:
         raise InputError(f"{path} is empty: list the labels to keep, or leave out --keep-list")
     if not text.lstrip().startswith(("{", "[")):
         return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    entries = _json(text, path)
+    with within(path):
+        entries = parse_json(text)
     labels = (
         [e.get("label") if isinstance(e, dict) else e for e in entries] if isinstance(entries, list) else [0]
     )

@@ -90,7 +90,7 @@ def _constraints(speeds: Speeds, requirements: Requirements, unit: Indices) -> t
 
 def _folds(speeds: Speeds) -> Indices:
     """Each test problem's fold, the same on every device, and -1 for the partly timed."""
-    draws = np.array([splits.draw(problem, "prune") for problem in speeds.problems])
+    draws = splits.draws(speeds.problems, "prune")
     distinct, place = np.unique(draws[speeds.complete], return_inverse=True)
     if len(distinct) < 2:
         raise InputError(

@@ -18,6 +18,7 @@ from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
+from kernelrank.core.toml_table import within
 from kernelrank.formats.categorical import (
     as_text,
     categorical,
@@ -160,10 +161,8 @@ def _manifest(table: Path) -> Mapping[str, Any]:
     path = table.with_name(_MANIFEST) if table.name in (_DATASET, "training.parquet") else None
     if path is None or not path.is_file():
         return {}
-    try:
+    with within(path):
         manifest = parse_json(read_text(path))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     if not isinstance(manifest, dict):
         raise InputError(f"{path} must hold a JSON object: restore it")
     if manifest.get("role") == "predict_engine":
