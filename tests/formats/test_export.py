@@ -163,3 +163,13 @@ def test_an_export_keeps_its_rules_and_digests_through_pandas(tmp_path):
     assert data.catalog[LABELS[0]] == revision.catalog[LABELS[0]]
     frame.to_parquet(tmp_path / "again.parquet", index=False)
     assert read_timings(tmp_path / "again.parquet")[0].revision == revision
+
+
+def test_a_field_of_both_text_and_numbers_comes_back_through_pandas(tmp_path):
+    problems = [parse_problem({"op": "scan", "n": 1, "window": window}) for window in (4, "4", "none")]
+    write_export(tmp_path / "out.parquet", *collected(problems))
+    frame = pd.read_parquet(tmp_path / "out.parquet")
+    assert set(read_frame(to_sheet(frame, "frame"), Columns(), Options()).problems) == set(problems)
+    frame.to_parquet(tmp_path / "again.parquet")
+    (imported,) = read_timings(tmp_path / "again.parquet")
+    assert set(imported.rows["problem"].to_pylist()) == {problem.key for problem in problems}

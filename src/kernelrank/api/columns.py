@@ -208,4 +208,7 @@ def _keeping_names(sheet: Sheet, columns: Columns, options: Options) -> tuple[Sh
         if name == headings.bare(name) and name not in fields and (capitals or not name.isidentifier())
     }
     roles = {names.get(name, name): role for name, role in options.columns.items()}
-    return replace(sheet, raw=sheet.raw.rename(columns=names)), replace(options, columns=roles)
+    spelled = {names.get(name, name) for name in sheet.spelled}
+    return replace(sheet, raw=sheet.raw.rename(columns=names), spelled=spelled), replace(
+        options, columns=roles
+    )

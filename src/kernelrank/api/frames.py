@@ -1,14 +1,12 @@
 """Between pandas frames and the tables that the readers take and that `export` writes."""
 
-import json
-
 import pandas as pd
 import pyarrow as pa
 
 from kernelrank.api.parameters import refused
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.revision import Revision
-from kernelrank.formats.tables import Sheet, check_header
+from kernelrank.formats.tables import CELLS, Sheet, check_header
 from kernelrank.formats.timings import export
 
 
@@ -23,12 +21,12 @@ def to_sheet(frame: pd.DataFrame, parameter: str) -> Sheet:
     check_header([str(name) for name, _ in columns], len(frame), parameter)
     index = pd.RangeIndex(1, len(frame) + 1, name="row")
     raw = pd.DataFrame({str(name): column.array for name, column in columns}, index, copy=False)
-    return Sheet(parameter, raw, metadata=frame.attrs)
+    return Sheet(parameter, raw, spelled={*frame.attrs.get(CELLS, ())}, metadata=frame.attrs)
 
 
 def from_rows(revision: Revision, rows: pa.Table) -> pd.DataFrame:
     """The columns of an export. `attrs` holds what they do not, such as the catalog's rules and digests."""
-    frame = export.flat_table(revision, rows).to_pandas()
-    # As text, since pandas copies `attrs` at every step.
-    frame.attrs[export.FORMAT] = json.dumps(export.manifest_of(revision))
+    table = export.flat_table(revision, rows)
+    frame = table.to_pandas()
+    frame.attrs = export.attrs_of(table, export.manifest_of(revision))
     return frame

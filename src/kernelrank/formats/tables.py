@@ -2,9 +2,11 @@
 
 import csv
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -27,7 +29,8 @@ MAX_COLUMNS = 100_000  # a wide table has one for each instance
 _HEADER_WITHIN = 100  # lines
 _BATCH_CELLS = 2**20
 _SCALARS = (str, int, float, bytes, date, time, timedelta)
-CELLS = b"kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV
+CELLS = "kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV; in `attrs`, lists them
+PANDAS_ATTRS = "PANDAS_ATTRS"  # the parquet metadata that pandas reads into `attrs`, and writes from them
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,9 @@ class Sheet:
                 codes, found = np.arange(len(raw)), raw
             values = [*map(plain, found)]
             if name in self.spelled:
+                values = ["" if v is None else str(v) for v in values]
                 try:
-                    values = values if text else parse_cells([v or "" for v in values], self._mark)
+                    values = values if text else parse_cells(values, self._mark)
                 except InputError as error:
                     raise InputError(f"{self.source}, column {brief(name)}: {error}", name) from None
                 values = [(unguard(v) if v else None) if isinstance(v, str) else v for v in values]
@@ -134,10 +138,18 @@ def read_parquet(data: bytes, source: object) -> Sheet:
         table = pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{source} is a damaged or incomplete parquet file: copy it again") from error
-    spelled = {f.name for f in table.schema if CELLS in (f.metadata or {})}
     stored = (table.schema.metadata or {}).items()
-    metadata = {key.decode(errors="replace"): value.decode(errors="replace") for key, value in stored}
+    metadata: dict[str, Any] = {
+        key.decode(errors="replace"): value.decode(errors="replace") for key, value in stored
+    }
+    with suppress(KeyError, TypeError, ValueError, RecursionError):  # another program's metadata is no fault
+        metadata = json.loads(metadata[PANDAS_ATTRS]) | metadata
+    spelled = {*spelled_columns(table), *metadata.get(CELLS, ())}
     return Sheet(str(source), from_arrow(table), spelled=spelled, metadata=metadata)
+
+
+def spelled_columns(table: pa.Table) -> list[str]:
+    return [column.name for column in table.schema if CELLS.encode() in (column.metadata or {})]
 
 
 def _check_size(rows: int, columns: int, source: object) -> None:

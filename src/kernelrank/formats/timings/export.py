@@ -25,7 +25,7 @@ from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import guard, spell
 from kernelrank.formats.problems import flatten
-from kernelrank.formats.tables import CELLS, Sheet
+from kernelrank.formats.tables import CELLS, PANDAS_ATTRS, Sheet, spelled_columns
 from kernelrank.formats.text import parse_json, read_text
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS
@@ -35,7 +35,6 @@ from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-export"
 VERSION = 1
-_PANDAS_ATTRS = "PANDAS_ATTRS"  # the parquet metadata that pandas reads into `attrs`, and writes from them
 
 _MEASURED = ("status", "time_us", *CARRIED)
 _RESERVED = {"instance", "revision", *_MEASURED, *CONDITIONS}
@@ -123,6 +122,12 @@ def manifest_of(revision: Revision, names: Sequence[str] = ()) -> dict[str, Any]
     return {"format": FORMAT, "version": VERSION, "names": list(names), "revision": revision.to_json()}
 
 
+def attrs_of(table: pa.Table, manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What pandas would drop of the metadata. The manifest is text, since pandas copies `attrs` at every step."""
+    spelled = spelled_columns(table)
+    return {FORMAT: json.dumps(manifest)} | ({CELLS: spelled} if spelled else {})
+
+
 def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence[str] = ()) -> None:
     if path.suffix.lower() not in (".parquet", ".csv"):
         raise InputError(f"cannot tell a format from the name {path}: end it in .parquet or .csv", "out")
@@ -135,21 +140,12 @@ def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence
             until_renamed.enter_context(uninterrupted())  # a table and its companion appear together
             write_json(_beside(path), manifest)
         else:
-            attrs = {FORMAT: json.dumps(manifest)}
-            metadata = attrs | {_PANDAS_ATTRS: json.dumps(attrs)}
+            metadata = {FORMAT: json.dumps(manifest), PANDAS_ATTRS: json.dumps(attrs_of(table, manifest))}
             pq.write_table(table.replace_schema_metadata(metadata), scratch, compression="zstd")
 
 
-def _embedded(sheet: Sheet) -> object:
-    """A parquet file that pandas saved again has the manifest only among its `attrs`."""
-    if FORMAT in sheet.metadata:
-        return sheet.metadata[FORMAT]
-    attrs = parse_json(str(sheet.metadata.get(_PANDAS_ATTRS, "{}")))
-    return attrs.get(FORMAT) if isinstance(attrs, dict) else None
-
-
 def _manifest(sheet: Sheet) -> tuple[Revision, str] | None:
-    embedded, beside = _embedded(sheet), _beside(Path(sheet.source))
+    embedded, beside = sheet.metadata.get(FORMAT), _beside(Path(sheet.source))
     if not embedded and not beside.is_file():
         return None
     source = sheet.source if embedded else beside
