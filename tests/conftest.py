@@ -8,10 +8,14 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from helpers import forked
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
+# Tests run side by side, and a thread that spins while it waits takes its time from another test.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,14 +46,7 @@ class Command:
 
     def __call__(self, *args, code=0, env=None):
         clean = {name: value for name, value in os.environ.items() if name != "KERNELRANK_STORE"}
-        done = subprocess.run(
-            [sys.executable, "-m", "kernelrank.cli", *map(str, args)],
-            cwd=self.folder,
-            env=clean | (env or {}),
-            capture_output=True,
-            text=True,
-            timeout=3600,
-        )
+        done = forked.run([*map(str, args)], self.folder, clean | (env or {}), timeout=3600)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, done.stdout + done.stderr
         return done

@@ -160,7 +160,7 @@ def test_a_node_that_would_make_another_revision_times_nothing(kernelrank, slurm
     line = kernelrank.error(
         *bench.built(bench.arguments(TWO)), "--slurm", "--setup", upgrade, env=bench.env, code=1
     )
-    assert "another revision (runtime HIP 7.3.0, not HIP 7.2.26015)" in line
+    assert "another revision (runtime HIP 7.3.0, unfenced events, not HIP 7.2.26015, unfenced events)" in line
     assert bench.rows() == []
 
 

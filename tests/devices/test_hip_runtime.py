@@ -102,7 +102,7 @@ def test_a_runtime_that_is_loaded_is_the_one_that_is_used(either_hip_env, tmp_pa
 def test_the_runtime_that_pytorch_bundles_is_used_before_pytorch_is_imported(either_hip_env, tmp_path):
     bundled = copy_of_runtime(either_hip_env, tmp_path / "torch/lib/libamdhip64.so")
     (tmp_path / "torch/__init__.py").write_text("raise SystemExit('importing PyTorch takes seconds')")
-    script = f"\n    sys.path.append({str(tmp_path)!r})" + LIST_CARDS
+    script = f"\n    sys.path.insert(0, {str(tmp_path)!r})" + LIST_CARDS
     assert run_script(either_hip_env, script)[0] == [["a0"], [bundled]]
 
 
