@@ -6,6 +6,7 @@ It is a program of its own, because Triton reads TRITON_INTERPRET once: `python 
 import importlib
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,6 +67,9 @@ def accept_numpy():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_index
+    # Without Triton's debug mode its tests for overflow assert nothing, and they take half of the time.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def pointer(array, kind):
