@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kernelrank.backends.python.launch_log import LaunchLog
+from kernelrank.backends.python.launches import Launch
 from kernelrank.collector import confirming
 from kernelrank.collector.collect import Collector
 from kernelrank.collector.confirming import Agreement
@@ -124,6 +126,14 @@ def warn_of_fresh_start(store: Store, revision: Revision) -> None:
     for old in (store.revision(i) for i in reversed(store.ids())):
         changes, waivable = _changes(old, revision), _waivable(old, revision)
         related = old.catalog.index.keys() & revision.catalog.index.keys()
+        if related and changes.keys() == {"runtime"}:
+            log.warning(
+                "revision %s was timed on the runtime %s and this is %s. Times of one do not compare with times of "
+                "the other, so it keeps its rows and a new revision is timed from the start",
+                old.id,
+                *changes["runtime"],
+            )
+            return
         if not related or not changes.keys() & {"protocol", "check"} or changes.keys() - waivable - {"check"}:
             continue
         if changes.keys() - waivable:
@@ -263,12 +273,25 @@ def _marked(rows: pa.Table) -> pa.Table:
     return with_columns(rows, flags=pa.array(marked, pa.string()).take(codes))
 
 
+def _inherit_launches(store: Store, revision: Revision, offer: Offer, run: str) -> None:
+    by_problem: dict[str, dict[str, list[Launch]]] = {}
+    for source in reversed(offer.sources):
+        if recorded := LaunchLog(store.folder(source)).read_new():
+            labels = _unchanged(store.revision(source).catalog, revision.catalog, False)
+            for (problem, label), launches in recorded.items():
+                if label in labels:
+                    by_problem.setdefault(problem, {})[labels[label]] = launches
+    for problem in by_problem.keys() & pc.unique(offer.rows["problem"]).to_pylist():
+        LaunchLog(store.folder(revision.id)).append(run, problem, by_problem[problem])
+
+
 def inherit(collector: Collector, offer: Offer, preferred: Collection[Problem], confirm: bool) -> Inheritance:
     """With `confirm`, time a sample again first, on `preferred` problems if there are any among the rows."""
     store, revision = collector.store, collector.revision
     agreement = confirming.confirm(collector, offer.rows, preferred) if confirm else None
     if agreement is None or agreement.agreed:
         store.append(revision.id, offer.rows, offer.part)
+        _inherit_launches(store, revision, offer, collector.settings.run)
         return Inheritance(len(offer.rows), 0, offer.sources, agreement)
     if agreement.pairs:
         runs = sorted(set(pc.unique(offer.rows["run"]).to_pylist()))
@@ -297,4 +320,5 @@ def without(store: Store, old: Revision, labels: Collection[str]) -> Revision:
     store.add(new)
     if len(offer.rows):
         store.append(new.id, offer.rows, offer.part)
+        _inherit_launches(store, new, offer, offer.part)
     return new

@@ -1,43 +1,25 @@
-"""Our own runner: it checks each instance on the device, races those near the lead, and checks the best again."""
+"""The backend of compiled catalogs: our own launcher, timer and checking kernels."""
 
-import math
-import random
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from kernelrank.backends.compiled.built import load_built
 from kernelrank.backends.compiled.check_identity import check_cases
 from kernelrank.backends.compiled.launcher import Blocks, Launcher
 from kernelrank.backends.compiled.timer import Timer
-from kernelrank.collector.race import Race
-from kernelrank.collector.rig import INPUTS, Candidate, Rig, Verdict
-from kernelrank.collector.runner import PREPARING, SEVERAL, Announce, Task
+from kernelrank.collector.backend import MAX_MODULES, Backend, Refuse, check_alike
+from kernelrank.collector.rig import INPUTS, Candidate, Rig
+from kernelrank.collector.runner import PREPARING, Announce, Task
 from kernelrank.core.errors import InputError
-from kernelrank.core.records.measurement import RETRIED, Measurement, Status
+from kernelrank.core.records.measurement import RETRIED
 from kernelrank.core.records.plan import Values
-from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision, check_digest
 from kernelrank.devices.base import Card, DeviceError, OutOfMemory
 from kernelrank.devices.discovery import open_device
 
 PROTOCOL = "kernelrank-3"  # raise it with any change to the timer, the rig or the race that moves times
-MAX_MODULES = 900  # some drivers fail after a thousand loads in one process
-
-_HELPER_MODULES = 16
-_CHECKS_BETWEEN_CLOCK_READINGS = 8
-_FINALISTS = 3  # the fastest of each problem, which always get the check on reused buffers
-
-# A kernel that remembers its results is right, and quick only on inputs that it has seen. Caches and noise do not
-# explain a gap this wide in every one of so many alternating pairs of launches.
-_NEW_INPUTS_RATIO, _NEW_INPUTS_SLACK_US, _NEW_INPUTS_TRIES = 2, 20.0, 8
-
-_LATER, _REUSED = "on a later launch ", "on buffers that its last launch had used "
-
-# Twice or more what one CU of any current GPU, or one CPU core, does on one-byte elements.
-_PEAK_FLOPS = {"hip": 4e13, "cuda": 4e13, "cpu": 8e12}
 
 
 @dataclass(frozen=True)
@@ -51,12 +33,7 @@ class DeviceSetup:
     max_modules: int = MAX_MODULES
 
     def __post_init__(self) -> None:
-        kinds = {card.info.identity: card for card in self.cards}
-        if len(kinds) > 1:
-            listed = " and ".join(f"{card.kind}:{card.ordinal} is {card.info}" for card in kinds.values())
-            raise InputError(
-                f"the cards differ, so their timings cannot be pooled: {listed}. Choose with --device"
-            )
+        check_alike(self.cards)
 
     @cached_property
     def revision(self) -> Revision:
@@ -71,224 +48,59 @@ class DeviceSetup:
         return DeviceRunner(self, card)
 
 
-class DeviceRunner:
+class DeviceRunner(Backend):
+    rig: Rig
+
     def __init__(self, setup: DeviceSetup, card: Card) -> None:
-        self.setup, self.card = setup, card
+        super().__init__(card, setup.seed, setup.max_modules)
         device = open_device(card)
+        device.activate()
         stream = device.create_stream()
+        self.synchronous = device.synchronous
         self.launcher = Launcher(load_built(setup.catalog), device)
         self.timer = Timer(self.launcher, stream)
         self.rig = Rig(self.launcher, self.timer, stream, setup.seed, setup.cold)
-        self.used: set[str] = set()
-        # Whether each instance that was checked on reused buffers has passed every later check in this process.
-        self.reliable: dict[str, bool] = {}
-        self._kernels: set[str] = set()
 
-    def probe(self) -> float | None:
-        elapsed = self.rig.probe()
-        return None if math.isnan(elapsed) else elapsed
+    def modules(self, label: str) -> Iterable[str]:
+        return (step.kernel for step in self.launcher.built.plans[label])
 
-    def room_for(self, labels: Sequence[str]) -> int:
-        kernels = set(self._kernels)
-        for count, label in enumerate(labels):
-            kernels.update(step.kernel for step in self.launcher.built.plans[label])
-            if len(kernels) + _HELPER_MODULES > self.setup.max_modules and (count or self._kernels):
-                return count
-        return len(labels)
+    def stage(self, task: Task, announce: Announce, refuse: Refuse) -> Mapping[str, Candidate]:
+        values, launches = Values(task.problem.variables), dict[str, Candidate]()
+        if not (workspaces := self._load(task.labels, values, announce, refuse)):
+            return {}
 
-    def measure(self, task: Task, announce: Announce) -> list[Measurement]:
-        self._kernels.update(
-            step.kernel for label in task.labels for step in self.launcher.built.plans[label]
-        )
-        return _TaskRun(self, task, announce).run()
+        def prepare() -> None:
+            blocks, plans = Blocks(), self.launcher.built.plans
+            for label, size in workspaces.items():
+                try:
+                    launches[label] = self.launcher.prepare(plans[label], values, blocks), size
+                except InputError as error:
+                    refuse(label, str(error))
 
-    def floor_us(self, problem: Problem) -> float:
-        """No kernel can be this quick."""
-        variables = problem.variables
-        flops, size = variables.get("flops", 0), variables.get("element_bytes", 1)
-        if isinstance(flops, str) or isinstance(size, str):
-            return 0.0
-        return 1e6 * flops * size / (_PEAK_FLOPS[self.card.kind] * self.card.info.cu_count)
-
-
-def _far_slower(new_us: float, repeated_us: float) -> bool:
-    return new_us > _NEW_INPUTS_RATIO * repeated_us + _NEW_INPUTS_SLACK_US
-
-
-class _TaskRun:
-    def __init__(self, runner: DeviceRunner, task: Task, announce: Announce) -> None:
-        self._runner, self._rig, self._task, self._announce = runner, runner.rig, task, announce
-        self._race = Race(runner.floor_us(task.problem), task.best_us)
-        self._random = random.Random(f"{runner.setup.seed} {task.problem.id}")
-        self._values = Values(task.problem.variables)
-        self._launches: dict[str, Candidate] = {}
-        self._untimed: dict[str, Measurement] = {}
-
-    def run(self) -> list[Measurement]:
+        announce(PREPARING)
+        needs = task.problem, max(workspaces.values()), len(workspaces), prepare
         try:
-            if workspaces := self._load():
-                self._announce(PREPARING)
-                self._stage(workspaces)
-                self._screen()
-                self._settle()
-        except (OutOfMemory, InputError) as error:
-            for label in set(self._task.labels) - self._untimed.keys():
-                self._drop(label, Status.SKIPPED, f"the problem could not be set up: {error}")
-        return [self._untimed.get(label) or self._timed(label) for label in self._task.labels]
+            self.rig.stage(*needs)
+        except OutOfMemory:  # earlier problems may have left their memory in the wrong regions
+            self.rig.release()
+            self.rig.stage(*needs)
+        return launches
 
-    def _load(self) -> dict[str, int]:
+    def _load(
+        self, labels: Sequence[str], values: Values, announce: Announce, refuse: Refuse
+    ) -> dict[str, int]:
         """The bytes of workspace for each instance that loads."""
-        launcher, workspaces = self._runner.launcher, {}
-        for label in self._task.labels:
-            if label not in self._runner.used:  # loading runs a library's constructors, which can crash
-                self._announce(label)
+        launcher, workspaces = self.launcher, {}
+        for label in labels:
+            if label not in self.used:  # loading runs a library's constructors, which can crash
+                announce(label)
                 try:
                     launcher.load(launcher.built.plans[label])
                 except (InputError, DeviceError) as error:
-                    self._drop(label, Status.REFUSED, f"{RETRIED}: {error}")
+                    refuse(label, f"{RETRIED}: {error}")
                     continue
             try:
-                workspaces[label] = launcher.built.workspace_bytes(label, self._values)
+                workspaces[label] = launcher.built.workspace_bytes(label, values)
             except InputError as error:
-                self._drop(label, Status.REFUSED, str(error))
+                refuse(label, str(error))
         return workspaces
-
-    def _prepare(self, workspaces: Mapping[str, int]) -> None:
-        launcher, blocks = self._runner.launcher, Blocks()
-        for label, size in workspaces.items():
-            try:
-                self._launches[label] = (
-                    launcher.prepare(launcher.built.plans[label], self._values, blocks),
-                    size,
-                )
-            except InputError as error:
-                self._drop(label, Status.REFUSED, str(error))
-
-    def _stage(self, workspaces: Mapping[str, int]) -> None:
-        needs = (
-            self._task.problem,
-            max(workspaces.values()),
-            len(workspaces),
-            partial(self._prepare, workspaces),
-        )
-        try:
-            self._rig.stage(*needs)
-        except OutOfMemory:  # earlier problems may have left their memory in the wrong regions
-            self._rig.release()
-            self._rig.stage(*needs)
-
-    def _drop(self, label: str, status: Status, reason: str) -> None:
-        self._untimed[label] = self._task.untimed(label, status, reason)
-        self._race.readings.pop(label, None)
-
-    def _shuffled(self, labels: Sequence[str]) -> list[str]:
-        return self._random.sample(sorted(labels), len(labels))
-
-    def _groups(self, labels: Sequence[str], most: int = 2**31) -> Iterator[Sequence[str]]:
-        """Announce and yield the labels, in order, in groups that may be in flight together."""
-        suspects, start = self._task.suspects, 0
-        while start < len(labels):
-            stop = start + 1
-            if not self._runner.launcher.device.synchronous and labels[start] not in suspects:
-                while stop < min(len(labels), start + most) and labels[stop] not in suspects:
-                    stop += 1
-            self._announce(labels[start] if stop == start + 1 else SEVERAL)
-            yield labels[start:stop]
-            start = stop
-
-    def _passing(
-        self, group: Sequence[str], check: Callable[[list[Candidate]], list[Verdict]], when: str = ""
-    ) -> dict[str, float]:
-        """The reading of each instance that passes. The others are dropped, with `when` before the reason."""
-        readings = {}
-        for label, (reading, fault) in zip(group, check([self._launches[x] for x in group]), strict=True):
-            if isinstance(reading, OutOfMemory):  # drivers load code and scratch memory at a first launch
-                self._drop(label, Status.REFUSED, f"{RETRIED}: {reading}")
-            elif isinstance(reading, DeviceError):
-                self._drop(label, Status.REFUSED, str(reading))
-            elif fault:
-                self._drop(label, Status.WRONG, when + fault)
-                self._runner.reliable[label] = False
-            else:
-                readings[label] = reading
-        return readings
-
-    def _screen(self) -> None:
-        task, used = self._task, self._runner.used
-        order = self._shuffled(list(self._launches))
-        order.sort(key=lambda label: (label not in task.suspects, label != task.labels[0]))
-        deadline = time.monotonic() + (task.seconds or math.inf)
-        for group in self._groups(order, _CHECKS_BETWEEN_CLOCK_READINGS if task.seconds else len(order)):
-            if time.monotonic() < deadline or task.labels[0] in group:
-                for label, reading in self._passing(group, self._rig.check).items():
-                    self._race.enter(label, reading, label not in used)
-                used.update(group)
-            else:
-                for label in group:
-                    self._drop(label, Status.SKIPPED, "the problem's time ran out")
-
-    def _settle(self) -> None:
-        """Race, then check the finalists. If one fails, the race goes on without it."""
-        checked = set[str]()
-        while True:
-            while labels := self._race.next_round():
-                for group in self._groups(self._shuffled(labels)):
-                    for label, reading in self._passing(group, self._rig.sample, _LATER).items():
-                        self._race.add(label, reading)
-            if not (finalists := [label for label in self._finalists() if label not in checked]):
-                return
-            checked.update(finalists)
-            self._check_finalists(finalists)
-
-    def _finalists(self) -> list[str]:
-        """The fastest few, and any other that this process has yet to check in this way, or has seen fail."""
-        usable = self._race.usable()
-        return usable[:_FINALISTS] + [x for x in usable[_FINALISTS:] if not self._runner.reliable.get(x)]
-
-    def _check_finalists(self, labels: Sequence[str]) -> None:
-        timed, on_new_inputs = self._race.readings, dict[str, float]()
-        if not self._rig.inputs_changed and not all(map(self._runner.reliable.get, labels)):
-            self._announce(PREPARING)
-            self._rig.change_inputs()  # which shows a kernel that keeps any part of its first result
-        for group in self._groups([label for label in labels if not timed[label].samples]):
-            self._passing(group, self._rig.check, _LATER)
-        for group in self._groups([label for label in labels if label in timed]):
-            on_new_inputs |= self._passing(group, self._rig.check_reuse, _REUSED)
-        for label, reading in on_new_inputs.items():
-            self._runner.reliable.setdefault(label, True)
-            if _far_slower(reading, timed[label].time_us):
-                self._compare_new_with_repeated_inputs(label)
-
-    def _compare_new_with_repeated_inputs(self, label: str) -> None:
-        new, repeated, floor_us = list[float](), list[float](), self._runner.floor_us(self._task.problem)
-        for _ in range(_NEW_INPUTS_TRIES):
-            self._announce(label)
-            new += self._passing([label], self._rig.check_reuse, _REUSED).values()
-            if label in self._untimed or not _far_slower(new[-1], self._race.readings[label].time_us):
-                return
-            self._announce(label)
-            repeated += self._passing([label], self._rig.sample, _LATER).values()
-            if label in self._untimed or not repeated[-1] > floor_us:
-                return
-        slow_us, quick_us = min(new), sorted(repeated)[-2]  # one disturbed reading does not clear it
-        if _far_slower(slow_us, quick_us):
-            times = f"{quick_us:.1f} us, and {slow_us:.1f} us on new ones"
-            self._drop(label, Status.INVALID, f"it is quick only on inputs that it has seen: {times}")
-            self._runner.reliable[label] = False
-
-    def _timed(self, label: str) -> Measurement:
-        own, task = self._race.readings[label], self._task
-        if own.time_us == math.inf:
-            return task.untimed(
-                label, Status.INVALID, "every reading was zero, negative or faster than the peak"
-            )
-        return Measurement(
-            problem=task.problem.key,
-            instance=label,
-            status=Status.OK,
-            time_us=own.time_us,
-            samples=max(len(own.samples), 1),
-            spread=own.spread,
-            lower_bound=not own.samples,
-            candidates=task.candidates,
-        )

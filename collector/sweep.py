@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.collector.runner import Setup, Task
 from kernelrank.collector.supervisor import CardFailed, Supervisor
 from kernelrank.core.errors import KernelrankError
@@ -139,6 +140,8 @@ class Sweep:
             )
             self._store.append(self._revision.id, table)
         with self._lock:
+            launches = {row.instance: row.launches for row in rows}
+            LaunchLog(self._store.folder(self._revision.id)).append(self._run, job.task.problem.key, launches)
             self.timed += kept.timed
             self._progress.advance(len(job.task.labels))
         return kept

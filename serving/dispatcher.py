@@ -11,15 +11,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelrank.backends.compiled.launcher import Launch, Launcher
-from kernelrank.backends.compiled.lookup import open_built
+from kernelrank.backends.compiled.built import BuiltCatalog
+from kernelrank.backends.compiled.timer import Runnable
+from kernelrank.backends.joining import AnyCatalog
+from kernelrank.backends.python.catalog import toolchain
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import cache_dir
-from kernelrank.core.records.plan import WORKSPACE, Values
+from kernelrank.core.records.plan import WORKSPACE
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import DeviceError
-from kernelrank.devices.discovery import find_card, open_device
 from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
@@ -27,9 +28,10 @@ from kernelrank.models.ranking import Ranking, whole_number
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import forks
 from kernelrank.serving.client import Client
+from kernelrank.serving.functions import Given
+from kernelrank.serving.members import Buffers, Members
 from kernelrank.serving.ranker import RETRY_S, RankedLabels, Ranker, Source
-from kernelrank.serving.tensors import Tensors, current_stream, stream_handle
-from kernelrank.serving.tuning import Tuner
+from kernelrank.serving.tensors import current_stream, stream_handle
 from kernelrank.serving.winners import Winners
 from kernelrank.serving.workspaces import Workspaces
 
@@ -74,8 +76,8 @@ class _Choice:
 class _Ready(NamedTuple):
     """A choice, packed for one thread."""
 
-    tensors: Tensors
-    launch: Launch
+    tensors: Buffers
+    launch: Runnable
     workspace_bytes: int
     record: Dispatch
     choice: _Choice
@@ -87,7 +89,7 @@ class _PerThread(threading.local):
 
 
 class Dispatcher:
-    """`catalog` is a built-in name, a catalog file or a built folder. Safe across threads, and forks on the CPU.
+    """`catalog` is whatever `kernelrank.collect` takes as one. Safe across threads, and forks on the CPU.
 
     The ranking comes from `endpoint`, else from `model`, else it is the catalog's declared order.
     `device` is the calling thread's current card unless it numbers another. No call changes the current card.
@@ -97,7 +99,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        catalog: str | PathLike[str],
+        catalog: AnyCatalog,
         *,
         model: Model | str | PathLike[str] | None = None,
         endpoint: str | Client | None = None,
@@ -116,20 +118,16 @@ class Dispatcher:
         local = model if model is None or isinstance(model, Model) else load(model)
         rules = None if policy is None else load_policy(policy)
         client = Client(endpoint, timeout_s=timeout_s) if isinstance(endpoint, str) else endpoint
-        if not device.startswith("cpu"):
-            forks.refuse_inherited_gpu()
-        card = find_card(device)
-        self.built = open_built(catalog, card.info.arch)
-        self.device = open_device(card)
-        self._ranker = Ranker(self.built.catalog, card.info, local, client, rules, constraints)
+        members = self._members = Members(catalog, device, tune)
+        card, self.device, self._tunes = members.card, members.device, tune
+        self._ranker = Ranker(members.catalog, card.info, local, client, rules, constraints)
         self._ranked = local is not None or client is not None
         self._winners = None
         if tune or cache is not None:
-            revision = Revision(self.built.catalog, Conditions(card.info, self.built.compiler, card.runtime))
+            compiler = members.built.compiler if members.built else toolchain()
+            revision = Revision(members.catalog, Conditions(card.info, compiler, card.runtime))
             folder = cache_dir() / "winners" if cache is None else Path(cache)
             self._winners = Winners(folder, revision.id, constraints, self._capacity)
-        self._launcher = Launcher(self.built, self.device)
-        self._tuner = Tuner(self._launcher) if tune else None
         self._workspaces = Workspaces(self.device)
         self._lock = threading.Lock()  # a repeated shape never takes it
         self._choices: OrderedDict[Problem, _Choice] = OrderedDict()
@@ -138,6 +136,12 @@ class Dispatcher:
         self._asking = threading.Lock()  # held while the endpoint is asked in the background
         self._lost_gpu = False
         forks.watch(self, uses_gpu=card.kind != "cpu")
+
+    @property
+    def built(self) -> BuiltCatalog:
+        if self._members.built is None:
+            raise AttributeError("a dispatcher of Python catalogs has no built catalog")
+        return self._members.built
 
     def _after_fork(self) -> None:
         self._lock, self._asking = threading.Lock(), threading.Lock()
@@ -151,6 +155,35 @@ class Dispatcher:
         `buffers` are the catalog's tensors by name. `stream` defaults to PyTorch's current one for its
         tensors, and otherwise to the device's default stream.
         """
+        return self._launch(problem, stream, buffers)
+
+    def call(
+        self, problem: Mapping[str, Any] | Problem, /, *arguments: Any, stream: Any = None, **named: Any
+    ) -> Any:
+        """Like `launch`, but it returns the outputs: what a Python catalog's `run` returns for these arguments.
+
+        With a compiled catalog the arguments are its inputs. Its output, or a tuple of several, is newly allocated.
+        """
+        given, built = Given(named), self._members.built
+        if built is None:
+            given.positional = arguments
+            if stream is None:
+                stream = current_stream(dict(enumerate(arguments)) | named, self.device.card.ordinal)  # type: ignore[arg-type]
+            self._launch(problem, stream, given)
+            return given.result
+        inputs = [name for name, tensor in built.tensors.items() if not tensor.output]
+        given.update(zip(inputs, arguments, strict=False))
+        if len(arguments) + len(named) != len(inputs) or given.keys() != set(inputs):
+            raise InputError(f"call takes the inputs {', '.join(inputs)}: to pass outputs too, use launch")
+        outputs = self._members.new_outputs(problem := parse_problem(problem), given[inputs[0]])
+        given.update(outputs)
+        self._launch(problem, stream, given)
+        results = given.result if given.returned else list(outputs.values())
+        return tuple(results) if results[1:] else results[0]
+
+    def _launch(
+        self, problem: Mapping[str, Any] | Problem, stream: Any, buffers: Mapping[str, Any]
+    ) -> Dispatch:
         if self._lost_gpu:
             forks.refuse_inherited_gpu()
         try:
@@ -181,6 +214,10 @@ class Dispatcher:
         ready.launch.run(addresses, stream)
         return ready.record
 
+    def _launchable(self, problem: Problem) -> Ranking:
+        own = problem.op == self._members.catalog.op
+        return self._ranker.launchable(problem, self._members.serving(problem) if own else None)
+
     def _still_holds(self, fallback: _Choice) -> bool:
         """The endpoint is asked in another thread, so that a repeated shape never waits for it."""
         if not fallback.stale and time.monotonic() >= fallback.retry_at:
@@ -195,7 +232,7 @@ class Dispatcher:
     def _ask_again(self, fallback: _Choice) -> None:
         try:
             with self._lock:
-                ranking = self._rank(fallback.problem, self._ranker.launchable(fallback.problem))
+                ranking = self._rank(fallback.problem, self._launchable(fallback.problem))
                 if not ranking.provisional:
                     fallback.ranking, fallback.stale = ranking, True
         except InputError:  # the endpoint bans them all, which the next launch will say
@@ -205,8 +242,8 @@ class Dispatcher:
 
     def _walk(self, key: object, problem: Problem, buffers: Mapping[str, Any], stream: int) -> Dispatch:
         """Go down the problem's ranking until an instance launches."""
-        allowed = self._ranker.launchable(problem)
-        tensors, values = Tensors(self.built, problem, self.device), Values(problem.variables)
+        allowed = self._launchable(problem)
+        tensors = self._members.buffers(problem)
         addresses = tensors.addresses(buffers, stream)
         choice, refused = None, []
         while True:
@@ -231,8 +268,8 @@ class Dispatcher:
                 )
             try:
                 with self._lock:
-                    launch = self._launcher.prepare(self.built.plans[label], values)
-                ready = _Ready(tensors, launch, self.built.workspace_bytes(label, values), record, choice)
+                    launch, workspace_bytes = self._members.prepare(label, problem)
+                ready = _Ready(tensors, launch, workspace_bytes, record, choice)
                 self._run(ready, addresses, stream)
                 break
             except (InputError, DeviceError) as error:
@@ -273,7 +310,7 @@ class Dispatcher:
         problem: Problem,
         allowed: Ranking,
         exhausted: _Choice | None,
-        tensors: Tensors,
+        tensors: Buffers,
         addresses: dict[str, int],
         stream: int,
     ) -> _Choice:
@@ -313,14 +350,14 @@ class Dispatcher:
                 choice.stale |= choice.ranking.provisional
         return ranking
 
-    def _tune(self, choice: _Choice, tensors: Tensors, addresses: dict[str, int], stream: int) -> None:
+    def _tune(self, choice: _Choice, tensors: Buffers, addresses: dict[str, int], stream: int) -> None:
         """Put the shortlist in the order of its times. The winner of a fallback is not kept on disk."""
-        if self._tuner is None or self._winners is None:
+        if not self._tunes or self._winners is None:
             return
         shortlist, times_us = choice.labels[: choice.ranking.shortlist], dict[str, float]()
         if shortlist[1:]:
             try:
-                times_us, rejected = self._tuner.time(choice.problem, shortlist, tensors, addresses, stream)
+                times_us, rejected = self._members.time(choice.problem, shortlist, tensors, addresses, stream)
             except DeviceError as error:
                 message = f"a shortlist could not be timed, so its first instance is used: {error}"
                 choice.warnings = (self._ranker.warn(message),)

@@ -98,11 +98,15 @@ class Ranker:
         if self._client is not None:
             self._client.close()
 
-    def launchable(self, problem: Problem) -> Ranking:
+    def launchable(self, problem: Problem, among: list[str] | None = None) -> Ranking:
         """The instances that serve `problem` within the constraints and the policy, in declared order."""
         if problem.op != self._catalog.op:
             raise InputError(f"the catalog is for {self._catalog.op}, not {brief(problem.op)}", "op")
-        allowed = self._rules.sort(problem, policy=self._policy, **self._constraints)
+        if among == []:
+            raise InputError(
+                f"cannot launch {problem}: the catalog's serves function accepts no config", "problem"
+            )
+        allowed = self._rules.sort(problem, among, policy=self._policy, **self._constraints)
         if not allowed:
             raise InputError(f"cannot launch {problem}: {allowed.reason}", "problem")
         return allowed

@@ -75,7 +75,7 @@ class Registry:
     def _catalog_for(self, model: Model) -> Catalog | None:
         if self._catalog is None:
             return None
-        from kernelrank.backends.compiled.lookup import read_catalog
+        from kernelrank.backends.lookup import read_catalog
 
         catalog = read_catalog(self._catalog, model.devices[0].arch)
         return catalog if catalog.op == model.catalog.op else None

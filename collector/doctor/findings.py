@@ -15,6 +15,7 @@ from kernelrank.backends.compiled.builtin import builtin_path
 from kernelrank.backends.compiled.lookup import check_exists, open_built
 from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.backends.compiled.targets import find_target
+from kernelrank.backends.lookup import split
 from kernelrank.collector.device_runner import DeviceSetup
 from kernelrank.collector.doctor.readings import HOST_DELAY_US, WORK_RATIO, Readings
 from kernelrank.collector.doctor.users import other_users
@@ -48,6 +49,8 @@ class Finding:
 def examine(device: str, catalog: str | None, store: Store, seconds: float) -> Iterator[Finding]:
     """Without a `catalog`, only the collector's own few kernels are built."""
     if catalog is not None:
+        if split(catalog)[1:] or ".py:" in catalog:
+            raise InputError("doctor tries compiled catalogs only: name one of those, or leave out --catalog")
         check_exists(catalog)  # a mistyped name is no fault of the node
     yield check_store(store)
     try:

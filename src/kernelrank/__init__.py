@@ -9,10 +9,12 @@ __all__ = [
     "KernelrankError",
     "Model",
     "Operation",
+    "PythonCatalog",
     "autotune",
     "collect",
     "evaluate",
     "fit",
+    "join",
     "load",
     "shapes",
 ]
@@ -20,6 +22,8 @@ __all__ = [
 if TYPE_CHECKING:
     from kernelrank.api.ranking import evaluate, fit
     from kernelrank.api.timing import collect, shapes
+    from kernelrank.backends.joining import join
+    from kernelrank.backends.python.catalog import PythonCatalog
     from kernelrank.core.errors import InputError, KernelrankError
     from kernelrank.core.records.operation import Operation
     from kernelrank.models import load
@@ -32,10 +36,12 @@ else:
         "KernelrankError": "core.errors",
         "Model": "models.model",
         "Operation": "core.records.operation",
+        "PythonCatalog": "backends.python.catalog",
         "autotune": "tuner.decorator",
         "collect": "api.timing",
         "evaluate": "api.ranking",
         "fit": "api.ranking",
+        "join": "backends.joining",
         "load": "models",
         "shapes": "api.timing",
     }

@@ -118,6 +118,13 @@ def test_instances_without_digests_are_inherited_only_when_vouched_for(store):
         collect(Formula(bare, replace(CONDITIONS, cache="cold")), store, PROBLEMS, inherit=old)
 
 
+def test_a_new_runtime_is_named_as_the_reason_for_timing_again(store, caplog):
+    for runtime in ("HIP 7.0", "HIP 7.0, unfenced events"):
+        collect(Formula(tiles(), replace(CONDITIONS, runtime=runtime)), store, gemms(2))
+    assert "on the runtime HIP 7.0 and this is HIP 7.0, unfenced events" in caplog.text
+    assert "--inherit" not in caplog.text
+
+
 def test_rows_of_an_older_protocol_are_named_and_inherited_only_when_vouched_for(store, caplog):
     def under(protocol, problems, **options):
         return collect(Formula(tiles(), replace(CONDITIONS, protocol=protocol)), store, problems, **options)

@@ -95,6 +95,19 @@ def test_a_detached_run_is_found_again_cancelled_and_continued(cpu, slurm):
     cpu.assert_whole(4)
 
 
+def test_a_python_catalog_is_timed_on_the_nodes(kernelrank, slurm, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import numpy as np, kernelrank as kr\n"
+        "inputs, run = lambda p: (np.random.rand(p['n']),), lambda x, power: x**power\n"
+        "catalog = kr.PythonCatalog('square', [{'power': 2}, {'power': 3}], inputs, run, np.square)\n"
+    )
+    (tmp_path / "shapes.jsonl").write_text('{"n": 5}\n{"n": 9}\n')
+    flags = ["--catalog", "own.py:catalog", "--shapes", "shapes.jsonl", "--device", "cpu"]
+    summary = kernelrank.json("collect", *flags, "--slurm", "--gpus", "1")
+    assert (summary["timed"], summary["failed"]) == (4, 2)
+    assert kernelrank.json("collect", *flags)["timed"] == 0
+
+
 def test_a_refused_job_and_a_failing_setup_line_give_one_line(cpu):
     arguments = [*cpu.built(cpu.arguments(TWO)), "--slurm"]
     assert "invalid partition specified: nowhere" in cpu.command.error(

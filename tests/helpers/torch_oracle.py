@@ -7,8 +7,8 @@ from helpers.shapes import conv_shapes, gemm_operands
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def random_tensor(shape, dtype):
-    return torch.randn(shape, device="cuda").to(DTYPES[dtype])
+def random_tensor(shape, dtype, device="cuda"):
+    return torch.randn(shape, device=device).to(DTYPES[dtype])
 
 
 def torch_conv(problem, x, w):

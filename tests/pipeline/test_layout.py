@@ -22,7 +22,7 @@ ROWS = [
     "models",
     "hipdnn.rankers",
     "collector serving",
-    "hipdnn.bench",
+    "hipdnn.bench rocke",
     "training",
     "hipdnn.shipping tuner",
     "api",
@@ -38,7 +38,9 @@ FORMAT_SWITCHES = {
 KNOW_THE_OPERATIONS = (
     "ops/",
     "backends/compiled/kernels/",
+    "backends/vendor.py",
     "formats/",
+    "rocke/",
     *(f"hipdnn/{folder}/" for folder in ("graphs", "descriptors", "timings", "rankers")),
 )
 HEAVY = {"lightgbm", "sklearn", "pandas", "mlflow", "fastapi", "matplotlib", "triton", "torch"}

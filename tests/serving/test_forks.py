@@ -97,8 +97,8 @@ def test_a_child_says_that_it_cannot_use_its_parents_gpu_and_never_calls_the_dri
     card, parent = replace(cards()[0], kind="hip"), os.getpid()
     device = CpuDevice(card)
     device.activate = device.free = lambda *_: os.getpid() == parent or os._exit(2)
-    monkeypatch.setattr("kernelrank.serving.dispatcher.find_card", lambda _: card)
-    monkeypatch.setattr("kernelrank.serving.dispatcher.open_device", lambda _: device)
+    monkeypatch.setattr("kernelrank.serving.members.find_card", lambda _: card)
+    monkeypatch.setattr("kernelrank.serving.members.open_device", lambda _: device)
     d, pause = Dispatcher(catalog), Pause()
     buffers = {name: device.allocate(4096) for name in ("a", "b", "out")}
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from kernelrank.api import runners
 from kernelrank.api.campaign import Campaign, Collected, DryRun
+from kernelrank.backends.joining import AnyCatalog
 from kernelrank.collector.collect import Collector, Local, Request, Settings, Site, summarise
 from kernelrank.collector.options import BENCH, RunnerOptions
 from kernelrank.collector.replay import Replay
@@ -29,6 +30,7 @@ class CollectOptions:
     """Timing is on this machine, unless `slurm` asks for nodes or `replay` stands in for the device.
 
     `shard` is this one's number and how many there are. `instances` limits timing to those labels.
+    `catalog` is one that has no name for `runner` to hold, which only this process can time.
     """
 
     runner: RunnerOptions = field(default_factory=RunnerOptions)
@@ -40,6 +42,7 @@ class CollectOptions:
     instances: Sequence[str] | None = None
     again: bool = False
     shape_seconds: float | None = None
+    catalog: AnyCatalog | None = None
 
     def __post_init__(self) -> None:
         if self.budget and (self.again or self.instances):
@@ -63,6 +66,8 @@ class Collection:
         site: Site
         if options.replay:
             site = options.replay
+        elif options.catalog is not None:
+            site = Local(runners.catalog_setup(options.catalog, runner, problems))
         elif options.slurm:
             runners.check(runner)
             request = self._job_request(runner, options.slurm, problems)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kernelrank.backends import lookup
 from kernelrank.backends.compiled.builtin import builtin_names
-from kernelrank.backends.compiled.lookup import check_exists, open_built, read_catalog
+from kernelrank.backends.compiled.lookup import open_built
+from kernelrank.backends.joining import AnyCatalog, Member, joint
 from kernelrank.collector.device_runner import DeviceSetup
+from kernelrank.collector.joined_runner import JoinedSetup
 from kernelrank.collector.options import BENCH, RunnerOptions
 from kernelrank.collector.runner import Setup
 from kernelrank.core.errors import InputError
@@ -21,21 +24,20 @@ def absolute(options: RunnerOptions) -> RunnerOptions:
     def whole(path: str) -> str:
         return str(Path(path).absolute())
 
-    if options.catalog and options.catalog not in builtin_names() and Path(options.catalog).exists():
-        options = replace(options, catalog=whole(options.catalog))
     return replace(
         options,
+        catalog=options.catalog and lookup.absolute(options.catalog),
         bench=whole(options.bench) if "/" in options.bench else options.bench,
         descriptors=options.descriptors and whole(options.descriptors),
         plugin_dir=tuple(map(whole, options.plugin_dir)),
     )
 
 
-def operation_of(catalog: str) -> Operation:
+def operation_of(catalog: AnyCatalog) -> Operation:
     """Its name and the fields that it is known to have, which reading its shapes needs. No device is opened."""
-    if catalog in builtin_names():
+    if isinstance(catalog, str) and catalog in builtin_names():
         return Operation(catalog)
-    found = read_catalog(catalog, "cpu")  # only built-in catalogs differ by architecture
+    found = lookup.read_catalog(catalog, "cpu")  # only built-in catalogs differ by architecture
     return found.operation or Operation(found.op)
 
 
@@ -44,20 +46,36 @@ def check(options: RunnerOptions) -> None:
     if options.runner != BENCH:
         if options.catalog is None:
             raise InputError(f"--catalog is missing: name one, such as {builtin_names()[0]}")
-        check_exists(options.catalog)
+        lookup.check_exists(options.catalog)
     elif options.cache != "warm":
         raise InputError("hipdnn_bench times with warm caches only: leave --cache out")
     elif options.catalog is not None:
         raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
 
 
+def _member_setup(member: Member, options: RunnerOptions, problems: Sequence[Problem]) -> Setup:
+    if not isinstance(member, str):
+        from kernelrank.collector.python_setup import python_setup
+
+        return python_setup(member, options, problems)
+    cards = find_cards(options.device)
+    built = open_built(member, cards[0].info.arch)
+    return DeviceSetup(built.folder, cards, options.cache == "cold", options.seed, options.max_modules)
+
+
+def catalog_setup(catalog: AnyCatalog, options: RunnerOptions, problems: Sequence[Problem]) -> Setup:
+    members = lookup.members(catalog)
+    setups = [_member_setup(member, options, problems) for member in members]
+    return (
+        JoinedSetup(setups, joint(members, [s.revision.catalog for s in setups])) if setups[1:] else setups[0]
+    )
+
+
 def make_setup(options: RunnerOptions, problems: Sequence[Problem]) -> Setup:
     """`problems` are those of all shards, so that every shard arrives at the same revision."""
     check(options)
     if options.catalog is not None:
-        cards = find_cards(options.device)
-        built = open_built(options.catalog, cards[0].info.arch)
-        return DeviceSetup(built.folder, cards, options.cache == "cold", options.seed, options.max_modules)
+        return catalog_setup(options.catalog, options, problems)
     from kernelrank.hipdnn.bench import discovery
 
     tree, plugins = (

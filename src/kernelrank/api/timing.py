@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from kernelrank.api import frames, parameters, runners
 from kernelrank.api.collection import Collection, CollectOptions
 from kernelrank.api.parameters import naming_parameters, refused
+from kernelrank.backends.joining import AnyCatalog, is_catalog
 from kernelrank.collector.options import MOST_SECONDS, RunnerOptions
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.operation import Operation
@@ -102,7 +103,7 @@ def _budget(budget: object) -> Budget:
 
 @naming_parameters()
 def collect(
-    catalog: File,
+    catalog: AnyCatalog,
     problems: pd.DataFrame | File | Mapping[str, Any] | Iterable[Mapping[str, Any] | File],
     *,
     store: File | None = None,
@@ -120,20 +121,24 @@ def collect(
 ) -> pd.DataFrame:
     """Check and time each instance of `catalog` on each of the `problems` that it serves, on this machine.
 
-    `catalog` is a built-in name, a catalog file or a built folder. The timings are kept in `store`, by default
+    `catalog` is a built-in name, a catalog file, a built folder, a `PythonCatalog`, `FILE.py:NAME`, or a `join` of
+    those. The timings are kept in `store`, by default
     `$KERNELRANK_STORE` or else `./kernelrank-store`, and a second call times only what is missing. The other
     parameters are the flags of `kernelrank collect`.
 
     Returns all the stored rows of these problems, with the columns of `kernelrank export`, ready for `fit`.
     """
-    if not isinstance(catalog, str | PathLike):
-        raise refused("catalog", "a built-in name, a catalog file or a built folder", catalog)
+    if not is_catalog(catalog):
+        raise refused(
+            "catalog", "a built-in name, a catalog file, a built folder or a kr.PythonCatalog", catalog
+        )
+    name = fspath(catalog) if isinstance(catalog, str | PathLike) else None
     if not isinstance(store, str | PathLike | None):
         raise refused("store", "a folder", store)
     if not isinstance(timeout, Real) or not 0 < timeout < MOST_SECONDS:
         raise refused("timeout", f"a number of seconds under {MOST_SECONDS:,}", timeout)
     runner = RunnerOptions(
-        catalog=fspath(catalog),
+        catalog=name,
         device=str(device),
         cache=parameters.one_of("cache", cache, ("warm", "cold")),
         seed=parameters.whole("seed", seed),
@@ -145,8 +150,9 @@ def collect(
         inherit=str(inherit),
         instances=parameters.names("instances", instances),
         again=bool(again),
+        catalog=catalog if name is None else None,
     )
-    own, place = runners.operation_of(fspath(catalog)), Store(store and fspath(store))
+    own, place = runners.operation_of(catalog), Store(store and fspath(store))
     stated = parameters.operation(op) or own
     wanted = _problems(problems, parameters.defaults(stated, dtype, layout), [*own.fields, *stated.fields])
     summary = Collection(place, wanted, options).run().summary

@@ -8,7 +8,9 @@ from kernelrank.collector.options import BENCH, RunnerOptions
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--catalog", metavar="NAME|PATH", help="a built-in name, a catalog file or a built folder"
+        "--catalog",
+        metavar="NAME|PATH",
+        help="a built-in name, a catalog file, a built folder or FILE.py:NAME. A+B joins two",
     )
     parser.add_argument(
         "--runner", choices=("device", BENCH), default="device", help="what launches the kernels (device)"

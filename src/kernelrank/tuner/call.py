@@ -4,12 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kernelrank.backends.python.configs import settings
+
 Config = Any  # a dictionary or a triton.Config
-
-
-def settings(config: Config) -> Mapping[str, Any]:
-    found: Mapping[str, Any] = config if isinstance(config, Mapping) else config.all_kwargs()
-    return found
 
 
 class Call:

@@ -7,8 +7,9 @@ from functools import update_wrapper
 from types import MethodType
 from typing import Any
 
+from kernelrank.backends.python.configs import settings
 from kernelrank.core.errors import InputError
-from kernelrank.tuner.call import Call, Config, settings
+from kernelrank.tuner.call import Call, Config
 from kernelrank.tuner.options import Options
 from kernelrank.tuner.state import State
 

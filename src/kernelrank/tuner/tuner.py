@@ -15,6 +15,8 @@ import numpy as np
 from kernelrank.backends.python.arrays import arrays
 from kernelrank.backends.python.cards import card_of, torch_card
 from kernelrank.backends.python.comparison import TOLERANCES
+from kernelrank.backends.python.configs import knobs, settings
+from kernelrank.backends.python.configs import label as config_label
 from kernelrank.backends.python.source import source_digest
 from kernelrank.backends.python.timing import GatedTimer, Synchronises, Timer, WallTimer, capturing
 from kernelrank.core.errors import InputError, counted
@@ -27,7 +29,7 @@ from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.ops.parse import has_parser, parse_problem
 from kernelrank.tuner import naming
-from kernelrank.tuner.call import Call, Config, settings
+from kernelrank.tuner.call import Call, Config
 from kernelrank.tuner.history import History
 from kernelrank.tuner.learner import Search
 from kernelrank.tuner.options import Options
@@ -104,14 +106,14 @@ class Tuner:
     def _candidates(self, call: Call) -> dict[str, Config]:
         """By label. Pruning may make configs of its own, which then join the catalog."""
         owner = call.owner
-        listed = {id(config): (naming.label(config), config) for config in owner.configs}
+        listed = {id(config): (config_label(config), config) for config in owner.configs}
         self._enlist(call, dict(listed.values()))
         candidates: dict[str, Config] = {}
         for config in call.candidates():
             if both := sorted(settings(config).keys() & call.kwargs.keys()):
                 raise InputError(f"{both[0]} is set by a config and by the call: leave it out of one")
             pruned = owner.early_config_prune or id(config) not in listed  # it may have edited the config
-            candidates.setdefault(naming.label(config) if pruned else listed[id(config)][0], config)
+            candidates.setdefault(config_label(config) if pruned else listed[id(config)][0], config)
         self._enlist(call, candidates)
         return candidates
 
@@ -124,7 +126,7 @@ class Tuner:
                 if callable(value)
             ]
             identity = digest([self._source, source_digest(*code) if code and self._store else ""])
-            self._instances[label] = Instance(label, naming.knobs(config), digest=identity)
+            self._instances[label] = Instance(label, knobs(config), digest=identity)
         if new:
             checked = not (call.owner.early_config_prune or call.owner.perf_model)
             self._catalog = Catalog(self._op, self._op, tuple(self._instances.values()), checked)

@@ -4,6 +4,7 @@ PyTorch is never imported here: a program that has a tensor has imported it alre
 """
 
 import dataclasses
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -63,7 +64,7 @@ def copy(array: Array) -> Array:
 def chunks(*same_shape: Array) -> Iterator[tuple[Array, ...]]:
     """Matching views of arrays, a bounded number of elements at a time."""
     shape = same_shape[0].shape
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     if size <= _CHUNK:
         yield same_shape
     elif shape[0] == 1:
@@ -124,13 +125,23 @@ class Snapshot:
         """What the array held, in its own type."""
         return self._saved[name].view(self.arrays[name].dtype).reshape(self.arrays[name].shape)
 
-    def changed(self) -> list[str]:
-        return [name for name, live in self._live.items() if not same_bits(live, self._saved[name])]
+    def changed(self, names: list[str] | None = None) -> list[str]:
+        """Which of those arrays, or of all, no longer hold what they did."""
+        among = self._live if names is None else names
+        return [name for name in among if not same_bits(self._live[name], self._saved[name])]
+
+    def overwrite(self, name: str, values: Array) -> None:
+        """Give the array other contents, until it is restored."""
+        _assign(self._live[name], bits(_unexpanded(values)))
 
     def restore(self, names: list[str] | None = None) -> None:
         """Put back those arrays, or all that have changed. With `names`, it does not wait for the GPU."""
         for name in self.changed() if names is None else names:
-            if is_tensor(live := self._live[name]):
-                live.copy_(self._saved[name])
-            else:
-                live[...] = self._saved[name]
+            _assign(self._live[name], self._saved[name])
+
+
+def _assign(target: Array, values: Array) -> None:
+    if is_tensor(target):
+        target.copy_(values)
+    elif target.flags.writeable:
+        target[...] = values

@@ -146,3 +146,32 @@ def _count_wrong(got: Array, wanted: Array, limit: Tolerance, before: Array) -> 
         if misses := int((~close).sum()):
             wrong, worst = wrong + misses, max(float(error[~close].max()), worst)
     return wrong, worst
+
+
+class QuickCheck:
+    """Bounds for the elements of one tensor, so that a right result takes two operations to recognise.
+
+    They are a little narrower than the tolerance. What does not pass is for `leaf_disagreement` to judge.
+    """
+
+    def __init__(self, wanted: Array, dtype: object, least: Tolerance, stated: Tolerance | None) -> None:
+        self._wanted, self._bounds = wanted, None
+        torch, name = library(wanted), dtype_name(dtype)
+        if name not in ("fp64", "fp32", "fp16", "bf16") or wanted.is_complex() or not wanted.numel():
+            return
+        limit, rounding = stated or max(TOLERANCES[name], least), torch.finfo(dtype)
+        values = wanted.double() if name == "fp64" else _widened(wanted)
+        sizes = torch.atleast_1d(values.abs())
+        rows = sizes.square().mean(-1, keepdim=True)
+        scale = torch.maximum(rows, rows.mean()).sqrt()
+        slack = (limit.relative - rounding.eps) * sizes + (1 - 2 * rounding.eps) * limit.absolute * scale
+        slack = (slack - rounding.tiny * rounding.eps).reshape(values.shape)
+        slack = slack.where(slack.isfinite() & (slack >= 0), math.nan)  # NaN bounds pass nothing
+        self._bounds = (values - slack).to(dtype), (values + slack).to(dtype)
+
+    def passes(self, got: Array) -> bool:
+        if got.shape != self._wanted.shape:
+            return False
+        if self._bounds is None:
+            return got.dtype == self._wanted.dtype and same_bits(bits(got), bits(self._wanted))
+        return bool(got.detach().clamp(*self._bounds).equal(got))

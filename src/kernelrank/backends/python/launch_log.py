@@ -5,7 +5,6 @@ Only its own run appends to a file, so nodes need no lock. A line that a killed 
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from kernelrank.backends.python.launches import Launch
@@ -23,7 +22,7 @@ class LaunchLog:
 
     def append(self, run: str, problem: str, launches: Mapping[str, Sequence[Launch]]) -> None:
         """`problem` is its key, and `launches` has what one call launched, by the instance's label."""
-        if stated := {label: list(map(asdict, some)) for label, some in launches.items() if some}:
+        if stated := {label: list(map(vars, some)) for label, some in launches.items() if some}:
             record = {"format": FORMAT, "version": VERSION, "problem": problem, "launches": stated}
             with (self._folder / f"_launches-{run}.jsonl").open("a") as file:
                 file.write(canonical_json(record) + "\n")

@@ -67,8 +67,12 @@ class WallTimer:
     """The whole time of a call. With `gpu`, that is until PyTorch's current card is idle."""
 
     def __init__(self, gpu: bool = False) -> None:
-        self.protocol = "python-synchronised-1" if gpu else "python-wall-1"
+        self.protocol = self.protocol_of(gpu)
         self._wait: Any = sys.modules["torch"].cuda.synchronize if gpu else lambda: None
+
+    @staticmethod
+    def protocol_of(gpu: bool) -> str:
+        return "python-synchronised-1" if gpu else "python-wall-1"
 
     def time(self, call: Call, before: Call | None = None, after: Call | None = None) -> float:
         if before:

@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 from kernelrank.cli import options
+from kernelrank.core.errors import InputError
 from kernelrank.ops import EXAMPLE_OP
 
 EXAMPLE = f"kernelrank build {EXAMPLE_OP} --arch gfx950 --out built/gfx950"
@@ -36,7 +37,12 @@ def run(args: argparse.Namespace) -> int:
     from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
     from kernelrank.backends.compiled.spec.exclusions import read_exclusions
     from kernelrank.backends.compiled.targets import find_target
+    from kernelrank.backends.lookup import split
 
+    if len(names := split(args.catalog)) > 1 or ".py:" in names[0]:
+        raise InputError(
+            "a Python or a joined catalog needs no build: give it to --catalog, and build only compiled ones"
+        )
     target = find_target(args.arch)
     exclude = read_exclusions(args.exclude) if args.exclude else None
     file = read_catalog_file(catalog_file(args.catalog, args.arch), exclude)

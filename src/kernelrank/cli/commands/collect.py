@@ -48,6 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from kernelrank.api import runners
     from kernelrank.cli import collecting
 
+    if args.shapes and not args.op and ".py:" in (args.catalog or ""):
+        args.op = runners.operation_of(args.catalog).name
     return collecting.run(args)

@@ -67,7 +67,8 @@ def _rules(catalog: "Catalog | None") -> "Serves":
 
 def run(args: argparse.Namespace) -> None:
     from kernelrank.backends.compiled.built import load_built
-    from kernelrank.backends.compiled.lookup import is_built, read_catalog
+    from kernelrank.backends.compiled.lookup import is_built
+    from kernelrank.backends.lookup import read_catalog
     from kernelrank.collector.corpus import Recipe, generate
     from kernelrank.core.store.store import Store
     from kernelrank.devices.cpu import CPU_ARCHES

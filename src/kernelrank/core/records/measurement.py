@@ -2,8 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 
 class Status(StrEnum):
@@ -37,6 +38,7 @@ class Measurement:
     `lower_bound` marks a hopeless instance timed once: trust only that it is far behind.
     `candidates` is how many instances serve the problem, 0 if unknown; a problem with fewer is partial.
     `flags` holds warnings, such as `slow-device`, with commas between.
+    `launches` are the Triton launches that a Python function made. They are stored beside the rows.
     """
 
     problem: str
@@ -49,6 +51,7 @@ class Measurement:
     candidates: int = 0
     reason: str = ""
     flags: str = ""
+    launches: tuple[Any, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         timed = self.time_us is not None and 0 < self.time_us < math.inf

@@ -39,7 +39,8 @@ SCHEMA = pa.schema(
 
 def to_table(measurements: Sequence[Measurement], **shared: object) -> pa.Table:
     """`shared` gives further columns, such as `host`, one value for all rows."""
-    columns = {f.name: [getattr(m, f.name) for m in measurements] for f in fields(Measurement)}
+    names = [f.name for f in fields(Measurement) if f.name in SCHEMA.names]
+    columns = {name: [getattr(m, name) for m in measurements] for name in names}
     columns["status"] = [str(status) for status in columns["status"]]
     return conform(pa.table(columns | {name: [value] * len(measurements) for name, value in shared.items()}))
 
