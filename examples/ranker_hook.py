@@ -1,44 +1,31 @@
-"""The HTTP client as the ranker hook of another dispatcher.
+"""A model, or an endpoint, as the ranker of rocKE's dispatcher. It needs rocKE, with its library on the path.
 
-kernelrank serve MODEL &
-python examples/ranker_hook.py http://127.0.0.1:8321 LABEL LABEL...
+python examples/ranker_hook.py conv_dgrad.krm
+python examples/ranker_hook.py http://127.0.0.1:8321
 """
 
-import functools
-import json
-import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-from kernelrank.serving import Client, EndpointError
+from dispatch.grouped_convolution import CONV_DGRAD_REGISTRY, ConvGroupedRequest
 
-Ranker = Callable[[Mapping[str, Any], Sequence[str]], list[str]]
-
-
-def ranker_hook(url: str) -> Ranker:
-    """A function from a problem and the kernels that can run it to their order, best first."""
-    client = Client(url, timeout_s=1)
-
-    @functools.lru_cache(maxsize=4096)  # a failure is not cached, so the next call asks again
-    def ask(problem: str, candidates: tuple[str, ...]) -> list[str]:
-        return client(json.loads(problem), candidates)
-
-    def rank(problem: Mapping[str, Any], candidates: Sequence[str]) -> list[str]:
-        try:
-            return list(ask(json.dumps(problem, sort_keys=True), tuple(candidates)))
-        except (EndpointError, ValueError) as error:  # it is down, or has no model for this problem
-            logging.warning("keeping the dispatcher's own order: %s", error)
-            return list(candidates)
-
-    return rank
-
+from kernelrank.rocke import Ranker
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    layer = {
-        "op": "conv_dgrad", "dtype": "bf16", "layout": "NHWC", "n": 32, "c": 64, "k": 128,
-        "input": [56, 56], "filter": [3, 3], "pad": [1, 1],
-    }  # fmt: skip
-    print(*ranker_hook(sys.argv[1])(layer, sys.argv[2:]), sep="\n")
+    ranker = Ranker(sys.argv[1], timeout_s=5)
+    request = ConvGroupedRequest(
+        N=32,
+        C=64,
+        K=128,
+        Hi=56,
+        Wi=56,
+        Y=3,
+        X=3,
+        pad_h=1,
+        pad_w=1,
+        dtype="bf16",
+        direction="dgrad",
+        arch="gfx950",
+    )
+    print(CONV_DGRAD_REGISTRY.select(request, ranker=ranker).name)

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,12 +65,10 @@ def test_a_bad_url_is_refused_at_once(url):
         Client(url)
 
 
-def test_the_example_hook_needs_no_numpy_and_keeps_its_own_order_when_the_endpoint_fails():
-    example = Path(__file__).parents[2] / "examples" / "ranker_hook.py"
+def test_it_needs_no_numpy():
     script = (
-        "import runpy, sys; sys.modules['numpy'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+        "import sys; sys.modules['numpy'] = None; from kernelrank.serving import Client; "
+        "print(*Client(sys.argv[1], timeout_s=30)({'op': 'norm'}, ['a', 'b']))"
     )
-    for respond, order in ((backwards, "b\na\n"), (lambda _, write: write(http_reply(b"", 503)), "a\nb\n")):
-        with scripted(respond) as server:
-            command = [sys.executable, "-c", script, example, server.url, "a", "b"]
-            assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == order
+    with scripted(backwards) as server:
+        assert subprocess.check_output([sys.executable, "-c", script, server.url], text=True) == "b a\n"
