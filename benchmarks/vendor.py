@@ -3,6 +3,9 @@
 Both sides get the same channels-last tensors and are timed alike, in turns: a few launches back to back between
 two events, queued behind a spinning kernel so that no host time counts. PyTorch searches for its best algorithm
 for each layer (`cudnn.benchmark`); the dispatcher times nothing. Each result is compared with PyTorch's.
+
+A model that ranks PyTorch's call too, as those of vendor_models.py do, is run on the joined catalog. Only the kernels
+that it picks are compiled.
 """
 
 import argparse
@@ -18,12 +21,19 @@ from typing import Any, TextIO
 import torch
 from real_layers import LAYERS, OPERATIONS, depthwise_7x7, real_layers, regime
 
+from kernelrank import join
+from kernelrank.backends.compiled.build import build
+from kernelrank.backends.compiled.lookup import catalog_file
+from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.backends.compiled.targets import find_target
+from kernelrank.core.files import cache_dir
 from kernelrank.core.records.problem import Problem
 from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.serving import Dispatcher
 
-LAUNCHES, ROUNDS, TARGET = 4, 5, 1.15
+LAUNCHES, ROUNDS, TARGET, JOINED_TARGET = 4, 5, 1.15, 1.03
+VENDOR_LABEL = "library=torch"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 MAX_ERROR = 0.03  # of the largest value: both sides round to 16 bits, and PyTorch may round partial sums too
 
@@ -83,41 +93,67 @@ def compare(dispatcher: Dispatcher, problem: Problem) -> dict[str, Any]:
         name: torch.randn(shape, device="cuda", dtype=DTYPES[dtype])
         for name, (dtype, shape) in dispatcher.built.buffers(problem).items()
     }
-    ours, theirs = partial(dispatcher.launch, problem.to_json(), **tensors), pytorch_call(problem, tensors)
-    record, wanted = ours(), theirs().flatten().float()
-    if record.source != "model":
-        raise SystemExit(f"the model did not make the pick: {' '.join(record.warnings)}")
-    (got,) = (tensors[name] for name, tensor in dispatcher.built.tensors.items() if tensor.output)
-    error = ((got.flatten() - wanted).abs().max() / wanted.abs().max()).item()
+    theirs, record = pytorch_call(problem, tensors), dispatcher.launch(problem, **tensors)
+    if record.source != "model" or record.skipped:
+        raise SystemExit(f"the model did not make the pick: {record}")
+    inputs = {name: tensors[name] for name, tensor in dispatcher.built.tensors.items() if not tensor.output}
+    ours, wanted = partial(dispatcher.call, problem, **inputs), theirs().flatten().float()
+    error = ((ours().flatten() - wanted).abs().max() / wanted.abs().max()).item()
     ours_us, pytorch_us = device_us([ours, theirs])
     times = {"ours_us": ours_us, "pytorch_us": pytorch_us}
     return {"problem": problem.key, "instance": record.instance, "error": error} | times
 
 
-def report(op: str, problems: Sequence[Problem], rows: Sequence[dict[str, Any]]) -> None:
+def report(op: str, problems: Sequence[Problem], rows: Sequence[dict[str, Any]], target: str) -> None:
     groups = defaultdict(list)
     for problem, row in zip(problems, rows, strict=True):
         groups[regime(problem)].append(row)
     groups = defaultdict(list, sorted(groups.items()))
     if op != "gemm":
         groups["all but depthwise"] = [r for name in groups if name != "depthwise" for r in groups[name]]
-    groups[f"all (target {TARGET})"] = list(rows)
-    print(f"{op:22}{'layers':>7}{'geomean':>9}{'best':>7}{'worst':>7}{'of totals':>11}")
+    groups["all"] = list(rows)
+    print(
+        f"{op:22}{'layers':>7}{'geomean':>9}{'best':>7}{'worst':>7}{'of totals':>11}{'its call':>10}  (target {target})"
+    )
     for name, group in groups.items():
         ratios = [row["ours_us"] / row["pytorch_us"] for row in group]
         totals = sum(row["ours_us"] for row in group) / sum(row["pytorch_us"] for row in group)
         mean = statistics.geometric_mean(ratios)
-        print(f"  {name:20}{len(group):7}{mean:9.3f}{min(ratios):7.2f}{max(ratios):7.2f}{totals:11.2f}")
+        theirs = sum(row["instance"] == VENDOR_LABEL for row in group)
+        print(
+            f"  {name:20}{len(group):7}{mean:9.3f}{min(ratios):7.2f}{max(ratios):7.2f}{totals:11.2f}{theirs:10}"
+        )
+
+
+def layers_of(op: str, count: int) -> list[Problem]:
+    return [*([] if op == "gemm" else [depthwise_7x7(op)]), *real_layers(op, count)]
+
+
+def build_picks(model: Model, layers: int, arch: str) -> str:
+    """The folder of a built catalog with the model's first compiled pick for each layer."""
+    op = model.catalog.op
+    picks = {
+        next(x.instance for x in model.sort(problem, limit=2) if x.instance != VENDOR_LABEL)
+        for problem in layers_of(op, layers)
+    }
+    file = read_catalog_file(catalog_file(op, arch))
+    file = read_catalog_file(
+        catalog_file(op, arch), dict.fromkeys(set(file.catalog.labels) - picks, "not picked")
+    )
+    return str(build(file, find_target(arch), cache_dir() / "vendor" / model.id).built.folder)
 
 
 def judge(model: Model, layers: int, out: TextIO) -> None:
-    op, rows = model.catalog.op, []
-    problems = real_layers(op, layers)
-    with Dispatcher(op, model=model) as dispatcher:
-        for problem in problems if op == "gemm" else [depthwise_7x7(op), *problems]:
+    op, rows, joined = model.catalog.op, [], VENDOR_LABEL in model.catalog.index
+    catalog = join(build_picks(model, layers, model.devices[0].arch), "torch") if joined else op
+    with Dispatcher(catalog, model=model) as dispatcher:
+        for problem in layers_of(op, layers):
             rows.append(compare(dispatcher, problem))
+            if rows[-1]["instance"] != model.sort(problem, limit=1)[0].instance:
+                raise SystemExit(f"the model's first pick was not launched on {problem}")
             print(json.dumps(rows[-1]), file=out)
-    report(op, problems, rows[-layers:])
+    target = f"{JOINED_TARGET} in each regime" if joined else f"{TARGET} over all"
+    report(op, real_layers(op, layers), rows[-layers:], target)
     if op != "gemm":
         ours_us, pytorch_us = rows[0]["ours_us"], rows[0]["pytorch_us"]
         print(f"  depthwise 7x7, N 128, C 192, 56x56: {ours_us:.0f} us against {pytorch_us:.0f} us")
