@@ -4,7 +4,6 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,9 +79,9 @@ class PythonRig:
         self._draws += 1
         return self._seed + 7919 * self._draws
 
-    def change_inputs(self) -> None:
-        self.case.redraw(self._new_seed())
-        self.inputs_changed = True
+    def change_inputs(self, scale_if_same: bool = False) -> None:
+        """Scaling can break what holds between inputs, so it is only for an instance that ignored it."""
+        self.inputs_changed |= self.case.redraw(self._new_seed(), scale_if_same)
 
     def _call(self, candidate: Candidate) -> Any:
         try:
@@ -169,17 +168,25 @@ class PythonRig:
 
     def check_reuse(self, launches: Sequence[Candidate]) -> list[Verdict]:
         """Time a call on inputs that it has not seen, and check the next one, which finds what that call left."""
-        unseen = self.case.other_values(self._new_seed())
+        unseen = self.case.other_values(self._new_seed(), scale_if_same=True)
 
         def shot(candidate: Candidate, alone: bool) -> Verdict:
             case = self.case
+
+            def fill() -> None:
+                case.reset()
+                case.overwrite(unseen or {})
+
             reading, unchanged = self._timed(
                 candidate,
-                partial(case.overwrite, unseen) if unseen else case.reset,
-                lambda result: "unchanged" * (not self.inputs_changed and case.is_unchanged(result)),
+                fill,
+                lambda result: (
+                    "unchanged" * (bool(unseen) and not self.inputs_changed and case.is_unchanged(result))
+                ),
             )
             if unchanged:
-                self.change_inputs()  # it gave the same result on other inputs, so only a new reference can tell
+                # It gave the same result on other inputs, so only a new reference can tell.
+                self.change_inputs(scale_if_same=True)
             case.restore(keep_outputs=True)
             return Verdict(reading, self._inspect(self._call(candidate), alone))
 

@@ -107,6 +107,24 @@ def test_each_fault_is_blamed_on_its_own_config(collect):
     )
 
 
+def test_a_remembered_result_is_caught_where_the_inputs_are_not_random(collect):
+    kept = {}
+
+    def run(x, mean, kind):
+        return (kept.setdefault("first", x - mean) if kind == "remembers" else x - mean).copy()
+
+    def fixed(problem):
+        return np.arange(
+            1.0, 9.0
+        ), 4.5  # the second follows from the first, and the reference does not read it
+
+    configs = [{"kind": "right"}, {"kind": "remembers"}]
+    uses_mean = kr.PythonCatalog("centre", configs[:1], fixed, run, lambda x, mean: x - x.mean())
+    assert collect(uses_mean)["status"].tolist() == ["ok"]
+    found = outcomes(collect(kr.PythonCatalog("centre", configs, fixed, run, lambda x, mean: x - mean)))
+    assert found["right"] == "ok " and found["remembers"].startswith("wrong on buffers")
+
+
 @pytest.mark.parametrize("allocate", [np.empty_like, np.zeros_like])
 def test_an_argument_that_the_reference_does_not_read_is_an_output(collect, allocate):
     name = allocate.__name__

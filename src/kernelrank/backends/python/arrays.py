@@ -130,6 +130,10 @@ class Snapshot:
         among = self._live if names is None else names
         return [name for name in among if not same_bits(self._live[name], self._saved[name])]
 
+    def had(self, name: str, values: Array) -> bool:
+        other = bits(_unexpanded(values))
+        return other.shape == self._saved[name].shape and same_bits(other, self._saved[name])
+
     def overwrite(self, name: str, values: Array) -> None:
         """Give the array other contents, until it is restored."""
         _assign(self._live[name], bits(_unexpanded(values)))

@@ -1,5 +1,6 @@
 """One problem's arguments and expected outputs, and the verdict on a call's result."""
 
+import random
 import sys
 from collections.abc import Iterable
 from numbers import Number
@@ -30,6 +31,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import DeviceError, OutOfMemory
 
 _MOST_POINTERS = 4096
+_SCALED = ("fp64", "fp32", "fp16", "bf16")
 
 
 def wait_for_gpu() -> None:
@@ -80,6 +82,10 @@ def _form(arguments: tuple[Any, ...]) -> list[object]:
 def _holds_addresses(array: Array, addresses: set[int]) -> bool:
     wide = dtype_name(array.dtype) in ("int64", "uint64") and array.ndim == 1
     return wide and len(array) <= _MOST_POINTERS and not addresses.isdisjoint(array.tolist())
+
+
+def _scaled(array: Array, factor: float) -> Array:
+    return array.detach() * factor if is_tensor(array) else np.asarray(array * factor, array.dtype)
 
 
 class Case:
@@ -133,28 +139,42 @@ class Case:
         self._read: set[str] = set()
         self._quick: dict[tuple[str, object], QuickCheck] = {}
 
-    def other_values(self, seed: int) -> dict[str, Array]:
-        """New contents for the arguments' arrays. There are none if `inputs` gave other shapes or numbers."""
+    def other_values(self, seed: int, scale_if_same: bool) -> dict[str, Array] | None:
+        """New contents for the arguments' arrays, or None if `inputs` gave other shapes or numbers.
+
+        If it gave the same values again, there are none, or with `scale_if_same` the floats are scaled.
+        """
         drawn = draw_arguments(self._catalog, self._problem, seed, Guards())
         if _form(drawn) != _form(self.arguments):
-            return {}
+            return None
         found = self._arrays(drawn)
         addresses = set(map(address, found.values()))
-        return {name: array for name, array in found.items() if not _holds_addresses(array, addresses)}
+        found = {name: array for name, array in found.items() if not _holds_addresses(array, addresses)}
+        if not all(self._snapshot.had(name, array) for name, array in found.items()):
+            return found
+        factor = random.Random(seed).uniform(0.4, 0.8)
+        floats = (name for name, x in found.items() if scale_if_same and dtype_name(x.dtype) in _SCALED)
+        return {
+            name: _scaled(found[name], factor)
+            for name in floats
+            if name not in self.written or not is_poison(found[name])
+        }
 
     def overwrite(self, values: dict[str, Array]) -> None:
         for name, array in values.items():
             self._snapshot.overwrite(name, array)
 
-    def redraw(self, seed: int) -> None:
-        """New values, in the same buffers where they fit, and the reference's result on them."""
-        if values := self.other_values(seed):
+    def redraw(self, seed: int, scale_if_same: bool) -> bool:
+        """New values, in the same buffers where they fit, and the reference's result on them. False if none came."""
+        if (values := self.other_values(seed, scale_if_same)) is None:
+            self._adopt(seed)
+        elif values:
             optional = self._optional
+            self.restore()
             self.overwrite(values)
             self._expect()
             self._optional &= optional
-        else:
-            self._adopt(seed)
+        return values is None or bool(values)
 
     def reset(self) -> None:
         self._snapshot.restore(self.written)
