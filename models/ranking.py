@@ -135,7 +135,8 @@ def range_notice(
             outside.append(f"{name} is {shown}, trained on {trained}")
     for name, seen in choices.items():
         if values.get(name) not in seen:
-            outside.append(f"{name} is {brief(values.get(name))}, trained on {', '.join(seen[:5])}")
+            shown = brief(values[name]) if name in values else "missing"
+            outside.append(f"{name} is {shown}, trained on {', '.join(seen[:5])}")
     if not outside:
         return None
     outside.sort(key=lambda text: text.split()[0] not in problem.fields)  # the caller's own words first

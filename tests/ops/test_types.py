@@ -12,8 +12,13 @@ from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.operation import Operation
+from kernelrank.core.store import rows as row_format
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.spellings import parse_dtype
+from kernelrank.formats.timings.devices import parse_device
+from kernelrank.formats.timings.export import flat_table
+from kernelrank.formats.timings.read import read_timings
+from kernelrank.formats.timings.record import Options
 from kernelrank.models import load
 from kernelrank.ops.parse import parse_problem, problem_from_key
 
@@ -88,6 +93,34 @@ def test_shape_lists_keep_what_a_gemm_states(tmp_path):
         "64,32,256,fp8,,,,False,\n"
     )
     assert read_shapes([tmp_path]).counts == {parse_problem(SCALED): 2, parse_problem(PLAIN): 1}
+
+
+def test_a_shape_list_may_mean_something_else_by_an_options_name(tmp_path):
+    (tmp_path / "a.csv").write_text("M,N,K,dtype,trans,bias,activation\n64,32,256,fp8,NN,fp16,leaky_relu\n")
+    shapes = read_shapes([tmp_path])
+    assert shapes.counts == {parse_problem(PLAIN): 1}
+    assert "leaky_relu" in str(shapes.notes)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "role"),
+    [
+        ("scaling", (1, 2), "knob"),
+        ("scaling", ("row", "tensor"), "knob"),
+        ("activation", ("leaky_relu", "leaky_relu"), "ignore (constant)"),
+        ("dtype_a", ("A16", "A16"), "ignore (constant)"),
+        ("bias", (0, 1), "ignore (describes the problem)"),
+    ],
+)
+def test_a_timing_table_may_mean_something_else_by_an_options_name(tmp_path, column, values, role):
+    rows = [f"64,32,256,fp8,NN,k{i},{value},{i + 1}" for i, value in enumerate(values)]
+    (tmp_path / "t.csv").write_text("\n".join([f"m,n,k,dtype,trans,instance,{column},time_us", *rows]))
+    (imported,) = read_timings(tmp_path / "t.csv", Options(parse_device("MI300X")))
+    assert imported.columns[column] == role
+    assert set(imported.rows["problem"].to_pylist()) == {parse_problem(PLAIN).key}
+    assert any(column in note for note in imported.notes) == (role != "knob")
+    if role == "knob":
+        assert column in flat_table(imported.revision, row_format.conform(imported.rows)).column_names
 
 
 def test_kernels_that_know_no_bias_do_not_serve_a_problem_that_has_one(tmp_path):

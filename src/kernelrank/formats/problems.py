@@ -18,6 +18,7 @@ from kernelrank.ops.parse import parse_problem
 
 Record = Mapping[str, Any]
 UNUSED_DTYPE = "--dtype was not used"
+GEMM_OPTIONS = ("dtype_a", *OPTION_DEFAULTS)
 
 # A transposed convolution's forward pass is the data gradient of the plain one with input and output swapped.
 _TRANSPOSED = {FWD: DGRAD, DGRAD: FWD, WGRAD: WGRAD}
@@ -159,6 +160,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             defaults.gap(role)
         elif role == "weight" and isinstance(value, int | float):  # a case's importance, not a tensor
             defaults.ignored[name] += 1
+        elif role and (fault := option_fault(role, value)):
+            defaults.notes[f"{brief(name)} was passed over: {fault}"] += 1
         elif role in fields and fields[role] != value:
             raise InputError(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
         elif role:
@@ -209,14 +212,28 @@ def _trans(fields: Record, defaults: Defaults) -> Any:
     return letters
 
 
+def _option(name: str, value: Any) -> Any:
+    if name == "bias":
+        return _flag(value, name)
+    return (name.startswith("dtype") and spellings.parse_dtype(str(value))) or value
+
+
+def option_fault(name: str, value: Any) -> str | None:
+    """Why a GEMM's option cannot have this value. A file may mean something else by the same word."""
+    if name not in GEMM_OPTIONS or value is None:
+        return None
+    try:
+        parse_problem({"op": "gemm", "dtype": "fp32", "m": 1, "n": 1, "k": 1, name: _option(name, value)})
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def gemm_problem(fields: Record, defaults: Defaults) -> Problem:
     """From fields under our own flat names. Leading dimensions are kept only where they are not packed."""
     gemm = {name: _whole(fields[name]) for name in ("m", "n", "k", "batch") if name in fields}
     gemm |= {"op": "gemm", "trans": _trans(fields, defaults), "dtype": _dtype(fields, defaults)}
-    for name in ("dtype_a", *OPTION_DEFAULTS):
-        if (value := fields.get(name)) is not None:
-            typed = spellings.parse_dtype(str(value)) if name.startswith("dtype") else None
-            gemm[name] = _flag(value, name) if name == "bias" else typed or value
+    gemm |= {name: _option(name, fields[name]) for name in GEMM_OPTIONS if fields.get(name) is not None}
     problem = parse_problem(gemm)
     m, n, k, trans = (problem.fields[name] for name in ("m", "n", "k", "trans"))
     packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}

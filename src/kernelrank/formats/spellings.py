@@ -154,8 +154,14 @@ def names_count(name: str) -> bool:
     return _FIELDS[""].get(squash(name)) == "count"
 
 
+def is_option(name: str) -> bool:
+    """Whether it names what a GEMM may state beside its sizes. Knobs and other operations use these words too."""
+    return _FIELDS["gemm"].get(squash(name)) in OPTION_DEFAULTS
+
+
 def is_field(name: str) -> bool:
-    return squash(name) in _FIELDS["conv"] or squash(name) in _FIELDS["gemm"] or squash(name) == "s"
+    key = squash(name)
+    return key in _FIELDS["conv"] or key == "s" or (key in _FIELDS["gemm"] and not is_option(name))
 
 
 @lru_cache(maxsize=256)

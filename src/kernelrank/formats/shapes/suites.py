@@ -79,7 +79,7 @@ class Suite:
             k: v
             for part in (*common, node)
             for k, v in part.items()
-            if k not in nested and spellings.is_field(k)
+            if k not in nested and (spellings.is_field(k) or spellings.is_option(k))
         }
         # Beside a list of cases, `count` is their number; beside one case, it is that case's weight.
         if not (len(nested) == 1 and all(isinstance(value, dict | str) for value in nested.values())):

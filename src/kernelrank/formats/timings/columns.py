@@ -1,7 +1,7 @@
 """Decide how each column of a long table is taken: by the user's word, by its heading, then by its values."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import Codes, as_floats, constant_within, distinct, groups
 from kernelrank.formats.cells import squash
+from kernelrank.formats.problems import GEMM_OPTIONS, option_fault
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
@@ -36,11 +37,16 @@ _CHOICES = (
 
 @dataclasses.dataclass
 class Roles:
-    """`role` has each column's role, `field` the problem's field for those that hold one, `why` any reason."""
+    """`role` has each column's role, `field` the problem's field for those that hold one, `why` any reason.
+
+    `not_options` says why a column that is named like a GEMM's option was not taken as one.
+    """
 
     role: dict[str, str] = dataclasses.field(default_factory=dict)
     field: dict[str, str] = dataclasses.field(default_factory=dict)
     why: dict[str, str] = dataclasses.field(default_factory=dict)
+    not_options: dict[str, str] = dataclasses.field(default_factory=dict)
+    chosen: Collection[str] = ()
     unit: str = ""
     chosen_knobs: list[str] = dataclasses.field(default_factory=list)
     in_label: list[str] = dataclasses.field(default_factory=list)
@@ -89,7 +95,8 @@ def is_export(names: Sequence[str]) -> bool:
 
 def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
     """Roles from flags and headings. Columns that neither settles have an empty role."""
-    roles, stated = Roles(), chosen(sheet.names, options)
+    stated = chosen(sheet.names, options)
+    roles = Roles(chosen=set(stated))
     if is_export(sheet.names):
         roles.role = {name: name for name in (*CONDITIONS, *CARRIED) if name in sheet.names}
         if sheet.names[0] == "op":  # the order that `export` wrote
@@ -109,6 +116,8 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             role = "count"
         elif family and not role and (held := _vague_field(name, sheet)):
             role, roles.field[name] = "problem", held
+        elif not role and (fault := _option_fault(sheet, name, fields.get(name, ""))):
+            roles.not_options[name] = fault
         elif role not in ("knob", "outcome", *CONDITIONS, *CARRIED) and (
             held := fields.get(headings.bare(name))
         ):
@@ -124,6 +133,11 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
         roles.ignore(name, roles.role[name])
     _keep_one(roles, "instance", [n for n in stated if roles.role[n] == "instance"])
     return roles
+
+
+def _option_fault(sheet: Sheet, name: str, field: str) -> str | None:
+    values = sheet.values(name) if field in GEMM_OPTIONS else ()
+    return next(filter(None, (option_fault(field, value) for value in values)), None)
 
 
 def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
@@ -232,6 +246,7 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
         raise InputError(
             f"a {family} has no field {brief(extra[0])}: rank it as named scalars, with --op NAME"
         )
+    _options_of_instances(columns, roles)
     counts = roles.of("count")
     for name in counts:
         roles.ignore(name, "a repeat count")
@@ -266,6 +281,20 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
         _leftovers(columns, roles, instances, family)
     else:
         _named_scalars(columns, roles, instances, counts)
+
+
+def _options_of_instances(columns: pd.DataFrame, roles: Roles) -> None:
+    """Options that would leave each problem with one instance, of several, describe the instances."""
+    names = [n for n, field in roles.field.items() if field in GEMM_OPTIONS and n not in roles.chosen]
+    if not names or not roles.of("instance") or is_export(list(roles.role)):
+        return
+    instances, problem = groups(columns[roles.of("instance")]), roles.of("problem")
+    names = [n for n in names if constant_within(columns[n], instances) and len(columns[n].unique()) > 1]
+    plain = [name for name in problem if name not in names]
+    if _count(columns[plain]) < _count(columns[problem]) == _count(columns[problem], instances):
+        for name in names:
+            del roles.field[name]
+            roles.role[name], roles.not_options[name] = "", "each problem would be left with one instance"
 
 
 def _may_be_set_geometry(name: str, column: pd.Series) -> bool:

@@ -328,4 +328,9 @@ def _imported(
     name = str(part.first("revision") or "")
     revision = Revision(catalog, conditions)
     notes = [*notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
+    notes += [
+        f"{brief(column)} was not taken as part of the problem: {why}"
+        for column, why in part.roles.not_options.items()
+        if part.roles.role[column] != "knob"
+    ]
     return Imported(revision, pa.table(rows), source, name, part.roles.describe(), notes)
