@@ -43,7 +43,17 @@ def derived(operation, **fields):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [("bf16", 2), ("torch.float32", 4), ("fp8_fnuz", 1), ("fp4", 0.5)]
+    ("dtype", "size"),
+    [
+        ("bf16", 2),
+        ("torch.float32", 4),
+        ("fp8_fnuz", 1),
+        ("fp4", 0.5),
+        ("half", 2),
+        ("BF16", 2),
+        ("fp8_e4m3", 1),
+        ("f32", 4),
+    ],
 )
 def test_derived_values_follow_from_the_fields_and_the_type(dtype, size):
     values = derived(Operation("scan", **SCAN), dtype=dtype, rows=3, length=100, reverse=True)

@@ -45,10 +45,10 @@ def size_in_bytes(dtype: str, count: int) -> int:
 
 
 def spellings_by_bits() -> dict[int, list[str]]:
-    """For expressions, which compare text as it is: our names, and those that NumPy and PyTorch print."""
+    """For expressions, which compare text as it is: each spelling, PyTorch's, and our names in capitals."""
     found: dict[int, list[str]] = {}
     for spelling, name in _CANONICAL.items():
-        theirs = spelling.startswith(("float", "bfloat", "int")) and spelling != "float"
-        if theirs or spelling == name:
-            found.setdefault(ELEMENT_BITS[name], []).extend([spelling, *[f"torch.{spelling}"] * theirs])
+        in_torch = spelling.startswith(("float", "bfloat", "int", "half"))
+        forms = [spelling, *[f"torch.{spelling}"] * in_torch, *[name.upper()] * (spelling == name)]
+        found.setdefault(ELEMENT_BITS[name], []).extend(forms)
     return found
