@@ -113,6 +113,11 @@ class Model:
         changes = {name: ocp for name, fnuz, ocp in self._stand_ins if problem.fields.get(name) == fnuz}
         return parse_problem({**problem.fields, **changes}) if changes else problem
 
+    def has_seen(self, problem: Problem) -> bool:
+        """Whether it is known to have trained on the problem, or on the OCP one that stands in for it."""
+        known = self.trained_on or ()
+        return problem.id in known or self._as_trained(problem).id in known
+
     @cached_property
     def _logged(self) -> set[str]:
         return set()

@@ -1,12 +1,15 @@
 """The types of today's models, and what a GEMM may state beside its sizes."""
 
+import io
 import json
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kernelrank as kr
 from kernelrank.backends.compiled.builtin import KERNELS
 from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.core.errors import InputError
@@ -187,3 +190,12 @@ def test_an_export_keeps_what_a_gemm_states(folder):
     folder("export", "--revision", "latest", "--out", "e.csv")
     assert folder.json("import", "e.csv")["problems"] == 72
     assert folder.json("import", "e.csv")["added"] == 0
+
+
+def test_a_model_is_not_tested_on_the_fnuz_twins_of_its_training_problems(folder):
+    lines = ["m,n,k,dtype,trans,kernel,tile,time_us"] + [
+        f"{m},32,256,fp8_fnuz,NN,t{tile},{tile},{9 + tile}" for m in (16, 32, 1000) for tile in (1, 2, 3)
+    ]
+    frame = pd.read_csv(io.StringIO("\n".join(lines)))
+    result = kr.evaluate(load(folder.folder / "m.krm"), frame, device="MI300X")
+    assert result.picks["m"].tolist() == [1000]

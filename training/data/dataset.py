@@ -88,6 +88,9 @@ class Dataset:
         wanted = set(ids)
         return np.array([problem.id in wanted for problem in self.problems], dtype=bool)
 
+    def seen_by(self, model: Model) -> Mask:
+        return np.array([*map(model.has_seen, self.problems)], dtype=bool)
+
     def variable(self, name: str) -> Floats:
         """A problem variable for each case, NaN where it is not a number."""
         values = [problem.variables.get(name) for problem in self.problems]

@@ -22,7 +22,7 @@ def training_data(store: Store, model: Model, data: Dataset) -> Dataset | None:
         return None
     if data.revisions != model.revisions:
         data = load_dataset(store, model.revisions, pool=True)
-    seen = data.among(model.trained_on or ())
+    seen = data.seen_by(model)
     return data.cases(seen) if seen.any() else None
 
 

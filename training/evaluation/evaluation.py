@@ -78,7 +78,7 @@ def compare(
         raise InputError(
             f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
         )
-    seen, only = data.among(model.trained_on or ()), np.ones(len(data), bool) if only is None else only
+    seen, only = data.seen_by(model), np.ones(len(data), bool) if only is None else only
     left_out, tested = _left_out(data, seen, only), only & ~seen & data.testable
     if not tested.any():
         raise NoTestProblems(
@@ -103,7 +103,7 @@ def compare(
             notes.append(f"the overlap with {title}'s training problems is unknown: it may have seen these")
         if name == "model":
             continue
-        unseen = ~test.among(ranker.trained_on or ())
+        unseen = ~test.seen_by(ranker)
         if not unseen.any():
             notes.append(f"{title} trained on all of these problems, so it is not compared")
             continue

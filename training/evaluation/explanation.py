@@ -109,7 +109,7 @@ def explain(
         "problem": problem.to_json(),
         "model": model.id,
         "calibrated": model.calibrated,
-        "trained_on": None if model.trained_on is None else problem.id in model.trained_on,
+        "trained_on": None if model.trained_on is None else model.has_seen(problem),
         "ranked": [
             {"instance": r.instance, "score": r.score, "measured_us": measured.get(r.instance)}
             for r in ranking

@@ -64,7 +64,7 @@ def gate(model: Model, current: Model | None, data: Dataset, only: Mask | None =
         "notes": [],
     }
     try:
-        fresh = ~data.among(current.trained_on or ()) if current else True
+        fresh = ~data.seen_by(current) if current else True
         comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
     except NoTestProblems:
         if current is None or current.id == model.id:

@@ -57,7 +57,7 @@ def gather(store: Store, named: Sequence[str] | None, root: Path, shipment: Ship
 
 def _regret(root: Path, shipment: Shipment, data: Dataset) -> dict[str, Any]:
     model, notes = shipment.model, []
-    unseen = data.testable & ~data.among(model.trained_on or ())
+    unseen = data.testable & ~data.seen_by(model)
     whole = data.cases(unseen if unseen.any() else data.testable)
     offered = np.isin(whole.catalog.labels, [*shipment.labels, *shipment.labels.values()])[whole.instance]
     best_left = np.zeros(len(whole))
