@@ -231,3 +231,18 @@ def test_an_import_can_be_given_a_declaration(kernelrank):
     )
     best = load(kernelrank.folder / "m.krm").sort({"op": "scan", "rows": 9, "length": 1024})[0]
     assert (best.instance, best.score) == ("c32", pytest.approx(9 / 5.76, rel=0.2))
+
+
+@pytest.mark.parametrize("field", ["count", "calls", "samples"])
+def test_a_declaration_says_which_columns_of_an_import_are_fields(kernelrank, field):
+    rows = [f"{length},{length // 8},c{chunk},{chunk}" for length in (64, 128) for chunk in (1, 2)]
+    (kernelrank.folder / "t.csv").write_text("\n".join([f"length,{field},instance,time_us", *rows]))
+    (kernelrank.folder / "op.toml").write_text(
+        f'[operation]\nfields = {{ dtype = "type", length = "size", {field} = "size" }}\n'
+    )
+    kernelrank(
+        "import", "t.csv", "--op", "scan", "--dtype", "bf16", "--device", "MI355X", "--rules", "op.toml"
+    )
+    kernelrank("export", "--revision", "latest", "--out", "back.csv")
+    back = pd.read_csv(kernelrank.folder / "back.csv")
+    assert set(zip(back["dtype"], back[f"problem.{field}"], strict=True)) == {("bf16", 8), ("bf16", 16)}

@@ -1,7 +1,7 @@
 """An import: files of timings are read, bound to descriptors or rules, and put into the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelrank.core.errors import InputError, brief
@@ -11,7 +11,7 @@ from kernelrank.formats.text import Unread
 from kernelrank.formats.timings.keep import Kept, join, keep
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.formats.timings.record import Options, report
-from kernelrank.formats.timings.rules import attach_rules
+from kernelrank.formats.timings.rules import attach_rules, declared_fields
 from kernelrank.hipdnn.timings.binding import Binder
 
 
@@ -32,6 +32,8 @@ def import_files(
     descriptors: Path | None = None,
     engine: str | None = None,
 ) -> ImportResult:
+    if rules:
+        options = replace(options, fields=declared_fields(rules, options.op))
     imports = [imported for path in paths for imported in read_timings(path, options)]
     columns: dict[str, dict[str, str]] = {}
     for imported in imports:

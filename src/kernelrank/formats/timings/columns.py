@@ -106,12 +106,15 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
     labelled = [name for name in sheet.names if squash(name) in headings.INSTANCE_NAMES]
     free = tuple(name for name in sheet.names if name not in stated and name not in roles.role)
     fields = spellings.fields_of(tuple(map(headings.bare, free)), family)
+    own = {name for name in options.fields if name != "op" and f"problem.{name}" not in sheet.names}
     for name in sheet.names:
         role = roles.role.get(name) or headings.role_of(name)
         if name in stated:
             role = _choice(name, stated[name], family, roles)
         elif role == "problem" and not family:
             pass
+        elif not family and name in own and name not in roles.role:
+            role = "problem"
         elif not family and spellings.names_count(name):
             role = "count"
         elif family and not role and (held := _vague_field(name, sheet)):

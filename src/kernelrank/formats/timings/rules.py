@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
 from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import rows as row_format
@@ -59,9 +61,21 @@ def attach_rules(path: Path, revision: Revision, imports: Sequence[Imported]) ->
     return replace(revision, catalog=catalog)
 
 
-def _with_rules(path: Path, catalog: Catalog, problems: Sequence[Problem]) -> Catalog:
+def _document(path: Path) -> dict[str, Any]:
     document = {"format": FORMAT, "version": 1} | read_toml(path)
     check_format(document, FORMAT, VERSION, path)
+    return document
+
+
+def declared_fields(path: Path, op: str | None) -> list[str]:
+    """The fields of the operation that the file declares, if any, which tell a table's columns apart."""
+    table = _document(path).get("operation", {})
+    with within(path):
+        return list(Operation.from_table(op or "the operation", table).fields)
+
+
+def _with_rules(path: Path, catalog: Catalog, problems: Sequence[Problem]) -> Catalog:
+    document = _document(path)
     with within(path):
         only(document, "format", "version", "define", "roles", "rules", "blocks", "operation")
         if "operation" in document:
