@@ -9,6 +9,8 @@ import pytest
 from helpers.faults import stored_rows
 from kernelrank.backends.compiled.built import load_built
 from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
+from kernelrank.backends.python.launch_log import LaunchLog
+from kernelrank.backends.python.launches import Launch
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 
@@ -52,3 +54,14 @@ def test_a_catalog_file_and_its_build(v1):
         file.catalog.labels == built.catalog.labels == Store(v1 / "store").revision("latest").catalog.labels
     )
     assert [step.args for step in file.plans["l8_keep1"]] == [step.args for step in built.plans["l8_keep1"]]
+
+
+def test_the_launches_of_a_decorated_kernel():
+    store = Store(Path(__file__).parent / "stored" / "v2" / "autotune")
+    revision = store.revision("latest")
+    launches = LaunchLog(store.folder(revision.id)).read_new()
+    rows = store.read(revision.id).to_pandas().astype(str).sort_values("instance").to_dict("records")
+    assert revision.id == "5e22f90b1a500913"
+    assert [launches[row["problem"], row["instance"]] for row in rows] == [
+        [Launch("twice", (blocks,))] for blocks in (7, 4, 2)
+    ]
