@@ -10,7 +10,9 @@ import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from inspect import ismemberdescriptor
+from numbers import Number
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from kernelrank.core.files import digest
@@ -22,8 +24,11 @@ _MUTATORS = {
     "setdefault", "update",
 }  # fmt: skip
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"}
-_ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
+_ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"}
 _STORES_INSIDE = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_ATTR"}
+_CONSTRUCTORS = {"__init__", "__post_init__"}
+_CONSTANTS = Number | str | bytes | range | slice | None
+_DESCRIPTORS = (classmethod, property, functools.cached_property)
 _MISSING = object()
 
 
@@ -75,12 +80,12 @@ class _Walk:
     def describe(self, value: Any) -> object:
         if isinstance(value, enum.Enum):
             return [value.name, self.describe(value.value)]
-        if value is None or isinstance(value, bool | int | float | complex | str | bytes | range):
+        if isinstance(value, _CONSTANTS):
             return repr(value)
         if isinstance(value, tuple):
             return [self.describe(item) for item in value]
         if id(value) in self._state:
-            return "state"
+            return ["state", self.describe(type(value))]
         if id(value) in self._seen:
             return self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
@@ -91,10 +96,10 @@ class _Walk:
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):  # their order differs from one process to the next
             return sorted(repr(_Walk(self._state).describe(item)) for item in value)
-        if isinstance(value, dict):
+        if isinstance(value, dict | MappingProxyType):
             return [self.describe(item) for item in list(value.items())]
         if isinstance(value, ModuleType):
-            return _library(value.__name__) or "module"
+            return _library(value.__name__) or self._module(value)
         if isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords))
         if isinstance(value, MethodType):
@@ -103,24 +108,44 @@ class _Walk:
             return self.describe(value.__func__)
         if isinstance(value, property):
             return self.describe(value.fget)
+        if isinstance(value, functools.cached_property):
+            return self.describe(value.func)
         if isinstance(value, FunctionType):
             if library := _library(value.__globals__.get("__name__")):
-                return [library, value.__qualname__, self.describe(vars(value).get("__wrapped__"))]
+                inner = vars(value).get("__wrapped__"), vars(value).get("registry")  # singledispatch has both
+                return [library, value.__qualname__, self.describe(inner)]
             return [self._code(value.__code__), self._references(value)]
         if isinstance(value, type):
             if library := _library(value.__module__):
                 return [library, value.__qualname__]
-            members = {n: v for n, v in vars(value).items() if not n.startswith("_") or callable(v)}
-            return [self.describe(value.__bases__), self.describe(members)]
+            members = {n: v for n, v in vars(value).items() if (id(value), n) not in self._state}
+            return [self.describe(value.__bases__), self._members(members)]
         return self._instance(value)
+
+    def _module(self, module: ModuleType) -> object:
+        """Any of its own functions may be reached, as through `getattr`."""
+        own = (v for v in list(vars(module).values()) if callable(v))
+        return self.describe(tuple(v for v in own if getattr(v, "__module__", None) == module.__name__))
+
+    def _members(self, members: Mapping[str, object]) -> object:
+        """A private one may be a cache, so it counts only if it is code, or a constant that no method assigns."""
+
+        def counts(name: str, value: object) -> bool:
+            if not name.startswith("_") or callable(value) or isinstance(value, _DESCRIPTORS):
+                return True
+            constant = isinstance(value, _CONSTANTS | tuple | enum.Enum)
+            return constant and not name.endswith("__") and name not in self._state
+
+        return self.describe({name: value for name, value in members.items() if counts(name, value)})
 
     def _instance(self, value: Any) -> object:
         own = getattr(value, "__dict__", {})
         kind = type(value)
         if any(base.__module__.startswith("triton.") for base in kind.__mro__):
             return self._triton(value, own)
-        if "__wrapped__" in own:
-            return self.describe(own["__wrapped__"])
+        for name in ("__wrapped__", "pyfunc"):  # the second is np.vectorize's
+            if name in own:
+                return self.describe(own[name])
         if library := _library(kind.__module__):
             if kind.__module__.startswith(("numpy", "torch")) and not callable(value):
                 if hasattr(value, "shape") and hasattr(value, "dtype") and value.shape:
@@ -131,7 +156,10 @@ class _Walk:
                 return [library, kind.__qualname__, str(getattr(value, "__name__", ""))]
         if dataclasses.is_dataclass(value):
             own = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        return [self.describe(kind), self.describe({n: v for n, v in own.items() if not n.startswith("_")})]
+        elif not own:
+            slots = (n for base in kind.__mro__ for n, v in vars(base).items() if ismemberdescriptor(v))
+            own = {name: getattr(value, name, None) for name in slots}
+        return [self.describe(kind), self._members(own)]
 
     def _triton(self, value: Any, own: Mapping[str, Any]) -> object:
         """A kernel, an autotuner or heuristics around one, a config, a constexpr or a type."""
@@ -172,6 +200,8 @@ class _Walk:
         for code in _codes(function.__code__):
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
             stored_into = {_start(step) for step in steps if step.opname in _STORES_INSIDE}
+            if code.co_name not in _CONSTRUCTORS:
+                self._state.update(step.argval for step in steps if step.opname == "STORE_ATTR")
             for number, step in enumerate(steps):
                 name, free = step.argval, step.opname.endswith("DEREF")
                 if step.opname == "IMPORT_NAME":
@@ -191,7 +221,9 @@ class _Walk:
                 value, method = _attribute(value, steps[number + 1 : number + 9])
                 mutated = method in _MUTATORS and isinstance(value, list | dict | set)
                 if not isinstance(value, ModuleType) and (mutated or _start(step) in stored_into):
-                    self._state.add(id(value))
+                    # Of a function or a class, only that attribute is state: its code still counts.
+                    code_too = isinstance(value, FunctionType | type) or hasattr(value, "__wrapped__")
+                    self._state.add((id(value), method) if code_too else id(value))
                 if value is not _MISSING:
                     found.append(self.describe(value))
         return found
@@ -211,9 +243,14 @@ class _Walk:
 def _attribute(value: object, following: list[dis.Instruction]) -> tuple[object, str]:
     """What `module.member.member` names, and the attribute that is read from that, if any."""
     for step in following:
+        if step.opname == "COPY":  # as in `counter.calls += 1`
+            value = _MISSING if isinstance(value, ModuleType) else value
+            continue
         if step.opname not in _ATTRIBUTES:
             break
         if not isinstance(value, ModuleType) or _library(value.__name__):
             return value, step.argval
+        if step.opname == "STORE_ATTR":
+            return _MISSING, ""
         value = getattr(value, step.argval, _MISSING)
     return value, ""
