@@ -143,7 +143,7 @@ def build_picks(model: Model, layers: int, arch: str) -> str:
     return str(build(file, find_target(arch), cache_dir() / "vendor" / model.id).built.folder)
 
 
-def judge(model: Model, layers: int, out: TextIO) -> None:
+def compare_model(model: Model, layers: int, out: TextIO) -> None:
     op, rows, joined = model.catalog.op, [], VENDOR_LABEL in model.catalog.index
     catalog = join(build_picks(model, layers, model.devices[0].arch), "torch") if joined else op
     with Dispatcher(catalog, model=model) as dispatcher:
@@ -175,7 +175,7 @@ def main() -> None:
     print("Our time over PyTorch's; under 1 is faster.")
     with args.out.open("w", buffering=1) as out:
         for model in map(load, args.models):
-            judge(model, args.layers, out)
+            compare_model(model, args.layers, out)
 
 
 if __name__ == "__main__":

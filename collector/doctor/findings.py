@@ -81,7 +81,7 @@ def examine(device: str, catalog: str | None, store: Store, seconds: float) -> I
                 child.kill()
     for child in children.values():
         child.close()
-    yield from judge({str(card): answer for card, answer in answers.items()})
+    yield from card_findings({str(card): answer for card, answer in answers.items()})
 
 
 def check_store(store: Store) -> Finding:
@@ -145,7 +145,7 @@ def _answer(child: Child, seconds: float) -> Readings | str:
     return str(answer) if isinstance(answer, Exception) else Readings(**answer)
 
 
-def judge(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
+def card_findings(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
     """Each card's readings, or why there are none."""
     probes = {card: [t for t in a.probes if t > 0] for card, a in answers.items() if isinstance(a, Readings)}
     best_us = min((median(times) for times in probes.values() if times), default=math.inf)
@@ -162,7 +162,7 @@ def judge(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
             yield Finding(
                 "probe", OK, "right result" + (f" in {median(times):,.1f} us" if times else ""), card
             )
-        yield Finding("timer", *_judge_timer(answer), card)
+        yield Finding("timer", *_timer_finding(answer), card)
         if len(times) >= _WINDOWS:
             size = len(times) // _WINDOWS
             levels = [median(times[i * size : (i + 1) * size]) for i in range(_WINDOWS)]
@@ -176,7 +176,7 @@ def judge(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
             )
 
 
-def _judge_timer(readings: Readings) -> tuple[str, str]:
+def _timer_finding(readings: Readings) -> tuple[str, str]:
     groups = readings.small, readings.large, readings.delayed
     small, large, delayed = ([t for t in group if t > 0] for group in groups)
     taken, good = sum(map(len, groups)), len(small) + len(large) + len(delayed)

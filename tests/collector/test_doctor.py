@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from helpers.faults import Bench
-from kernelrank.collector.doctor.findings import judge
+from kernelrank.collector.doctor.findings import card_findings
 from kernelrank.collector.doctor.readings import Readings
 from kernelrank.collector.doctor.users import other_users
 from kernelrank.core.records.device import DeviceInfo
@@ -72,7 +72,7 @@ def test_a_mask_that_leaves_no_card_fails(kernelrank, hip_env):
     ],
 )
 def test_each_symptom_is_told_apart(change, expected):
-    findings = judge({"healthy": HEALTHY, "other": replace(HEALTHY, **change)})
+    findings = card_findings({"healthy": HEALTHY, "other": replace(HEALTHY, **change)})
     assert [(f.check, f.verdict, f.card) for f in findings if f.verdict != "ok"] == [
         (*e, "other") for e in expected
     ]
