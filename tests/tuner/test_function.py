@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import pickle
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ import pytest
 
 import kernelrank as kr
 from kernelrank.core.store.store import Store
+from kernelrank.formats.problems import Defaults, problems_from_record
 from kernelrank.tuner import agreement, history, tuner
 
 CHUNKS = [{"chunk": 2**i} for i in range(6)]
@@ -256,7 +258,7 @@ def test_pruning_and_hooks_work_as_tritons():
     )
     work(24, X)
     assert {config["chunk"] for _, config in work.runs} == {3, 8} and work.best_config == {"chunk": 3}
-    assert hooks == ["pre", "post"] * 4 + ["reset"]
+    assert hooks == ["pre", "post"] * 6 + ["reset"]  # two checks, two timings, and the winner twice more
 
 
 def test_nothing_is_timed_or_kept_during_graph_capture(monkeypatch, caplog):
@@ -360,3 +362,45 @@ def test_without_a_store_it_writes_nothing(tmp_path, monkeypatch):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(kr.InputError, match=message):
         kr.autotune(**{"configs": CHUNKS, "key": ["rows"], **arguments})(lambda rows, chunk=1: 0)(rows=1)
+
+
+def test_a_winner_that_is_right_only_at_times_is_not_kept(store):
+    turns = itertools.cycle([2, 3])
+    work = tuned(lambda x, chunk: x * (next(turns) if chunk == 4 else 2))
+    assert (work(64, X) == X * 2).all() and work.best_config != {"chunk": 4}
+    assert list(stored(store).query("status == 'wrong'").instance) == ["chunk=4"]
+
+
+@pytest.mark.parametrize("wrap", [lambda y: types.SimpleNamespace(y=y), lambda y: set(y.tolist())])
+def test_results_in_objects_and_sets_are_compared(wrap):
+    work = tuned(lambda x, chunk: wrap(x * (3 if chunk == 4 else 2)))
+    work(64, X)
+    assert work.best_config != {"chunk": 4}
+
+
+def test_a_method_changes_its_object_and_its_generator_once():
+    class Layer:
+        def __init__(self):
+            self.steps = np.zeros(2)
+
+        @kr.autotune(CHUNKS, key=["dtype", "axes"])
+        def step(self, dtype, axes, random, chunk):
+            self.steps += 1
+            return random.random(4, dtype)
+
+        @kr.autotune(CHUNKS, key=["x"])
+        @staticmethod
+        def twice(x, chunk):
+            return x * 2
+
+    layer = Layer()
+    drawn = layer.step(np.float32, {0}, np.random.default_rng(0))
+    assert (drawn == np.random.default_rng(0).random(4, np.float32)).all() and list(layer.steps) == [1, 1]
+    assert (layer.twice(X) == X * 2).all()
+
+
+@pytest.mark.parametrize("name", ["forward", "f", "matmul"])
+def test_a_name_that_readers_know_is_kept_apart(store, name):
+    tuned(op=name)(64, X)
+    problem = {"op": store.revision("latest").catalog.op, "rows": 64}
+    assert problems_from_record(problem, Defaults())[0].op == f"{name}_kernel"

@@ -13,6 +13,7 @@ from kernelrank.backends.python.arrays import (
     Array,
     Snapshot,
     arrays,
+    attribute_arrays,
     copy,
     dtype_name,
     is_array,
@@ -51,7 +52,8 @@ class Agreement:
 
     def outputs(self, changed: list[str], result: object) -> Outputs:
         """They are not copied, so they hold only until the next run."""
-        return {path: self._snapshot.arrays[path] for path in changed} | dict(leaves(result, RESULT))
+        returned = dict(leaves(result, RESULT)) | attribute_arrays(result, RESULT)
+        return {path: self._snapshot.arrays[path] for path in changed} | returned
 
     def differences(self, got: Outputs, wanted: Outputs) -> dict[str, str]:
         found = {}

@@ -4,9 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kernelrank.backends.python.configs import settings
-
-Config = Any  # a dictionary or a triton.Config
+from kernelrank.backends.python.configs import Config, settings
 
 
 class Call:

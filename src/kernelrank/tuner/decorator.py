@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from kernelrank.backends.python.configs import check_config
 from kernelrank.core.errors import InputError, brief
 from kernelrank.tuner.function import TunedFunction
 from kernelrank.tuner.options import Options
@@ -44,11 +45,7 @@ def autotune(
     """
     listed = _listed(configs, "configs")
     for config in listed:
-        named = isinstance(config, Mapping) and all(isinstance(name, str) for name in config)
-        if not named and not hasattr(config, "all_kwargs"):
-            raise InputError(
-                f"a config must be a dictionary of knobs or a triton.Config, not {brief(config)}", "configs"
-            )
+        check_config(config)
     options = Options(op, model, shortlist, tolerance, tuple(_listed(scratch, "scratch")))
     arguments: dict[str, Any] = {
         "configs": listed,
@@ -63,6 +60,8 @@ def autotune(
     }
 
     def decorate(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
         if hasattr(function, "arg_names") and hasattr(function, "run"):
             from kernelrank.tuner.kernel import TunedKernel  # imports Triton
 

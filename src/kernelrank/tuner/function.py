@@ -7,21 +7,25 @@ from functools import update_wrapper
 from types import MethodType
 from typing import Any
 
-from kernelrank.backends.python.configs import settings
+from kernelrank.backends.python.configs import Config, settings
 from kernelrank.core.errors import InputError
-from kernelrank.tuner.call import Call, Config
+from kernelrank.tuner.call import Call
 from kernelrank.tuner.options import Options
 from kernelrank.tuner.state import State
 
 
 def _hashable(value: Any) -> Hashable:
+    if isinstance(value, type):  # np.float32, for one, has an array's attributes
+        return value
     if getattr(value, "ndim", 0):
         return "shape", *value.shape
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
     if isinstance(value, dict):
         return tuple((name, _hashable(item)) for name, item in value.items())
-    plain = value.item() if hasattr(value, "item") and not isinstance(value, type) else value
+    plain = value.item() if hasattr(value, "item") else value
+    if type(plain).__hash__ is None:  # a set, or a dataclass that is not frozen
+        return repr(plain)
     return plain if plain == plain else "nan"
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from kernelrank.tuner.call import Call, Config
+from kernelrank.backends.python.configs import Config
+from kernelrank.tuner.call import Call
 from kernelrank.tuner.options import Options
 from kernelrank.tuner.state import State
 

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from kernelrank.tuner.call import Call, Config
+from kernelrank.backends.python.configs import Config
+from kernelrank.tuner.call import Call
 from kernelrank.tuner.options import Options
 
 if TYPE_CHECKING:

@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from kernelrank.backends.python.arrays import Snapshot, arrays
+from kernelrank.backends.python.arrays import Snapshot, arrays, attribute_arrays, leaves
+from kernelrank.backends.python.configs import Config
 from kernelrank.backends.python.launches import Launch, recorded_launches
 from kernelrank.backends.python.timing import Synchronises, Timer
 from kernelrank.collector.race import Race
 from kernelrank.core.records.measurement import Status
 from kernelrank.devices.base import Card
 from kernelrank.tuner.agreement import Agreement, Group, Outputs, blank_makers, count_invalid
-from kernelrank.tuner.call import Call, Config
+from kernelrank.tuner.call import Call
 from kernelrank.tuner.options import Options
 
 # A vote ends at this lead. If 3 configs in 10 are wrong alike, they win one vote in 900.
 _DECISIVE_LEAD, _MOST_VOTERS = 8, 64
 _UNREPEATABLE_GROUPS = 3
+_WINNER_CHECKS = 2
 _EARLY_SAMPLES = (
     1  # until the last config has entered. The rest are taken in turn, so that drift favours none
 )
@@ -39,8 +41,8 @@ class NoMajority(Exception):
         self.config = config
 
 
-def _generators(card: Card) -> Callable[[], None]:
-    """A function that sets the global random generators back to their present state."""
+def _generators(card: Card, arguments: Mapping[str, Any]) -> Callable[[], None]:
+    """A function that sets the global random generators, and those among the arguments, back to their present state."""
     resets = [
         partial(random.setstate, random.getstate()),
         partial(np.random.set_state, np.random.get_state()),
@@ -49,6 +51,11 @@ def _generators(card: Card) -> Callable[[], None]:
         resets.append(partial(torch.set_rng_state, torch.get_rng_state()))
         if card.kind != "cpu":
             resets.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
+    for _, value in leaves(arguments):
+        if isinstance(value, np.random.Generator):
+            resets.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, np.random.RandomState) or (torch and isinstance(value, torch.Generator)):
+            resets.append(partial(value.set_state, value.get_state()))
 
     def reset() -> None:
         for one in resets:
@@ -93,11 +100,11 @@ class Trial:
                 if self._card.kind != "cpu":
                     exits.enter_context(torch.cuda.device(self._card.ordinal))
                     torch.cuda.synchronize()  # an error of earlier work must not be laid on a config
-            self._snapshot = Snapshot(arrays(self._call.named))
+            self._snapshot = Snapshot(arrays(self._call.named) | attribute_arrays(self._call.named))
             self._agreement = Agreement(self._snapshot, self._options.tolerance, self._options.scratch)
             # A Triton kernel cannot draw from them, and another thread might.
             self._reset_generators: Callable[[], None] = (
-                (lambda: None) if self._call.compiler else _generators(self._card)
+                (lambda: None) if self._call.compiler else _generators(self._card, self._call.named)
             )
             exits.callback(self._reset_generators)
             exits.callback(self._put_back)
@@ -148,7 +155,24 @@ class Trial:
         self._sample(_EARLY_SAMPLES)
 
     def finish(self) -> None:
-        self._sample(math.inf)
+        """Race to the end. The winner must give its result again, or the race goes on without it."""
+        while True:
+            self._sample(math.inf)
+            times = {config: time_us for config, time_us in self.times_us.items() if time_us < math.inf}
+            if len(times) < 2 or self._repeats(best := min(times, key=times.__getitem__)):
+                return
+            del self.race.readings[str(best)]
+
+    def _repeats(self, config: int) -> bool:
+        wanted = next(group.outputs for group in self._agreement.groups if config in group.members)
+
+        def compare(outputs: Outputs) -> None:
+            for path, how in self._agreement.differences(outputs, wanted or outputs).items():
+                self.failures[config] = Status.WRONG, f"a later call gave another result in {path}: {how}"
+
+        for _ in range(_WINNER_CHECKS):
+            self._inspect(config, compare)
+        return config not in self.failures
 
     def _sample(self, most: float) -> None:
         def wants(label: str) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from kernelrank.backends.python.arrays import arrays
 from kernelrank.backends.python.cards import card_of, torch_card
 from kernelrank.backends.python.comparison import TOLERANCES
-from kernelrank.backends.python.configs import knobs, settings
+from kernelrank.backends.python.configs import Config, knobs, settings
 from kernelrank.backends.python.configs import label as config_label
 from kernelrank.backends.python.source import source_digest
 from kernelrank.backends.python.timing import GatedTimer, Synchronises, Timer, WallTimer, capturing
@@ -27,9 +27,10 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
-from kernelrank.ops.parse import has_parser, parse_problem
+from kernelrank.formats.spellings import parse_op
+from kernelrank.ops.parse import parse_problem
 from kernelrank.tuner import naming
-from kernelrank.tuner.call import Call, Config
+from kernelrank.tuner.call import Call
 from kernelrank.tuner.history import History
 from kernelrank.tuner.learner import Search
 from kernelrank.tuner.options import Options
@@ -66,8 +67,8 @@ class Tuner:
         owner, self._options = call.owner, options
         function = owner.base_fn.func if isinstance(owner.base_fn, partial) else owner.base_fn
         self.name = options.op or getattr(function, "__name__", type(function).__name__)
-        # The problems of a built-in operation with a parser have fixed fields, which a key need not have.
-        self._op = self.name + "_kernel" * has_parser(self.name)
+        # Readers take a name such as `matmul` or `forward` for a GEMM or a convolution, whose fields are fixed.
+        self._op = self.name + "_kernel" * bool(parse_op(self.name)[0])
         folder = os.environ.get("KERNELRANK_STORE") or (owner.cache_results and cache_dir() / "autotune")
         self._store = Store(os.path.abspath(folder)) if folder else None  # noqa: PTH100 (links stay)
         self._source = source_digest(owner.fn) if self._store else ""

@@ -237,3 +237,21 @@ def test_bad_catalogs_are_refused(collect, changes, message):
         frame = collect(kr.PythonCatalog(**usual | changes))
         assert frame["status"].tolist() == ["skipped"]
         raise kr.InputError(frame["reason"][0])
+
+
+def test_a_config_that_rearranges_its_arguments_spoils_no_other(collect):
+    def run(held, kind):
+        result = held["x"] * 2
+        if kind == "replaces":
+            held["x"] = held["x"] + 1
+        if kind == "reshapes":
+            held["x"].resize(held["x"].size)
+        return result
+
+    configs = [{"kind": kind} for kind in ("replaces", "reshapes", "a", "b")]
+    catalog = kr.PythonCatalog("twice", configs, lambda p: ({"x": inputs(p)[0]},), run, lambda h: h["x"] * 2)
+    found = outcomes(collect(catalog))
+    assert found["a"] == found["b"] == "ok "
+    assert all(
+        found[kind].startswith("wrong it wrote into an input: held") for kind in ("replaces", "reshapes")
+    )

@@ -12,6 +12,7 @@ from kernelrank.backends.python.comparison import Tolerance, disagreement, worki
 from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.backends.python.launches import Launch
 from kernelrank.backends.python.source import source_digest
+from kernelrank.backends.python.structure import Structure
 from kernelrank.core.errors import InputError
 
 SOURCE = """
@@ -136,3 +137,37 @@ def test_the_launch_log_gives_each_whole_line_once(tmp_path):
     path.write_text(path.read_text() + "\n")
     with pytest.raises(InputError, match="damaged"):
         reader.read_new()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class K:\n def __init__(s, a): s._a = a\n def __call__(s): return s._a\nwork = K(?)",
+        "class K:\n __slots__ = ('a',)\n def __init__(s, a): s.a = a\n def __call__(s): return s.a\nwork = K(?)",
+        "class K:\n _A = ?\n def f(s): return s._A\nwork = K().f",
+        "class K:\n @classmethod\n def _g(c): return ?\n def f(s): return s._g()\nwork = K().f",
+        "class K:\n @functools.cached_property\n def g(s): return ?\ndef work(): return K().g",
+        "class K:\n calls = 0\n def g(s): return ?\ndef work():\n K.calls += 1\n return K().g()",
+        "def h():\n h.calls += 1\n return ?\nh.calls = 0\ndef work(): return h()",
+        "h = np.vectorize(lambda x: x * ?)\ndef work(): return h(1)",
+        "@functools.singledispatch\ndef h(x): pass\nh.register(int, lambda x: ?)\ndef work(): return h(1)",
+        "m = type(np)('m'); exec('def f(): return ?', vars(m))\ndef work(): return getattr(m, 'f')()",
+        "PART = slice(?)\ndef work(): return PART",
+    ],
+)
+def test_a_digest_follows_edits_behind_objects_and_counters(source):
+    first, second = (defined("import functools, numpy as np\n" + source.replace("?", n)) for n in "23")
+    before = source_digest(first)
+    first()
+    assert before == source_digest(first) != source_digest(second)
+
+
+def test_the_structure_of_arguments_is_put_back(make):
+    x = make(np.zeros((2, 3)))
+    arguments = {"x": x, "table": {"pair": Pair([x])}, "cache": {}}
+    structure = Structure(arguments)
+    arguments["cache"]["new"] = arguments["table"]["pair"].values[0] = 1
+    x.t_() if hasattr(x, "t_") else x.resize(3, 2)
+    assert structure.restore() == ["table", "x"]
+    assert x.shape == (2, 3) and arguments["table"]["pair"].values[0] is x
+    assert structure.restore() == []

@@ -6,7 +6,9 @@ PyTorch is never imported here: a program that has a tensor has imported it alre
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,14 +33,17 @@ def library(array: Array) -> Any:
     return sys.modules["torch"] if is_tensor(array) else np
 
 
-def dtype_name(dtype: object) -> str:
+@lru_cache(maxsize=256)
+def dtype_name(dtype: Hashable) -> str:
     """Our spelling, such as `bf16`, or else the library's own, such as `uint8`."""
     return canonical_dtype(str(dtype)) or str(dtype).removeprefix("torch.")
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """All that tuples, lists, mappings and dataclasses hold, each with a path such as `out[0].scale`."""
-    if type(value).__name__ in ("TensorWrapper", "TensorDescriptor") and is_array(value.base):  # Triton's
+    if is_array(value):
+        yield path, value
+    elif type(value).__name__ in ("TensorWrapper", "TensorDescriptor") and is_array(value.base):  # Triton's
         yield path, value.base
     elif isinstance(value, Mapping):
         for name, item in value.items():
@@ -55,6 +60,25 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def arrays(value: object, path: str = "") -> dict[str, Array]:
     return {name: leaf for name, leaf in leaves(value, path) if is_array(leaf)}
+
+
+def attribute_arrays(value: object, path: str = "") -> dict[str, Array]:
+    """The arrays that the other objects in `value` hold directly, as a method's `self` may, and a module's buffers."""
+    found, torch = dict[str, Array](), sys.modules.get("torch")
+    for place, leaf in leaves(value, path):
+        if is_array(leaf) or isinstance(leaf, type | ModuleType):
+            continue
+        held = dict(getattr(leaf, "__dict__", {}))
+        if torch and isinstance(leaf, torch.nn.Module):
+            held.update(leaf.named_buffers())
+        found |= {f"{place}.{name}": item for name, item in held.items() if _is_plain_memory(item)}
+    return found
+
+
+def _is_plain_memory(value: Any) -> bool:
+    if is_tensor(value):
+        return value.layout == sys.modules["torch"].strided and not value.is_meta
+    return type(value) is np.ndarray and value.flags.writeable
 
 
 def copy(array: Array) -> Array:

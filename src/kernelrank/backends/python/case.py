@@ -26,6 +26,7 @@ from kernelrank.backends.python.comparison import (
     working_tolerance,
 )
 from kernelrank.backends.python.memory import Guards, address, is_poison, poison, seeded
+from kernelrank.backends.python.structure import Structure
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.base import DeviceError, OutOfMemory
@@ -105,11 +106,12 @@ class Case:
             )
         self._expect()
 
+    def _named(self, arguments: tuple[Any, ...], positions: Iterable[int] | None = None) -> dict[str, Any]:
+        names, among = self._catalog.parameters, range(len(arguments)) if positions is None else positions
+        return {names[i] if i < len(names) else f"argument {i}": arguments[i] for i in among}
+
     def _arrays(self, arguments: tuple[Any, ...], positions: Iterable[int] | None = None) -> dict[str, Array]:
-        names, found = self._catalog.parameters, dict[str, Array]()
-        for i in range(len(arguments)) if positions is None else positions:
-            found |= arrays(arguments[i], names[i] if i < len(names) else f"argument {i}")
-        return found
+        return arrays(self._named(arguments, positions))
 
     def _reference(self) -> dict[str, Any]:
         with Guards().allocating():
@@ -118,10 +120,12 @@ class Case:
 
     def _expect(self) -> None:
         catalog, self._live = self._catalog, self._arrays(self.arguments)
-        self._snapshot = Snapshot(self._live)
+        self._snapshot, self._structure = Snapshot(self._live), Structure(self._named(self.arguments))
         self._memories = set(map(_memory, self._live.values()))
         self._least = working_tolerance(self._live.values())
         self._wanted = self._reference()
+        declared = self._named(self.arguments, (*catalog.outputs, *catalog.restore))
+        self._rearranged = {*self._structure.restore(), *declared}
         changed, scratch = self._snapshot.changed(), self._arrays(self.arguments, catalog.restore)
         self._in_place = {name: copy(self._live[name]) for name in changed if name not in scratch}
         self._snapshot.restore(changed)
@@ -177,10 +181,12 @@ class Case:
         return values is None or bool(values)
 
     def reset(self) -> None:
+        self._structure.restore(self._rearranged)
         self._snapshot.restore(self.written)
 
     def restore(self, keep_outputs: bool = False) -> None:
         """Put back every argument. With `keep_outputs`, those that `inputs` left uninitialised stay as they are."""
+        self._structure.restore()
         kept = [x for x in self.written if keep_outputs and is_poison(self._snapshot.saved(x))]
         self._snapshot.restore([name for name in self._live if name not in kept])
 
@@ -190,7 +196,9 @@ class Case:
             self._guards.repair()
             self.restore()
             return "it wrote outside an argument"
-        if not (changed := self._snapshot.changed([x for x in self._live if x not in self.written])):
+        changed = [name for name in self._structure.restore() if name not in self._rearranged]
+        changed += self._snapshot.changed([x for x in self._live if x not in self.written])
+        if not changed:
             return ""
         self.restore()
         return f"it wrote into an input: {changed[0]}. If it is meant to, list that in restore or outputs"

@@ -14,7 +14,7 @@ from traceback import extract_tb
 from typing import Any
 
 from kernelrank.backends.python.comparison import Tolerance
-from kernelrank.backends.python.configs import Config, knobs, label, settings
+from kernelrank.backends.python.configs import Config, check_config, knobs, label, settings
 from kernelrank.backends.python.source import source_digest
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Expr
@@ -181,12 +181,7 @@ def _by_label(configs: Iterable[Config]) -> dict[str, Config]:
         raise InputError(f"configs must be a list of dictionaries, not {brief(configs)}", "configs")
     found = {}
     for config in configs:
-        if not isinstance(config, Mapping) and not hasattr(config, "all_kwargs"):
-            raise InputError(
-                f"a config must be a dictionary or a triton.Config, not {brief(config)}", "configs"
-            )
-        if not all(isinstance(key, str) for key in settings(config)):
-            raise InputError(f"a config's keys must be text, unlike those of {brief(config)}", "configs")
+        check_config(config)
         if (name := label(config)) in found:
             raise InputError(f"two configs are {name}: remove one", "configs")
         found[name] = dict(config) if isinstance(config, Mapping) else config

@@ -1,7 +1,7 @@
 """Whether two results of a Python kernel agree, up to the rounding of their types."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from numbers import Number
 from typing import NamedTuple
 
@@ -83,7 +83,7 @@ def leaf_disagreement(
 ) -> str | None:
     """`before` is what an output held before the call. What it still holds, perhaps garbage, sets no scale."""
     if not all(is_array(leaf) or isinstance(leaf, Number | np.generic) for leaf in (got, wanted)):
-        plain = any(is_array(x) or isinstance(x, Number | str | bytes | None) for x in (got, wanted))
+        plain = any(is_array(x) or isinstance(x, Number | str | bytes | Set | None) for x in (got, wanted))
         same = not plain or (type(got) is type(wanted) and got == wanted)
         return None if same else f"{brief(got)} is not {brief(wanted)}"
     ours: Array = got.detach() if is_tensor(got) else np.asarray(got)  # type: ignore[attr-defined]
@@ -151,7 +151,7 @@ def _count_wrong(got: Array, wanted: Array, limit: Tolerance, before: Array) -> 
 class QuickCheck:
     """Bounds for the elements of one tensor, so that a right result takes two operations to recognise.
 
-    They are a little narrower than the tolerance. What does not pass is for `leaf_disagreement` to judge.
+    They are a little narrower than the tolerance. What does not pass goes to `leaf_disagreement`.
     """
 
     def __init__(self, wanted: Array, dtype: object, least: Tolerance, stated: Tolerance | None) -> None:

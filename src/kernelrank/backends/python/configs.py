@@ -8,14 +8,24 @@ import numpy as np
 
 from kernelrank.backends.python.arrays import dtype_name, is_array
 from kernelrank.backends.python.source import source_digest
+from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import digest
 from kernelrank.core.records.problem import MAX_TEXT, Scalar
 
-Config = Any
+Config = Any  # a dictionary or a triton.Config
 
 
 def settings(config: Config) -> Mapping[str, Any]:
     return config if isinstance(config, Mapping) else config.all_kwargs()
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, Mapping) and not hasattr(config, "all_kwargs"):
+        raise InputError(
+            f"a config must be a dictionary of knobs or a triton.Config, not {brief(config)}", "configs"
+        )
+    if not all(isinstance(key, str) for key in settings(config)):
+        raise InputError(f"a config's keys must be text, unlike those of {brief(config)}", "configs")
 
 
 def short_text(text: str, most: int = MAX_TEXT) -> str:
