@@ -67,7 +67,7 @@ class Tuner:
         owner, self._options = call.owner, options
         function = owner.base_fn.func if isinstance(owner.base_fn, partial) else owner.base_fn
         self.name = options.op or getattr(function, "__name__", type(function).__name__)
-        # Readers take a name such as `matmul` or `forward` for a GEMM or a convolution, whose fields are fixed.
+        # Readers take a name such as `matmul` or `forward` for a built-in operation, whose fields are fixed.
         self._op = self.name + "_kernel" * bool(parse_op(self.name)[0])
         folder = os.environ.get("KERNELRANK_STORE") or (owner.cache_results and cache_dir() / "autotune")
         self._store = Store(os.path.abspath(folder)) if folder else None  # noqa: PTH100 (links stay)

@@ -171,3 +171,14 @@ def test_the_structure_of_arguments_is_put_back(make):
     assert structure.restore() == ["table", "x"]
     assert x.shape == (2, 3) and arguments["table"]["pair"].values[0] is x
     assert structure.restore() == []
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("convert", ["to_sparse", "to_sparse_csr", "to_sparse_csc"])
+def test_a_sparse_tensor_is_saved_and_restored(convert):
+    matrix = getattr(pytest.importorskip("torch").eye(3), convert)()
+    snapshot, structure = Snapshot(arrays.arrays(matrix)), Structure({"matrix": matrix})
+    matrix.values().mul_(2)
+    assert len(snapshot.changed()) == 1 and structure.restore() == []
+    snapshot.restore()
+    assert matrix.to_dense().sum() == 3

@@ -18,6 +18,12 @@ from kernelrank.core.records.dtypes import canonical_dtype
 Array = Any  # a NumPy array or a PyTorch tensor
 
 _CHUNK = 2**24  # elements. It bounds the temporary arrays of a comparison
+_BY_ROW, _BY_COLUMN = ("values", "crow_indices", "col_indices"), ("values", "ccol_indices", "row_indices")
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_values", "_indices"),
+    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), _BY_ROW),
+    **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), _BY_COLUMN),
+}
 
 
 def is_tensor(value: object) -> bool:
@@ -40,9 +46,10 @@ def dtype_name(dtype: Hashable) -> str:
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """All that tuples, lists, mappings and dataclasses hold, each with a path such as `out[0].scale`."""
+    """What tuples, lists, mappings, dataclasses and sparse tensors hold, each with a path like `out[0].scale`."""
     if is_array(value):
-        yield path, value
+        parts = _SPARSE_PARTS.get(str(value.layout)) if is_tensor(value) else None
+        yield from ((f"{path}.{x}", getattr(value, x)()) for x in parts) if parts else [(path, value)]
     elif type(value).__name__ in ("TensorWrapper", "TensorDescriptor") and is_array(value.base):  # Triton's
         yield path, value.base
     elif isinstance(value, Mapping):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from kernelrank.backends.python.arrays import Array, is_array, is_tensor
+from kernelrank.backends.python.arrays import Array, arrays, is_array, is_tensor
 
 
 def _layout(array: Array) -> tuple[Any, ...]:
@@ -24,7 +24,7 @@ class Structure:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = getattr(value, "__dict__", None)
         if is_array(value):
-            self._layouts.append((name, value, _layout(value)))
+            self._layouts += [(name, part, _layout(part)) for part in arrays(value).values()]
         elif isinstance(value, dict | list | tuple):
             if not isinstance(value, tuple):
                 self._entries.append((name, value, value.copy()))
