@@ -94,3 +94,12 @@ def test_the_example_runs(tmp_path):
     assert "Tested on 9 held-out problems" in done.stdout
     assert done.stdout.split()[-1] in kr.load(tmp_path / "m.krm").catalog.labels
     assert [path.name for path in tmp_path.iterdir()] == ["m.krm"]
+
+
+@pytest.mark.parametrize("op", ["matmul", "forward"])
+def test_a_catalog_may_have_a_name_that_shape_lists_use_for_a_built_in_operation(op, tmp_path):
+    catalog = kr.PythonCatalog(op, [{}], lambda problem: (problem["m"],), lambda m: m, lambda m: m)
+    (tmp_path / "shapes.csv").write_text("m,n,k\n4,4,4\n")
+    problems = [{"m": 2, "n": 2, "k": 2}, tmp_path / "shapes.csv"]
+    rows = kr.collect(catalog, problems, store=tmp_path / "store", device="cpu")
+    assert list(zip(rows.op, rows.m, rows.status, strict=True)) == [(op, 2, "ok"), (op, 4, "ok")]

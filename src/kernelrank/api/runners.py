@@ -16,6 +16,7 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.devices.discovery import find_cards
+from kernelrank.ops.parse import has_parser
 
 
 def absolute(options: RunnerOptions) -> RunnerOptions:
@@ -38,7 +39,7 @@ def operation_of(catalog: AnyCatalog) -> Operation:
     if isinstance(catalog, str) and catalog in builtin_names():
         return Operation(catalog)
     found = lookup.read_catalog(catalog, "cpu")  # only built-in catalogs differ by architecture
-    return found.operation or Operation(found.op)
+    return found.operation if found.operation and not has_parser(found.op) else Operation(found.op)
 
 
 def check(options: RunnerOptions) -> None:

@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 File = str | PathLike[str]
 
 
-def _read_files(paths: Sequence[File], options: Options, fields: Sequence[str]) -> dict[Problem, int]:
-    found = read_shapes(paths, options.op, options.dtype, options.layout, fields=fields)
+def _read_files(
+    paths: Sequence[File], options: Options, fields: Sequence[str], own: bool = False
+) -> dict[Problem, int]:
+    found = read_shapes(paths, options.op, options.dtype, options.layout, fields=fields, own=own)
     found.report()
     return found.counts
 
@@ -64,18 +66,18 @@ def shapes(
     return frame.apply(lambda column: column.convert_dtypes() if column.hasnans else column.infer_objects())
 
 
-def _problems(given: Any, options: Options, fields: Sequence[str]) -> list[Problem]:
+def _problems(given: Any, options: Options, fields: Sequence[str], own: bool) -> list[Problem]:
     """A row that cannot be read is an error here, since the caller can leave it out."""
     if not isinstance(given, Iterable | PathLike):
         raise refused("problems", "a frame, a list of dictionaries or a shape list's file", given)
-    reading = Reading("problems", Defaults(options.op, options.dtype, options.layout, fields=fields))
+    reading = Reading("problems", Defaults(options.op, options.dtype, options.layout, fields, own))
     if isinstance(given, pd.DataFrame):
         read_table(frames.to_sheet(given, "problems"), reading)
     else:
         for place, entry in enumerate([given] if isinstance(given, str | PathLike | Mapping) else given):
             try:
                 if isinstance(entry, str | PathLike):
-                    reading.count(_read_files([entry], options, fields))
+                    reading.count(_read_files([entry], options, fields, own))
                 elif isinstance(entry, Mapping):
                     reading.count(
                         problems_from_record({str(k): plain(v) for k, v in entry.items()}, reading.defaults)
@@ -154,7 +156,8 @@ def collect(
     )
     own, place = runners.operation_of(catalog), Store(store and fspath(store))
     stated = parameters.operation(op) or own
-    wanted = _problems(problems, parameters.defaults(stated, dtype, layout), [*own.fields, *stated.fields])
+    defaults = parameters.defaults(stated, dtype, layout)
+    wanted = _problems(problems, defaults, [*own.fields, *stated.fields], stated.name == own.name)
     summary = Collection(place, wanted, options).run().summary
     for reason, count in summary.requested.reasons.items():
         log.warning("%s pairs have no time (%s)", f"{count:,}", reason)

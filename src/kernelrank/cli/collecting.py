@@ -35,8 +35,9 @@ def run(args: argparse.Namespace) -> int:
     slurm, runner, replay = _resources(args), _runner(args), None
     if not (args.shapes or args.replay):
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
-    fields = runners.operation_of(args.catalog).fields if args.catalog else ()
-    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout, fields=fields)
+    operation = runners.operation_of(args.catalog) if args.catalog else None
+    fields, own = (operation.fields, operation.name == args.op) if operation else ((), False)
+    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout, fields=fields, own=own)
     shapes.report()
     problems = list(shapes.counts)
     if args.replay:

@@ -14,7 +14,7 @@ from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
 from kernelrank.ops import language_models
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
-from kernelrank.ops.parse import parse_problem
+from kernelrank.ops.parse import has_parser, parse_problem
 
 Record = Mapping[str, Any]
 UNUSED_DTYPE = "--dtype was not used"
@@ -27,6 +27,7 @@ _LAYOUTS = {
     **dict.fromkeys(("NCL", "NGCW", "NGCHW", "NGCDHW", "CHANNELSFIRST", "CONTIGUOUSFORMAT"), "NCHW"),
 }
 _DEFAULTS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
+_CONV_SIZES = {"input", "hi", "wi", "filter", "weight"}
 _YES, _NO = ("t", "c", "true", "1", "yes", "y"), ("n", "false", "0", "no", "f")
 # BLAS is column-major, so to it a row-major matrix is a transposed one.
 _ORDERS = dict.fromkeys(("r", "row", "rowmajor"), "T") | dict.fromkeys(
@@ -39,12 +40,14 @@ class Defaults:
     """What fills in for a file. `notes` counts what had to be assumed or passed over, for the user to read.
 
     `fields` are those that the operation is known to have, from its catalog or its model.
+    `own` says that `op` is a catalog's or a model's name, so that `matmul` is not taken as a spelling of `gemm`.
     """
 
     op: str | None = None
     dtype: str | None = None
     layout: str | None = None
     fields: Collection[str] = ()
+    own: bool = False
     notes: Counter[str] = field(default_factory=Counter)
     ignored: Counter[str] = field(default_factory=Counter)
 
@@ -67,6 +70,13 @@ class Defaults:
 def family_of(names: tuple[str, ...], stated_op: object, defaults: Defaults) -> str:
     """`conv`, `gemm`, or empty for an operation of named scalars."""
     by_names = spellings.family_of_names(names)
+    if (op := defaults.op if stated_op is None else str(stated_op)) and not has_parser(op):
+        if op == defaults.op and (defaults.own or defaults.fields):
+            return ""
+        # Without a convolution's sizes, `forward` or `b` is the name of the user's own operation.
+        sized = by_names or _CONV_SIZES.intersection(spellings.fields_of(names, "conv").values())
+        if spellings.is_direction(op) and not sized:
+            return ""
     if stated_op is not None:
         return spellings.parse_op(str(stated_op))[0]
     asked = spellings.parse_op(defaults.op)[0] if defaults.op else by_names

@@ -213,6 +213,10 @@ def parse_op(text: str) -> tuple[str, str, bool]:
     return "", "", False
 
 
+def is_direction(name: str) -> bool:
+    return squash(name) in _DIRECTIONS
+
+
 def is_vague(name: str) -> bool:
     """Whether only the values can tell which field a heading, such as `mode` or `stage`, stands for."""
     return squash(name) in _VAGUE

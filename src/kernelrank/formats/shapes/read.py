@@ -28,16 +28,20 @@ def read_shapes(
     layout: str | None = None,
     *,
     fields: Collection[str] = (),
+    own: bool = False,
 ) -> Shapes:
     """`op`, `dtype` and `layout` fill in what a file leaves out. A folder stands for the shape lists in it.
 
     `fields` are those that the operation is known to have, which tells a size named `count` from a repeat count.
+    `own` says that `op` is a catalog's name, and no spelling of a convolution or a GEMM.
     What cannot be read is listed in the result, but a path that gives no problem at all is an error.
     """
     shapes = Shapes()
     for path in map(Path, paths):
         files = sorted(p for p in path.rglob("*") if p.suffix in _SUFFIXES) if path.is_dir() else [path]
-        readings = [_read_file(file, Defaults(op, dtype, layout, fields), file != path) for file in files]
+        readings = [
+            _read_file(file, Defaults(op, dtype, layout, fields, own), file != path) for file in files
+        ]
         unread = [entry for reading in readings for entry in reading.unread]
         if not any(reading.counts for reading in readings):
             first = min(unread, key=lambda entry: entry.reason == _NO_COMMAND, default=None)
