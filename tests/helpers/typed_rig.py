@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 from kernelrank.backends.compiled.build import build
@@ -26,7 +27,7 @@ FLOAT8 = {
     "fp8": "float8_e4m3fn", "bf8": "float8_e5m2", "fp8_fnuz": "float8_e4m3fnuz", "bf8_fnuz": "float8_e5m2fnuz",
 }  # fmt: skip
 NARROW = [*FLOAT8, "fp4", "int8", "int4"]
-_TORCH = FLOAT8 | {"bf16": "bfloat16"}
+_ML_DTYPES = {ours: getattr(ml_dtypes, name) for ours, name in (FLOAT8 | {"bf16": "bfloat16"}).items()}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _NIBBLES = {"fp4": np.concatenate([_E2M1, -_E2M1]), "int4": np.r_[0:8, -8:0]}
 
@@ -58,10 +59,8 @@ def decode(dtype, data, count):
     if dtype in _NIBBLES:
         pairs = np.frombuffer(data, np.uint8)
         return _NIBBLES[dtype][np.stack([pairs & 15, pairs >> 4], 1).ravel()[:count]]
-    if dtype in _TORCH:
-        import torch
-
-        return torch.frombuffer(bytearray(data), dtype=getattr(torch, _TORCH[dtype])).double().numpy()
+    if dtype in _ML_DTYPES:
+        return np.frombuffer(data, _ML_DTYPES[dtype]).astype(np.float64)
     return np.frombuffer(data, dtype.replace("fp", "float"))
 
 
@@ -78,10 +77,8 @@ def encode(dtype, values):
     if dtype in _NIBBLES:
         codes = np.abs(np.r_[values, [0] * (len(values) % 2)][:, None] - _NIBBLES[dtype]).argmin(1)
         return (codes[::2] | codes[1::2] << 4).astype(np.uint8).tobytes()
-    if dtype in _TORCH:
-        import torch
-
-        return torch.tensor(values).to(getattr(torch, _TORCH[dtype])).view(torch.uint8).numpy().tobytes()
+    if dtype in _ML_DTYPES:
+        return np.asarray(values).astype(_ML_DTYPES[dtype]).tobytes()
     return (np.rint(values) if dtype == "int8" else values).astype(dtype.replace("fp", "float")).tobytes()
 
 
