@@ -1,36 +1,47 @@
-"""Put a model into a hipDNN engine's descriptors, or check the one that is there.
+"""Write a model in the form that a library reads, or check the one that is there.
 
-Writes heuristic.uhd.json and model.bin and lists them in the UED, after loading the tree as hipDNN would.
+--to names the form. The default is hipdnn: a ranker in the descriptor tree of one of hipDNN's engines.
 """
 
 import argparse
-import logging
+import importlib
+import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from kernelrank import cli
 from kernelrank.cli import options
-from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.errors import InputError
 
-if TYPE_CHECKING:
-    from kernelrank.core.records.problem import Problem
+# Each `cli/ship_*.py` serves a family of targets. It has `TARGETS`, an `EXAMPLE`, `configure(group)` for the
+# flags that only it takes, and `run(args)`.
+_FAMILIES = [
+    importlib.import_module(f"{cli.__name__}.{found.name}")
+    for found in pkgutil.iter_modules(cli.__path__)
+    if found.name.startswith("ship_")
+]
+_BY_TARGET = {target: family for family in _FAMILIES for target in family.TARGETS}
 
-EXAMPLE = """kernelrank ship model.krm --descriptors DIR --dry-run
-kernelrank ship model.krm --descriptors DIR
-kernelrank ship --check DIR"""
-
-log = logging.getLogger(__name__)
+EXAMPLE = "\n".join(family.EXAMPLE for family in _FAMILIES)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", help="a file, or an id in the store, or latest")
-    place = parser.add_mutually_exclusive_group(required=True)
-    place.add_argument("--descriptors", metavar="DIR", type=Path, help="the tree to ship into")
-    place.add_argument("--check", metavar="DIR", type=Path, help="say which ranker would decide, and why")
-    parser.add_argument("--dry-run", action="store_true", help="show the diff and write nothing")
-    parser.add_argument("--engine", metavar="NAME", help="where the tree has several")
-    parser.add_argument("--arch", help="the UED's key for the model; default: `default` where it covers all")
-    parser.add_argument("--shapes", metavar="FILE", type=Path, help="problems to score in the check")
-    parser.add_argument(
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", help="a file, or an id in the store, or latest")
+    add("--to", type=str.lower, choices=_BY_TARGET, default="hipdnn", metavar="TARGET", help="%(choices)s")
+    add("--out", metavar="PATH", type=Path, help="the file or folder to write")
+    add("--name", help="what to call the result, where the target names it")
+    add("--dry-run", action="store_true", help="show the diff and write nothing")
+    add(
+        "--check",
+        metavar="PATH",
+        type=Path,
+        nargs="?",
+        const=True,
+        default=False,
+        help="check what is at PATH, or at --out, and write nothing",
+    )
+    add("--shapes", metavar="FILE", type=Path, help="the problems that matter, as a shape list")
+    add(
         "--revision",
         metavar="R",
         nargs="+",
@@ -39,75 +50,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_store(parser)
     options.add_json(parser)
+    own_flags = []
+    for family in _FAMILIES:
+        group = parser.add_argument_group("--to " + ", ".join(family.TARGETS))
+        family.configure(group)
+        own_flags += [(family, action) for action in group._group_actions]
+    parser.set_defaults(own_flags=own_flags)
 
 
-def run(args: argparse.Namespace) -> None:
-    if (args.model is None) == (args.check is None):
-        raise InputError("use `ship MODEL --descriptors DIR`, or `ship --check DIR` with no model")
-    problems: list[Problem] = []
-    if args.shapes:
-        from kernelrank.formats.shapes import read_shapes
-
-        shapes = read_shapes([args.shapes])
-        shapes.report()
-        problems = list(shapes.counts)
-    (_check if args.check else _ship)(args, problems)
-
-
-def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
-    from kernelrank.hipdnn.descriptors.tree import Tree
-    from kernelrank.hipdnn.rankers.shipped import open_engine
-    from kernelrank.hipdnn.shipping import report
-    from kernelrank.hipdnn.shipping.check import check
-
-    result = check(open_engine(Tree(args.check), None, args.engine), problems)
-    options.emit(args, report.check_json(result), report.check_text(result))
-    if result.faults:
-        raise KernelrankError(result.faults[0])
-
-
-def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
-    from kernelrank.core.store.store import Store
-    from kernelrank.hipdnn.shipping import report, ship
-    from kernelrank.hipdnn.shipping.evidence import gather
-    from kernelrank.models import load
-    from kernelrank.training.registry import model_store
-
-    store = Store(args.store)
-    model = load(model_store.find(store, args.model))
-    shipment = ship.prepare(model, args.descriptors, args.engine, args.arch, problems)
-    evidence = gather(store, args.revision, args.descriptors, shipment)
-    changed, diff = shipment.changes, report.diff(shipment) if args.dry_run else ""
-    commands, text = report.dvc_commands(shipment), report.pull_request(shipment, evidence)
-    if not args.dry_run:
-        shipment.write()
-    if shipment.outdated:
-        log.warning(
-            "a new ranker changes the engine's selector revision, which outdates its predict_engine models: "
-            "retrain %s with uhd_gen",
-            ", ".join(shipment.outdated),
-        )
-    verb = "would write" if args.dry_run else "wrote"
-    sections = [
-        diff,
-        "\n".join(f"{verb if path in changed else 'unchanged'} {path}" for path in shipment.promotion.files),
-        report.check_text(shipment.check),
-        "\n  ".join(["DVC keeps these files. To publish them:", *commands]) if commands else "",
-        f"For the pull request:\n\n{text}",
-    ]
-    result = {
-        "files": [str(path) for path in shipment.promotion.files],
-        "changed": [str(path) for path in changed],
-        "dry_run": args.dry_run,
-        "uhd": shipment.promotion.id,
-        "replaces": shipment.promotion.replaces,
-        "arch": shipment.ranker.arch,
-        **report.cost(shipment.ranker),
-        "pruned": shipment.pruned,
-        "outdated": shipment.outdated,
-        "evidence": evidence,
-        "check": report.check_json(shipment.check),
-        "dvc": commands,
-        "pull_request": text,
-    }
-    options.emit(args, result | ({"diff": diff} if args.dry_run else {}), "\n\n".join(filter(None, sections)))
+def run(args: argparse.Namespace) -> int | None:
+    """A family finds `args.check` true or false, and its path in `args.out`."""
+    chosen = _BY_TARGET[args.to]
+    for family, action in args.own_flags:
+        if family is not chosen and getattr(args, action.dest) != action.default:
+            raise InputError(f"{action.option_strings[0]} goes with --to {' or '.join(family.TARGETS)}")
+    if isinstance(args.check, Path):
+        if args.out:
+            raise InputError("--check and --out both name a path: give one, and put MODEL before --check")
+        args.out, args.check = args.check, True
+    code: int | None = chosen.run(args)
+    return code
