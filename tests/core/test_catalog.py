@@ -211,3 +211,18 @@ def test_mistakes_in_variants_are_named(read, old, new, message):
     assert old in VARIED
     with pytest.raises(InputError, match=message):
         read(VARIED.replace(old, new)).for_arch("sm_90")
+
+
+def test_a_librarys_ids_are_stored_but_are_no_variables_and_leave_the_revision_id_alone():
+    plain = Catalog("c", "gemm", (Instance("a", {"tile": 8}), Instance("b")))
+    named = replace(
+        plain,
+        instances=(replace(plain["a"], ids={"kernelId": "007"}), plain["b"]),
+        ids={"Git Version": "f00"},
+    )
+    stored = named.to_json()
+    assert Catalog.from_json(stored) == named
+    assert stored["instances"] == plain.to_json()["instances"]  # all that the first release reads of them
+    assert named["a"].variables == plain["a"].variables
+    conditions = Conditions(DeviceInfo("MI355X"))
+    assert Revision(named, conditions).id == Revision(plain, conditions).id

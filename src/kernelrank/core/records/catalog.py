@@ -36,6 +36,8 @@ class Instance:
     `digest` hashes what decides its speed, the binaries and the launch plan; it is empty where the source
     did not say. `workspace` is in bytes. `kernel_id` is hipDNN's id for it, if it has one.
     `blocks` is the size of its main kernel's grid, over the problem and the knobs, where that is known.
+    `ids` are what another library needs to select it, such as `kernelId`, as the imported file spelled them.
+    They are never features, and no part of a revision's id.
     """
 
     label: str
@@ -47,6 +49,7 @@ class Instance:
     digest: str = ""
     kernel_id: str = ""
     blocks: Expr | None = None
+    ids: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def variables(self) -> dict[str, Scalar]:
@@ -72,6 +75,7 @@ class Catalog:
     `roles` maps a role in feature generation, such as `tile_m`, to the knob that plays it.
     `engine` is what a hipDNN catalog remembers of its descriptors, and is otherwise empty.
     `operation` is the declaration that travels with it, or only the names of the fields that it knows.
+    `ids` are those that hold for all instances, such as the version of the library that numbered them.
     """
 
     name: str
@@ -81,6 +85,7 @@ class Catalog:
     roles: Mapping[str, str] = field(default_factory=dict)
     engine: Mapping[str, Any] = field(default_factory=dict)
     operation: Operation | None = None
+    ids: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "instances", tuple(sorted(self.instances, key=lambda i: i.label)))
@@ -175,8 +180,12 @@ class Catalog:
         return replace(self, instances=tuple(self[label] for label in labels))
 
     def to_json(self) -> dict[str, Any]:
-        """The form inside revisions, built catalogs and models, whose versions cover it."""
+        """The form inside revisions, built catalogs and models, whose versions cover it.
+
+        The instances' ids stand apart from them, where a release that has none passes over them.
+        """
         grids, grid_indices = self.grids
+        ids = {instance.label: dict(instance.ids) for instance in self.instances if instance.ids}
         return {
             "name": self.name,
             "op": self.op,
@@ -186,6 +195,8 @@ class Catalog:
             **({"operation": self.operation.to_json()} if self.operation else {}),
             "rules": [{"require": rule.require, "reason": rule.reason} for rule in self.rules],
             "blocks": list(grids),
+            **({"ids": dict(self.ids)} if self.ids else {}),
+            **({"instance_ids": ids} if ids else {}),
             "instances": [
                 {
                     "label": instance.label,
@@ -214,6 +225,7 @@ class Catalog:
                     **entry,
                     "rules": tuple(rules[i] for i in entry["rules"]),
                     "blocks": grids[entry.get("blocks", 0)],
+                    "ids": _texts(stored.get("instance_ids", {}).get(entry["label"], {})),
                 }
             )
             for entry in stored["instances"]
@@ -227,4 +239,9 @@ class Catalog:
             stored["roles"],
             stored["engine"],
             operation,
+            _texts(stored.get("ids", {})),
         )
+
+
+def _texts(stored: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in dict(stored).items()}
