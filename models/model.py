@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -81,6 +82,11 @@ class Model:
         return scorer.build(self.catalog, list(self.features.values()), self.trees, self.transform == "log")
 
     @cached_property
+    def _presuming(self) -> "Model":
+        """This model with the inferred rules in force."""
+        return replace(self, catalog=self.catalog.presumed) if self.catalog.inferred else self
+
+    @cached_property
     def _ranges(self) -> list[tuple[str, float, float]]:
         return [(name, low, high) for name, (low, high) in self.ranges.items()]
 
@@ -134,7 +140,7 @@ class Model:
     @property
     def scorer(self) -> str:
         """The path that scores this model here, such as `avx2`. Asking prepares it."""
-        return self._native[0]
+        return self._presuming._native[0] and self._native[0]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model's file, which `kernelrank.load` and every command read."""
@@ -143,12 +149,19 @@ class Model:
         file.save(self, Path(path))
 
     def with_catalog(self, catalog: Catalog) -> "Model":
-        """This model over another catalog's instances and rules. New and rebuilt ones count as unmeasured."""
+        """This model over another catalog's instances and rules. New and rebuilt ones count as unmeasured.
+
+        Inferred rules are kept unless that catalog has rules of its own. A new instance gets those that bind all.
+        """
         if catalog.op != self.catalog.op:
             raise InputError(f"the model ranks {self.catalog.op}, but the catalog is for {catalog.op}")
         known, instances, unmeasured = self.catalog.index, [], []
+        uses = Counter(rule.key for instance in self.catalog.instances for rule in instance.inferred)
+        general = tuple(r for r in self.catalog.inferred if uses[r.key] == len(self.catalog.instances))
         for new in catalog.instances:
             old = self.catalog[new.label] if new.label in known else None
+            if uses and not catalog.checked and not catalog.inferred:
+                new = replace(new, inferred=general if old is None else old.inferred)
             rebuilt = old is None or bool(old.digest and new.digest and old.digest != new.digest)
             if rebuilt or new.label in self.unmeasured:
                 unmeasured.append(new.label)
@@ -224,6 +237,7 @@ class Model:
     ) -> Ranking:
         """The instances that serve `problem`, or those among `candidates` that do, best first.
 
+        Inferred rules apply only where there are no `candidates`.
         `workspace_limit` is in bytes. Each kind of warning is also logged, the first time that it occurs.
         """
         asked, catalog = parse_problem(problem), self.catalog
@@ -249,10 +263,11 @@ class Model:
         if unknown_options and catalog.checked:
             allowed = []
 
-        machine = self._native[1]
+        ruled = self._presuming if candidates is None else self
+        machine = ruled._native[1]
         query = allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0
         native = machine and machine.sort(parsed.variables, card_values, *query)
-        ranked, served, near, declared = native or self._sort_with_numpy(parsed, card, *query)
+        ranked, served, near, declared = native or ruled._sort_with_numpy(parsed, card, *query)
 
         result, warnings = Ranking(ranked), []
         if declared:
@@ -276,10 +291,12 @@ class Model:
             warnings.append(ranking.unknown_notice(unknown))
         if not catalog.checked and candidates is None:
             warnings.append(ranking.UNCHECKED)
+        if ruled is not self:
+            warnings.append(ranking.INFERRED)
         if not catalog.checked and (deterministic or workspace_limit is not None):
             warnings.append(ranking.UNCHECKED_CONSTRAINTS)
         if not served:
-            result.reason = self._why_none(parsed, named, barred, room)
+            result.reason = ruled._why_none(parsed, named, barred, room)
         result.warnings = warnings
         for code, message in warnings:
             if code not in self._logged:

@@ -23,8 +23,13 @@ class Notice(NamedTuple):
 
 UNCHECKED = Notice(
     "unchecked",
-    "applicability was not checked, because the model's catalog has no rules: "
+    "applicability was not checked, because the model's catalog states no rules: "
     "send `candidates`, or attach a catalog that has rules",
+)
+INFERRED = Notice(
+    "inferred_rules",
+    "the instances were filtered by rules that were inferred from the timings, and may be wrong: "
+    "`kernelrank rules MODEL` shows them",
 )
 UNCHECKED_CONSTRAINTS = Notice(
     "unchecked_constraints",

@@ -17,7 +17,7 @@ from helpers.shapes import awkward_convs
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.files import canonical_json
-from kernelrank.core.records.catalog import Instance
+from kernelrank.core.records.catalog import Instance, Rule
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models import load
@@ -277,3 +277,39 @@ def test_an_edited_file_is_refused_on_loading(scratch, edit):
             bad.writestr(name, json.dumps(json.loads(content) | edit) if name == "model.json" else content)
     with pytest.raises(InputError, match=r"m\.krm"):
         load(scratch)
+
+
+def with_inferred(model, text):
+    rule = Rule(parse(text), "an inferred rule")
+    instances = tuple(replace(i, rules=(), inferred=(rule,)) for i in model.catalog.instances)
+    return replace(model, catalog=replace(model.catalog, instances=instances, checked=False))
+
+
+def test_inferred_rules_filter_and_say_so_but_drop_no_candidate(model):
+    model = with_inferred(model, "kernel.tile <= m and (k > 0 or absent > 0)")
+    assert set(labels(ranking := model.sort(gemm(32)))) == {
+        i.label for i in model.catalog.instances if i.knobs.get("tile", 0) <= 32
+    }
+    assert "t128" not in labels(ranking)
+    assert {"unchecked", "inferred_rules"} <= set(codes(ranking))
+    named = model.sort(gemm(32), LARGE)
+    assert sorted(labels(named)) == sorted(LARGE)
+    assert "inferred_rules" not in codes(named)
+    assert model.catalog.serves([parse_problem(gemm(32))]).all()
+
+
+def test_an_inferred_rule_that_is_null_excludes_nothing(model):
+    assert labels(with_inferred(model, "absent > 0").sort(gemm(1024))) == LARGE
+
+
+def test_inferred_rules_need_version_2_and_give_way_to_stated_ones(tmp_path):
+    model = with_inferred(tile_model(), "kernel.tile <= m")
+    save(model, tmp_path / "m.krm")
+    assert load(tmp_path / "m.krm").catalog == model.catalog
+    versions = [
+        json.loads(zipfile.ZipFile(io.BytesIO(encode(m))).read("model.json")) for m in (tile_model(), model)
+    ]
+    assert [header["version"] for header in versions] == [1, 2]
+    assert not model.with_catalog(tile_catalog()).catalog.inferred
+    plain = replace(model.catalog, instances=(Instance("new", {"tile": 512}), Instance("t16")))
+    assert labels(model.with_catalog(plain).sort(gemm(32))) == ["t16"]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,7 @@ class Instance:
     `blocks` is the size of its main kernel's grid, over the problem and the knobs, where that is known.
     `ids` are what another library needs to select it, such as `kernelId`, as the imported file spelled them.
     They are never features, and no part of a revision's id.
+    `inferred` are rules that were learned from timings. Only `Catalog.presumed` applies them.
     """
 
     label: str
@@ -50,6 +51,7 @@ class Instance:
     kernel_id: str = ""
     blocks: Expr | None = None
     ids: Mapping[str, str] = field(default_factory=dict)
+    inferred: tuple[Rule, ...] = ()
 
     @cached_property
     def variables(self) -> dict[str, Scalar]:
@@ -128,6 +130,26 @@ class Catalog:
         return tuple({rule.key: rule for instance in self.instances for rule in instance.rules}.values())
 
     @cached_property
+    def inferred(self) -> tuple[Rule, ...]:
+        """The distinct inferred rules of all instances."""
+        return tuple({rule.key: rule for instance in self.instances for rule in instance.inferred}.values())
+
+    @cached_property
+    def presumed(self) -> "Catalog":
+        """This catalog with its inferred rules in force, for a request that names no candidates.
+
+        An inferred rule excludes an instance only where it is false, and not where it is null.
+        """
+        if not self.inferred:
+            return self
+        lenient = {r.key: Rule({"value_or_default": [r.require, True]}, r.reason) for r in self.inferred}
+        instances = tuple(
+            replace(i, rules=(*i.rules, *(lenient[rule.key] for rule in i.inferred)), inferred=())
+            for i in self.instances
+        )
+        return replace(self, instances=instances)
+
+    @cached_property
     def rule_indices(self) -> list[list[int]]:
         """For each instance, its rules as indices into `rules`."""
         place = {rule.key: i for i, rule in enumerate(self.rules)}
@@ -186,6 +208,10 @@ class Catalog:
         """
         grids, grid_indices = self.grids
         ids = {instance.label: dict(instance.ids) for instance in self.instances if instance.ids}
+        inferred = {r.key: {"require": r.require, "reason": r.reason, "instances": []} for r in self.inferred}
+        for index, instance in enumerate(self.instances):
+            for rule in instance.inferred:
+                cast(list[int], inferred[rule.key]["instances"]).append(index)
         return {
             "name": self.name,
             "op": self.op,
@@ -194,6 +220,7 @@ class Catalog:
             "engine": dict(self.engine),
             **({"operation": self.operation.to_json()} if self.operation else {}),
             "rules": [{"require": rule.require, "reason": rule.reason} for rule in self.rules],
+            **({"inferred": list(inferred.values())} if inferred else {}),
             "blocks": list(grids),
             **({"ids": dict(self.ids)} if self.ids else {}),
             **({"instance_ids": ids} if ids else {}),
@@ -219,6 +246,12 @@ class Catalog:
         grids = stored.get("blocks", [None])
         for expr in [*(rule.require for rule in rules), *(grid for grid in grids if grid is not None)]:
             validate(expr)
+        inferred: list[list[Rule]] = [[] for _ in stored["instances"]]
+        for entry in stored.get("inferred", ()):
+            validate(entry["require"])
+            rule = Rule(entry["require"], entry["reason"])
+            for index in entry["instances"]:
+                inferred[index].append(rule)
         instances = tuple(
             Instance(
                 **{
@@ -226,9 +259,10 @@ class Catalog:
                     "rules": tuple(rules[i] for i in entry["rules"]),
                     "blocks": grids[entry.get("blocks", 0)],
                     "ids": _texts(stored.get("instance_ids", {}).get(entry["label"], {})),
+                    "inferred": tuple(own),
                 }
             )
-            for entry in stored["instances"]
+            for entry, own in zip(stored["instances"], inferred, strict=True)
         )
         operation = Operation.from_json(stored["operation"]) if "operation" in stored else None
         return cls(
