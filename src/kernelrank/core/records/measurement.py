@@ -17,6 +17,7 @@ class Status(StrEnum):
     INVALID = "invalid"  # the timer's readings were impossible
     FAILED = "failed"  # an imported failure of no stated kind
     SKIPPED = "skipped"  # never tried, so it says nothing about the instance
+    WINNER = "winner"  # another tuner chose it over instances that it does not list; it may have no time
 
 
 # How the reason of a `refused` row starts if the driver's state, and not the kernel, may be the cause.
@@ -32,7 +33,7 @@ def is_retried(reason: str) -> bool:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Only the status `ok` has a time; any other has a `reason`.
+    """Only the status `ok` has a time; any other has a `reason`. Rows of a `winner` come only from imports.
 
     `problem` is the problem's key. `spread` is the samples' median absolute deviation over their median.
     `lower_bound` marks a hopeless instance timed once: trust only that it is far behind.
