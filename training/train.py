@@ -30,7 +30,10 @@ _FEW = 20
 
 @dataclass(frozen=True)
 class Settings:
-    """The flags of `kernelrank train`. The problems of `holdout_file` and `holdout_region` are held out too."""
+    """The flags of `kernelrank train`. The problems of `holdout_file` and `holdout_region` are held out too.
+
+    Those whose ids are in `never_held_out` are trained on, whatever share is held out.
+    """
 
     recipe: str = "default"
     seed: int = 0
@@ -40,11 +43,12 @@ class Settings:
     warm_from: str | None = None
     roles: Mapping[str, str] = field(default_factory=dict)
     pool: bool = False
+    never_held_out: frozenset[str] = frozenset()
 
 
 def _held_out(data: Dataset, share: float, settings: Settings) -> Mask:
     # A partial problem cannot be tested on, but it stays held out, to be tested on once it is complete.
-    held = splits.holdout(data, share)
+    held = splits.holdout(data, share) & ~data.among(settings.never_held_out)
     for file, region in ((settings.holdout_file, None), (None, settings.holdout_region)):
         if file is not None or region is not None:
             held |= select(data, file, region)

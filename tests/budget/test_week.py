@@ -99,8 +99,7 @@ def test_a_week(kernelrank, tmp_path):
 
     # Thursday: the model that has seen the new kernels beats the one that only knows their knobs.
     train("second.krm")
-    # The tail of 18 problems is one or two picks, so the gate may object to it, and the engineer overrules that.
-    outcome = run("promote", "second.krm", "--revision", "latest", "--no-mlflow", "--force")
+    outcome = run("promote", "second.krm", "--revision", "latest", "--no-mlflow")
     (comparison,) = outcome["comparisons"].values()
     assert outcome["promoted"] and comparison["regret"]["mean"] < comparison["current_regret"]["mean"] / 2
 

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,11 +28,14 @@ log = logging.getLogger(__name__)
 _TEST_SHARE = 0.12
 _LARGEST_TEST_SHARE = 0.35  # if the usual share pays for fewer than _FEWEST_TESTS
 _INITIAL_SHARE = 0.1
+_BUSIEST_SHARE = 0.3
 _MILESTONES = (0.33, 0.47, 0.63, 0.81)  # short rounds first, while the networks know least
 # A real device cannot be stopped at the exact amount, so this counts as all: with a trusted forecast, and with none.
 _SPENT, _SPENT_UNTRUSTED = 0.98, 0.9
 _LEAST_STEP = 0.4  # of what is left: the most that one step may plan to spend on an untrusted forecast
 
+# A served problem is timed in full if it has this much of the served time, and twice its share of the cost.
+_BUSY = 0.01
 _FEWEST_TESTS, _MOST_TESTS = 5, 500
 _PILOT_PROBLEMS = 12
 _FEW_PROBLEMS = 100  # up to here, a few pairs of each are timed first
@@ -80,15 +83,23 @@ class Rounds:
     """Test problems are drawn at random from those that `train` holds out, and nothing else is timed there.
 
     So the rounds' choices cannot bias the test set, and no budget goes to pairs that training never sees.
+    `traffic` is the time that each problem costs in service, in any unit, and draws the budget to the costly ones.
     """
 
     def __init__(
-        self, collector: Collector, problems: Sequence[Problem], budget: Budget, seed: int = 0
+        self,
+        collector: Collector,
+        problems: Sequence[Problem],
+        budget: Budget,
+        seed: int = 0,
+        traffic: Mapping[Problem, float] | None = None,
     ) -> None:
         self._collector, self._budget, self._seed = collector, budget, seed
         self._problems = lookup.bind(
             collector.revision.catalog, sorted(problems, key=lambda problem: problem.id)
         )[1]
+        weights = np.array([traffic.get(problem, 0.0) for problem in self._problems] if traffic else [])
+        self._traffic = weights / weights.sum() if weights.any() else None
         self._replay = collector.site if isinstance(collector.site, Replay) else None
         self._catalog = collector.revision.catalog
         self._held = splits.draws(self._problems, "holdout") < splits.HOLDOUT
@@ -235,7 +246,8 @@ class Rounds:
             return "single pairs, for the prices", some[row], instance
         left_us, rest_us = self._room_us, self._scale * self._rest_us
         test_problems, initial = self._initial_problems()
-        opening = np.concatenate([initial, test_problems])
+        opening = np.concatenate([self._busiest_problems(), initial, test_problems])
+        opening = opening[np.sort(np.unique(opening, return_index=True)[1])]
         opening = opening[unfinished[opening]]
         if self._state.forecast.timed < _PILOT_PROBLEMS and len(opening):
             # The costs are still guesses, so only a part of the budget is risked on them.
@@ -299,6 +311,15 @@ class Rounds:
             initial = _prefix(others, whole_us, _LARGEST_TEST_SHARE * self._budget_us)[:1]
         return test_problems, initial
 
+    def _busiest_problems(self) -> Indices:
+        """The served problems on which knowing the best instance saves the most for what it costs to learn."""
+        if (traffic := self._traffic) is None:
+            return self._shuffled[:0]
+        whole_us = self._state.spent_us + self._scale * self._rest_us
+        busy = np.flatnonzero((traffic >= _BUSY) & (traffic * whole_us.sum() >= 2 * whole_us))
+        order = busy[np.argsort(whole_us[busy] / traffic[busy], kind="stable")]
+        return _prefix(order, whole_us, _BUSIEST_SHARE * self._budget_us)
+
     def _training_set(self) -> Dataset | None:
         try:
             data = from_rows([(self._collector.revision, self._state.rows)])
@@ -328,6 +349,10 @@ class Rounds:
             launches_us = best_us[untimed.problem] * self._cost_by_gap(untimed.gap)
             if len(data) < _FEWEST_PROBLEMS:  # what it takes for contenders may be many times slower
                 launches_us = np.maximum(launches_us, mean_us[untimed.problem])
+        if self._traffic is not None:  # the root, since a timing also teaches the model about other problems
+            untimed = replace(
+                untimed, improvement=untimed.improvement * self._traffic[untimed.problem] ** 0.5
+            )
         pair_us, visit_us = state.cost_model.pairs(launches_us), state.cost_model.visits(mean_us)
         rows = state.tried.sum(axis=0)
         chosen = choose(untimed, pair_us, visit_us, allowance_us / self._correction, rows, self._random)

@@ -1,4 +1,4 @@
-"""Promotion: the gate, the swap of the file that `serve` watches, and the way back."""
+"""Promotion: the swap of the file that `serve` watches once the gate is passed, and the way back."""
 
 import fcntl
 from collections.abc import Iterator
@@ -8,85 +8,24 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expr.program import Floats
 from kernelrank.core.files import digest, read_bytes, read_json, uninterrupted, write_bytes, write_json
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.models.file import SUFFIX
 from kernelrank.models.model import Model
 from kernelrank.models.targets import resolve
-from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.evaluation import baselines, metrics
-from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
+from kernelrank.training.evaluation import baselines
 from kernelrank.training.evaluation.inputs import EvaluationInputs
 from kernelrank.training.registry import model_store, tracking
+from kernelrank.training.registry.gate import Traffic, gate
 
 _FORMAT = "kernelrank-promotions"
 
-# Two fits of one recipe differ in their tails by about this much, and neither is the worse model.
-_P95_ALLOWANCE = 0.005
-_WORST_ALLOWANCE = 1.2
 
-
-def _slowdown(regret: float) -> str:
-    return "a failed pick" if regret == 1 else f"{1 / (1 - regret):.2f} times the best time"
-
-
-def objections(ours: Floats, theirs: Floats) -> list[str]:
-    """Why regrets `ours` may not replace `theirs`, which are for the same problems."""
-    found = []
-    if ours.mean() > theirs.mean():
-        low, high = metrics.interval(ours - theirs)
-        found.append(
-            f"its mean regret is worse, {ours.mean():.4f} against {theirs.mean():.4f} "
-            f"(95% interval of the difference {low:+.4f} to {high:+.4f})"
-        )
-    our_p95, their_p95 = np.quantile([ours, theirs], 0.95, axis=1)
-    if our_p95 > their_p95 + _P95_ALLOWANCE:
-        found.append(f"its tail is worse, with a p95 regret of {our_p95:.4f} against {their_p95:.4f}")
-    if (1 - ours.max()) * _WORST_ALLOWANCE < 1 - theirs.max():
-        found.append(f"its worst miss is worse, {_slowdown(ours.max())} against {_slowdown(theirs.max())}")
-    elif (our_failures := (ours == 1).sum()) > (their_failures := (theirs == 1).sum()):
-        found.append(f"it picks a failing instance more often, {our_failures} times against {their_failures}")
-    return found
-
-
-def gate(model: Model, current: Model | None, data: Dataset, only: Mask | None = None) -> dict[str, Any]:
-    """Both models on the problems that neither trained on. With no `current` there is nothing to object to."""
-    only = np.ones(len(data), bool) if only is None else only
-    outcome: dict[str, Any] = {
-        "current": current and current.id,
-        "problems": 0,
-        "objections": [],
-        "notes": [],
-    }
-    try:
-        fresh = ~data.seen_by(current) if current else True
-        comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
-    except NoTestProblems:
-        if current is None or current.id == model.id:
-            return outcome | {"notes": ["no unseen problem is here, so its regret was not checked"]}
-        reason = (
-            "every fully timed problem here was trained on by one of the two, so nothing can compare them"
-        )
-        return outcome | {"objections": [reason]}
-    ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
-    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
-    if current is None and ours.mean() > theirs.mean():
-        notes.append("it does worse than one fixed order")
-    return outcome | {
-        "problems": len(ours),
-        "regret": metrics.summary(ours),
-        "current_regret": metrics.summary(theirs),
-        "objections": objections(ours, theirs) if current else [],
-        "notes": notes,
-    }
-
-
-def gate_all(inputs: EvaluationInputs, against: Path | None) -> dict[str, dict[str, Any]]:
+def gate_all(
+    inputs: EvaluationInputs, against: Path | None, traffic: Traffic | None = None
+) -> dict[str, dict[str, Any]]:
     """The gate's outcome for each device of the timings, by slot. `against` is a hipDNN descriptor tree."""
     model, outcomes = inputs.model, dict[str, dict[str, Any]]()
     for number, device in enumerate(inputs.data.devices):
@@ -101,9 +40,8 @@ def gate_all(inputs: EvaluationInputs, against: Path | None) -> dict[str, dict[s
             unusable = f"the promoted model cannot be compared ({error})"
             outcomes[slot] = {"current": None, "problems": 0, "objections": [unusable], "notes": []}
             continue
-        outcome = gate(
-            model, baselines.shipped(against, data) if against else current, data, inputs.only[here]
-        )
+        incumbent = baselines.shipped(against, data) if against else current
+        outcome = gate(model, incumbent, data, inputs.only[here], traffic)
         if current and (lost := set(current.choices.get("dtype", ())) - set(model.choices.get("dtype", ()))):
             outcome["objections"].append(f"the promoted model also covers {', '.join(sorted(lost))}")
         outcomes[slot] = outcome | {"against": "shipped" if against else "promoted"}
@@ -206,13 +144,14 @@ def promote(
     force: bool = False,
     dry_run: bool = False,
     mlflow: bool = True,
+    traffic: Traffic | None = None,
 ) -> Promotion:
     """Promote the model for every device of the timings, or for none if the gate objects to one."""
     store, model, content = inputs.store, inputs.model, read_bytes(inputs.path)
     if digest(content) != model.id:
         raise InputError(f"{inputs.path} changed while it was being read: run the command again")
     with exclusive(store):
-        outcomes = gate_all(inputs, against)
+        outcomes = gate_all(inputs, against, traffic)
         found = [objection for outcome in outcomes.values() for objection in outcome["objections"]]
         goes_ahead = (force or not found) and not dry_run
         chosen = list(outcomes) if goes_ahead else []

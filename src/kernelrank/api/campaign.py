@@ -1,6 +1,6 @@
 """A collection with its ways of timing less: what it inherits, a budget, or only an estimate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -88,13 +88,15 @@ class Campaign:
         if len(self._offer.rows):
             self._inheritance = carry_over.inherit(self._collector, self._offer, self._request, self._confirm)
 
-    def run(self, budget: Budget | None = None, seed: int = 0) -> Collected:
+    def run(
+        self, budget: Budget | None = None, seed: int = 0, traffic: Mapping[Problem, float] | None = None
+    ) -> Collected:
         if not (budget and self._request):
             summary = self._collector(self._request)
             return Collected(summary, self._inheritance)
         from kernelrank.training.budget.rounds import Rounds  # which loads LightGBM
 
-        rounds = Rounds(self._collector, list(self._request), budget, seed)
+        rounds = Rounds(self._collector, list(self._request), budget, seed, traffic)
         report = rounds.run()
         return Collected(self._collector.summary(rounds.requested), self._inheritance, report)
 

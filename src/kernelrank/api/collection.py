@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from kernelrank.api import runners
@@ -18,6 +18,7 @@ from kernelrank.collector.slurm.submission import JobRequest, Submission
 from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest
 from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.budget.amount import Budget
@@ -31,6 +32,7 @@ class CollectOptions:
 
     `shard` is this one's number and how many there are. `instances` limits timing to those labels.
     `catalog` is one that has no name for `runner` to hold, which only this process can time.
+    `traffic` is the time that each problem costs in service, by which a budget is spent.
     """
 
     runner: RunnerOptions = field(default_factory=RunnerOptions)
@@ -43,6 +45,7 @@ class CollectOptions:
     again: bool = False
     shape_seconds: float | None = None
     catalog: AnyCatalog | None = None
+    traffic: Mapping[Problem, float] | None = None
 
     def __post_init__(self) -> None:
         if self.budget and (self.again or self.instances):
@@ -76,6 +79,10 @@ class Collection:
             site = Local(runners.make_setup(runner, problems))
         self._collector = Collector(site, store, settings, None if options.replay else asdict(runner))
 
+    @property
+    def revision(self) -> Revision:
+        return self._collector.revision
+
     def _job_request(
         self, runner: RunnerOptions, slurm: Resources, problems: Sequence[Problem]
     ) -> JobRequest:
@@ -106,7 +113,8 @@ class Collection:
     def run(self) -> Collected:
         if running := self._in_slurm():
             return attach(running)
-        return self._campaign().run(self._options.budget, self._options.runner.seed)
+        options = self._options
+        return self._campaign().run(options.budget, options.runner.seed, options.traffic)
 
     def submit(self) -> Submission | Collected:
         """Return once Slurm has the work. If nothing is left to submit, the result is that of `run`."""

@@ -1,0 +1,173 @@
+"""The promotion gate: whether a model is worse than the one that it would replace, beyond chance.
+
+Both models pick on the same problems, so every test is on their paired differences.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.records.problem import Problem
+from kernelrank.models.model import Model
+from kernelrank.models.ranking import range_notice
+from kernelrank.training.data.dataset import Dataset, Mask
+from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
+
+# `python benchmarks/gate.py` shows how often these refuse a better model and pass a worse one.
+_SURE, _VERY_SURE = 0.9, 0.975  # one-sided, for the mean and for each further test
+_LARGE_LOSS = 0.05  # of mean regret, which is refused even where the problems are too few to be sure of it
+_P95_ALLOWANCE = 0.005
+_WORST_ALLOWANCE = 2.0  # the worst misses of two equally good models often differ by less
+_EARLIER_ALLOWANCE = 0.002
+_TRAINED_ALLOWANCE = 0.01  # a model of more kinds of problem fits its training problems less closely
+_TRAFFIC_ALLOWANCE = 0.005  # about the noise of a timing
+_FEW_EARLIER = 20
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """`time` is what each served problem cost in all, in any unit. `new` ones were timed for the new model."""
+
+    time: Mapping[Problem, float] = field(default_factory=dict)
+    new: Collection[Problem] = ()
+
+
+def _beyond_chance(loss: Floats, confidence: float) -> bool:
+    """A one-sided t test that the mean of `loss` is above 0."""
+    if (count := len(loss)) < 2:
+        return False
+    return bool(loss.mean() > stdtrit(count - 1, confidence) * loss.std(ddof=1) / np.sqrt(count) + 1e-12)
+
+
+def _slowdown(regret: float) -> str:
+    return "a failed pick" if regret == 1 else f"{1 / (1 - regret):.2f} times the best time"
+
+
+def objections(ours: Floats, theirs: Floats) -> list[str]:
+    """Why regrets `ours` may not replace `theirs`, which are for the same problems."""
+    found, loss = [], ours - theirs
+    if _beyond_chance(loss, _SURE) or loss.mean() > _LARGE_LOSS:
+        low, high = metrics.interval(loss)
+        found.append(
+            f"its mean regret is worse, {ours.mean():.4f} against {theirs.mean():.4f} "
+            f"(95% interval of the difference {low:+.4f} to {high:+.4f})"
+        )
+    our_p95, their_p95 = np.quantile([ours, theirs], 0.95, axis=1)
+    tail = np.quantile([ours, theirs], 0.95)
+    excess = (ours - tail).clip(0) - (theirs - tail).clip(0)
+    if our_p95 > their_p95 + _P95_ALLOWANCE and _beyond_chance(excess, _VERY_SURE):
+        found.append(f"its tail is worse, with a p95 regret of {our_p95:.4f} against {their_p95:.4f}")
+    if (1 - ours.max()) * _WORST_ALLOWANCE < 1 - theirs.max():
+        found.append(f"its worst miss is worse, {_slowdown(ours.max())} against {_slowdown(theirs.max())}")
+    elif (our_failures := (ours == 1).sum()) > (their_failures := (theirs == 1).sum()):
+        found.append(f"it picks a failing instance more often, {our_failures} times against {their_failures}")
+    return found
+
+
+def _regrets(data: Dataset, *models: Model) -> list[Floats]:
+    return [data.regret(data.scores(model)) for model in models]
+
+
+def _earlier(model: Model, current: Model, data: Dataset, new: Collection[Problem]) -> dict[str, Any] | None:
+    """Both models on the kind of problem that `current` was made for, where gains elsewhere could hide a loss."""
+    ranges = [(name, low, high) for name, (low, high) in current.ranges.items()]
+    inside = np.array([range_notice(p, ranges, current.choices) is None for p in data.problems], dtype=bool)
+    inside &= data.testable & ~data.among(problem.id for problem in new)
+    ours_saw, they_saw = data.seen_by(model), data.seen_by(current)
+    unseen, trained = inside & ~ours_saw & ~they_saw, inside & ours_saw & they_saw
+    on_trained = bool(unseen.sum() < min(_FEW_EARLIER, trained.sum()))
+    if not (chosen := trained if on_trained else unseen).any():
+        return None
+    ours, theirs = _regrets(data.cases(chosen), model, current)
+    loss = ours - theirs - (_TRAINED_ALLOWANCE if on_trained else _EARLIER_ALLOWANCE)
+    return {
+        "problems": len(ours),
+        "trained_on": on_trained,
+        "regret": float(ours.mean()),
+        "current_regret": float(theirs.mean()),
+        "worse": bool(_beyond_chance(loss, _SURE) or loss.mean() > _LARGE_LOSS),
+    }
+
+
+def _weighted(
+    model: Model, current: Model, data: Dataset, time: Mapping[Problem, float]
+) -> dict[str, Any] | None:
+    """Regret weighted by served time. Training problems count too, since those very problems are served."""
+    weights = np.array([time.get(problem, 0.0) for problem in data.problems]) * data.testable
+    if not weights.any():
+        return None
+    ours, theirs = _regrets(data.cases(weights > 0), model, current)
+    weights, covered = weights[weights > 0] / weights.sum(), min(1.0, weights.sum() / sum(time.values()))
+    loss = float(weights @ (ours - theirs))
+    return {
+        "problems": len(ours),
+        "share": covered,
+        "regret": float(weights @ ours),
+        "current_regret": float(weights @ theirs),
+        # The loss on the timed problems is known. For the rest of the traffic they are only a sample.
+        "worse": covered * loss > _TRAFFIC_ALLOWANCE
+        or (loss > _TRAFFIC_ALLOWANCE and _beyond_chance(weights * (ours - theirs), _SURE)),
+    }
+
+
+def gate(
+    model: Model,
+    current: Model | None,
+    data: Dataset,
+    only: Mask | None = None,
+    traffic: Traffic | None = None,
+) -> dict[str, Any]:
+    """Both models on the problems that neither trained on, on earlier problems and on the served ones."""
+    only, traffic = np.ones(len(data), bool) if only is None else only, traffic or Traffic()
+    outcome: dict[str, Any] = {
+        "current": current and current.id,
+        "problems": 0,
+        "objections": [],
+        "notes": [],
+    }
+    try:
+        fresh = ~data.seen_by(current) if current else True
+        comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
+    except NoTestProblems:
+        if current is None or current.id == model.id:
+            return outcome | {"notes": ["no unseen problem is here, so its regret was not checked"]}
+        reason = (
+            "every fully timed problem here was trained on by one of the two, so nothing can compare them"
+        )
+        return outcome | {"objections": [reason]}
+    ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
+    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
+    outcome |= {
+        "problems": len(ours),
+        "regret": metrics.summary(ours),
+        "current_regret": metrics.summary(theirs),
+    }
+    if current is None:
+        return outcome | {
+            "notes": notes + ["it does worse than one fixed order"] * int(ours.mean() > theirs.mean())
+        }
+
+    found, data = objections(ours, theirs), data.cases(only)
+    earlier, served = (
+        _earlier(model, current, data, traffic.new),
+        _weighted(model, current, data, traffic.time),
+    )
+    for where, part in (
+        ("in the current model's training range", earlier if not found else None),
+        ("that were served, weighted by their time", served),
+    ):
+        if part and part["worse"]:
+            found.append(
+                f"it is worse on the {part['problems']:,} problems {where}, "
+                f"with a regret of {part['regret']:.4f} against {part['current_regret']:.4f}"
+            )
+    if traffic.time and not served:
+        notes.append("none of the served problems is timed in full, so the traffic was not weighed")
+    if not found and ours.mean() > theirs.mean():
+        notes.append(f"its mean regret is higher, but on {len(ours):,} problems that may be chance")
+    return outcome | {"objections": found, "notes": notes, "earlier": earlier, "served": served}
