@@ -11,6 +11,7 @@ from kernelrank.core.expr.expressions import evaluate, references, substitute, v
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.operators import OPERATORS
 from kernelrank.core.expr.program import Program
+from kernelrank.hipdnn.descriptors.uhd import features_hash
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,14 @@ from kernelrank.core.expr.program import Program
         ({"!": ""}, True),
         ({"in": [2, [1, 2]]}, True),
         ({"in": ["em", "mem"]}, True),
+        ({"in": [2, [2, "$unbound"]]}, None),
+        ({"in": [16, "x16"]}, True),
+        ({"value_or_default": [["$unbound"], 3]}, 3),
+        ({"+": [" 16 ", "", "0x10", "1e1", [2], []]}, 44),
+        ({"+": ["1_000"]}, None),
+        ({"max": [1, "mem"]}, None),
+        ({"<": ["10", "9", 10]}, True),
+        ({"==": ["16", 16]}, False),
         ({"?:": ["$unbound", 1, 2]}, None),
         ({"if": [False, 1]}, None),
         ({"if": [False, 1, True, 2, {"/": [1, 0]}]}, 2),
@@ -57,7 +66,19 @@ def test_operators_mean_what_they_do_in_hipdnn(expr, value):
     assert isinstance(result, bool) == isinstance(value, bool)
 
 
-scalars = st.one_of(st.integers(-9, 9), st.booleans(), st.sampled_from([0.5, 1e14, 2**24 + 1, "", "a", "ab"]))
+def test_values_equal_those_of_hipdnns_own_evaluator(shared):
+    golden = json.loads((shared / "hipdnn/golden/expressions.json").read_text())
+    cases, row, first = golden["numbers"] + golden["text"], golden["row"], np.zeros(1, np.intp)
+    exprs, wanted = [case["expression"] for case in cases], [case["value"] for case in cases]
+    values = [evaluate(expr, row) for expr in exprs]
+    assert [value if isinstance(value, int | float) else None for value in values] == wanted
+    np.testing.assert_array_equal(Program(exprs).run([row], [row], first, first)[0], np.array(wanted, float))
+    assert [features_hash([expr]) for expr in exprs] == [case["features_hash"] for case in cases]
+
+
+scalars = st.one_of(
+    st.integers(-9, 9), st.booleans(), st.sampled_from([0.5, 1e14, 2**24 + 1, "", "a", "ab", "2"])
+)
 
 
 def calls(children):
