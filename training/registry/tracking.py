@@ -26,7 +26,7 @@ _DATABASE = "mlflow.db"
 
 
 @contextmanager
-def _or_warn(what: str) -> Iterator[None]:
+def or_warn(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # MLflow passes on whatever its database driver or HTTP library raises
@@ -55,7 +55,7 @@ def _create_database(path: Path) -> None:
             scratch.replace(path)
 
 
-class _Tracker:
+class Tracker:
     def __init__(self, store: Store) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         # By default a server that is down is retried for minutes.
@@ -72,13 +72,13 @@ class _Tracker:
         # A server keeps artifacts itself. A bare database would put them in the working directory.
         self._artifacts = (root / "mlflow").as_uri() if uri.startswith("sqlite:") else None
 
-    def _experiment(self) -> str:
+    def experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
         found = self.client.get_experiment_by_name(name)
         return str(found.experiment_id if found else self.client.create_experiment(name, self._artifacts))
 
     def run(self, model: Model, path: Path, report: str | None = None) -> Any:
-        run = self.client.create_run(self._experiment(), tags={_ID_TAG: model.id}, run_name=model.id).info
+        run = self.client.create_run(self.experiment(), tags={_ID_TAG: model.id}, run_name=model.id).info
         status = "FAILED"
         try:
             self._log(run.run_id, model, path, report)
@@ -94,12 +94,12 @@ class _Tracker:
         settings = {k: v for k, v in model.training.items() if k not in ("importance", "curve", "runs")}
         settings |= {"op": model.catalog.op, "revisions": " ".join(model.revisions)}
         settings |= {"devices": "; ".join(map(str, model.devices))}
-        figures = _flat(model.evaluation)
+        figures = flat(model.evaluation)
         metrics = [Metric(name, v, now, 0) for name, v in figures.items() if isinstance(v, int | float)]
         metrics += [
             Metric("validation_regret", v, now, trees) for trees, v in model.training.get("curve", ())
         ]
-        params = [Param(name, str(value)[:500]) for name, value in _flat(settings).items()]
+        params = [Param(name, str(value)[:500]) for name, value in flat(settings).items()]
         self.client.log_batch(run_id, metrics, params)
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "model.krm").write_bytes(path.read_bytes())
@@ -118,21 +118,21 @@ class _Tracker:
         return str(self.client.create_model_version(slot, source, run.run_id, tags).version)
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested figures under dotted names, spelt with the characters that MLflow allows."""
-    flat: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for key, value in tree.items():
         name = prefix + "".join(c if c.isascii() and c.isalnum() else "_" for c in key)[:60]
         if key == "interval":
             value = {"low": value[0], "high": value[1]}
-        flat |= _flat(value, name + ".") if isinstance(value, Mapping) else {name: value}
-    return flat
+        found |= flat(value, name + ".") if isinstance(value, Mapping) else {name: value}
+    return found
 
 
 def record_run(store: Store, model: Model, path: Path, report: str | None) -> str | None:
     """Log the parameters, metrics, report and file of a trained model. Returns the run's id."""
-    with _or_warn("the run"):
-        tracker = _Tracker(store)
+    with or_warn("the run"):
+        tracker = Tracker(store)
         run = tracker.run(model, path, report)
         for slot in (model_store.slot(store, model.catalog.op, device) for device in model.devices):
             if tracker.find_version(slot, model) is None:
@@ -143,8 +143,8 @@ def record_run(store: Store, model: Model, path: Path, report: str | None) -> st
 
 def move_alias(store: Store, slot: str, model: Model) -> str | None:
     """Point the slot's alias at a model in the store, registering it if need be. Returns its version."""
-    with _or_warn("the promotion"):
-        tracker = _Tracker(store)
+    with or_warn("the promotion"):
+        tracker = Tracker(store)
         if (version := tracker.find_version(slot, model)) is None:
             version = tracker.register(
                 slot, model, tracker.run(model, model_store.model_path(store, model.id))
