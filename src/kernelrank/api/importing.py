@@ -33,7 +33,7 @@ def import_files(
     engine: str | None = None,
 ) -> ImportResult:
     if rules:
-        options = replace(options, fields=declared_fields(rules, options.op))
+        options = replace(options, fields=declared_fields(rules, options.op), own=True)
     imports = [imported for path in paths for imported in read_timings(path, options)]
     columns: dict[str, dict[str, str]] = {}
     for imported in imports:

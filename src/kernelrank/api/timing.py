@@ -22,8 +22,9 @@ from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.problems import Defaults, problems_from_record
+from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes import read_shapes
-from kernelrank.formats.shapes.record import Reading, Shapes
+from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.sheets import read_table
 from kernelrank.formats.tables import plain
 from kernelrank.formats.timings.record import Options

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import parse_number, squash
@@ -121,8 +122,15 @@ def _own_name(key: str) -> str:
     return bare if spellings.names_count(bare) else key
 
 
+def _usual_type(name: str, value: Any) -> Any:
+    typed = isinstance(value, str) and re.search("type|precision", name.lower())
+    return (typed and canonical_dtype(value)) or value
+
+
 def scalar_problem(record: Record, defaults: Defaults) -> Problem:
     """A problem of named scalars. A type is part of its key, so `--dtype` adds one only where it is a known field."""
+    if not (defaults.own or defaults.fields):  # else a kernel or a rule may compare a type's own spelling
+        record = {name: _usual_type(name, value) for name, value in record.items()}
     problem = parse_problem(record)
     if defaults.dtype is None or stated(record, "dtype") is not None:
         return problem
@@ -192,7 +200,7 @@ def _whole(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def _flag(value: Any, name: str) -> bool:
+def is_true(value: Any, name: str) -> bool:
     if (text := str(_whole(value)).lower()) not in _YES + _NO:
         raise InputError(f"{name} must be true or false, not {brief(value)}", name)
     return text in _YES
@@ -218,13 +226,13 @@ def _trans(fields: Record, defaults: Defaults) -> Any:
     for name, value in sides.items():
         if letter := _ORDERS.get(squash(str(value))):
             defaults.notes["a row-major A or B was taken as T, and a column-major one as N"] += 1
-        letters += letter or "NT"[_flag(value, name)]
+        letters += letter or "NT"[is_true(value, name)]
     return letters
 
 
 def _option(name: str, value: Any) -> Any:
     if name == "bias":
-        return _flag(value, name)
+        return is_true(value, name)
     return (name.startswith("dtype") and spellings.parse_dtype(str(value))) or value
 
 
@@ -257,7 +265,7 @@ def conv_ops(fields: Record, defaults: Defaults) -> tuple[tuple[str, ...], bool]
     variant = str(fields.get("variant", ""))
     _, named, transposed = spellings.parse_op(str(fields.get("op", variant)))
     transposed = transposed or squash(variant) == "trans" or spellings.parse_op(variant)[2]
-    transposed = transposed or ("transposed" in fields and _flag(fields["transposed"], "transposed"))
+    transposed = transposed or ("transposed" in fields and is_true(fields["transposed"], "transposed"))
     if "grads" in fields:
         grads = fields["grads"]
         wanted = grads if isinstance(grads, list | tuple) else re.findall(r"\w+", str(grads))
@@ -376,7 +384,11 @@ def _padding(fields: Record, conv: Record, defaults: Defaults) -> tuple[Any, Any
     pad = _axes(fields, "pad", rank, [0] * rank)
     pad_end = _axes(fields, "pad_end", rank, pad)
     ends = ("pad_end", *AXES["pad_end"])
-    if "causal" in fields and _flag(fields["causal"], "causal") and not any(name in fields for name in ends):
+    if (
+        "causal" in fields
+        and is_true(fields["causal"], "causal")
+        and not any(name in fields for name in ends)
+    ):
         assert pad is not None
         if rank > 1 or pad[0] not in (0, _spans(conv)[0] - 1):
             raise InputError(

@@ -9,11 +9,14 @@ from pathlib import Path
 from kernelrank.core.errors import InputError
 from kernelrank.core.progress import Progress
 from kernelrank.formats import documents
+from kernelrank.formats.file import open_file
 from kernelrank.formats.problems import Defaults
+from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes import commands
-from kernelrank.formats.shapes.record import Reading, Shapes
+from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.suites import Suite
-from kernelrank.formats.text import PARQUET_MAGIC, about, decode, parse_json, read_data
+from kernelrank.formats.text import about, parse_json
+from kernelrank.formats.tools import tool_of
 
 _SUFFIXES = (".json", ".jsonl", ".txt", ".log", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".sh")
 _FLOW_ENTRY = re.compile(r"- *\{.*\}$")
@@ -59,8 +62,11 @@ def read_shapes(
 def _read_file(path: Path, defaults: Defaults, among_others: bool) -> Reading:
     reading = Reading(str(path), defaults)
     try:
-        data = read_data(path)
-        _read_content(data if data.startswith(PARQUET_MAGIC) else decode(data, path), reading)
+        file = open_file(path)
+        if tool := tool_of(file):
+            tool.read(file, reading)
+        else:
+            _read_content(file.parquet or file.text, reading)
     except InputError as error:
         if not among_others:
             raise about(path, error) from None

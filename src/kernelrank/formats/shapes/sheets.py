@@ -11,8 +11,8 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import first_rows, groups
 from kernelrank.formats.problems import UNUSED_DTYPE, Defaults, family_of, problems_from_record, stated
+from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes.commands import read_line
-from kernelrank.formats.shapes.record import Reading
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings, wide
 from kernelrank.formats.timings.read import read_sheet

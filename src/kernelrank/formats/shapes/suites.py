@@ -7,9 +7,9 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
 from kernelrank.formats.documents import MAX_DEPTH, Undefined
 from kernelrank.formats.problems import family_of, problems_from_record, stated
+from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes import blas
 from kernelrank.formats.shapes.commands import read_line
-from kernelrank.formats.shapes.record import Reading
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph
 
 MAX_REPEATS = 100_000  # visits to what YAML aliases have already shown

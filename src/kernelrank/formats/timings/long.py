@@ -42,15 +42,16 @@ from kernelrank.formats.timings import columns as column_roles
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, Roles
 from kernelrank.formats.timings.devices import resolve_device
-from kernelrank.formats.timings.outcomes import outcomes
+from kernelrank.formats.timings.outcomes import Floats, outcomes
 from kernelrank.formats.timings.record import Imported, Options
-from kernelrank.formats.timings.tensile import tensile_knobs
+from kernelrank.formats.tools.kernel_names import knobs_in_name
 from kernelrank.ops import lookup
 from kernelrank.ops.conv.problem import CONV_OPS
 
 MAX_LABEL = 4096  # Tensile's and Composable Kernel's names reach about a thousand characters
 MAX_REVISIONS = 256
 UNNAMED_OP = "custom"
+PROBLEM, LABEL = " problem", " label"  # no heading starts with a space
 
 _TEXT_ROLES = (
     "instance",
@@ -94,7 +95,7 @@ def _is_text(name: str, roles: Roles) -> bool:
     return roles.role[name] in (*_TEXT_ROLES, "toolchain") or roles.field.get(name) in spellings.AXES
 
 
-def _split(numbers: Codes) -> Iterator[NDArray[np.bool_]]:
+def split(numbers: Codes) -> Iterator[NDArray[np.bool_]]:
     if numbers.max() >= MAX_REVISIONS:
         raise InputError(
             f"it mixes over {MAX_REVISIONS} operations and devices: check those columns, or split it"
@@ -120,14 +121,14 @@ def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
         return problem_format.family_of(names, op, Defaults(options.op)) or (op,)
 
     numbers, families = factorized(map_rows(sheet.frame(named[:1], text=named), family_in))
-    for found, rows in zip(families, _split(numbers), strict=True):
+    for found, rows in zip(families, split(numbers), strict=True):
         family = found if isinstance(found, str) else ""
         roles = column_roles.by_heading(sheet, family, options)
         column_roles.choose_time(sheet, roles, options)
         used = [name for name in sheet.names if roles.role[name] != "ignore"]
         whole = sheet.frame(used, text={name for name in used if _is_text(name, roles)})[rows]
         directions = _directions(whole, roles, family, options)
-        for some in _split(groups(whole[roles.of(*CONDITIONS, "revision")], directions.codes)):
+        for some in split(groups(whole[roles.of(*CONDITIONS, "revision")], directions.codes)):
             part = Part(sheet, family, deepcopy(roles), whole[some])
             column_roles.by_values(part.columns, part.roles, family)
             yield part
@@ -252,15 +253,15 @@ def _instances(part: Part, labels: pd.Categorical) -> tuple[Instance, ...]:
     instances = []
     for label, row in zip(found, first_rows(_knobs(part, [*knobs]), numbers), strict=True):
         stated = {knobs[name]: value for name, value in row.items() if value is not None}
-        instances.append(Instance(label, stated if knobs else tensile_knobs(label)))
+        instances.append(Instance(label, stated if knobs else knobs_in_name(label)))
     return tuple(instances)
 
 
-def _carried(part: Part) -> dict[str, pa.Array]:
+def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
     carried = {}
     for role in (*CARRIED, "cache"):
-        for name in part.roles.of(role)[:1] if role != "reason" else ():
-            column, kind = part.columns[name], row_format.SCHEMA.field(role).type
+        for name in roles.of(role)[:1] if role != "reason" else ():
+            column, kind = columns[name], row_format.SCHEMA.field(role).type
             if kind == row_format.TEXT:
                 carried[role] = as_text(column)
                 continue
@@ -290,8 +291,9 @@ def _flops(part: Part, problems: pd.Categorical) -> NDArray[np.float64]:
 
 def read_long(sheet: Sheet, options: Options) -> list[Imported]:
     imports, unread = [], list(sheet.unread)
+    own = options.own or column_roles.is_export(sheet.names)
     for part in parts(sheet, options):
-        defaults = Defaults(options.op, options.dtype, options.layout, options.fields)
+        defaults = Defaults(options.op, options.dtype, options.layout, options.fields, own)
         problems, labels = read_problems(part, defaults), _labels(part)
         no_problem = map_cells(problems, lambda problem: problem if isinstance(problem, str) else None)
         no_label = map_cells(labels, _label_fault)
@@ -306,31 +308,43 @@ def read_long(sheet: Sheet, options: Options) -> list[Imported]:
     return [replace(imports[0], unread=list(dict.fromkeys(unread))), *imports[1:]]
 
 
+def catalog_name(source: str) -> str:
+    return Path(source).name.partition(".")[0]
+
+
 def _label_fault(label: str | None) -> str | None:
     if label is None:
         return "it names no instance"
     return f"its label is over {MAX_LABEL} characters" if len(label) > MAX_LABEL else None
 
 
+def measured(
+    columns: pd.DataFrame, roles: Roles, catalog: Catalog, flops: Floats, source: str, options: Options
+) -> Imported:
+    """The import of rows that share their conditions. `columns` has each one's `PROBLEM` and `LABEL` too."""
+    stated = {role: next((distinct(columns[n])[0] for n in roles.of(role)), None) for role in CONDITIONS}
+    device, notes = resolve_device(stated, options.device, source)
+    conditions = Conditions(device, **{role: str(stated[role] or "") for role in CONDITIONS[4:]})
+    rows = {
+        "problem": as_text(map_cells(columns[PROBLEM], lambda problem: problem.key)),
+        "instance": as_text(columns[LABEL]),
+        **outcomes(columns, roles, flops, options.max_error_pct),
+        **_carried(columns, roles),
+    }
+    return Imported(Revision(catalog, conditions), pa.table(rows), source, notes=notes)
+
+
 def _imported(
     part: Part, problems: pd.Categorical, labels: pd.Categorical, defaults: Defaults, options: Options
 ) -> Imported:
-    source, stated = part.sheet.source, {role: part.first(role) for role in CONDITIONS}
-    device, notes = resolve_device(stated, options.device, source)
-    conditions = Conditions(device, **{role: str(stated[role] or "") for role in CONDITIONS[4:]})
-    catalog = Catalog(Path(source).name.partition(".")[0], problems[0].op, _instances(part, labels))
-    rows = {
-        "problem": as_text(map_cells(problems, lambda problem: problem.key)),
-        "instance": as_text(labels),
-        **outcomes(part.columns, part.roles, _flops(part, problems), options.max_error_pct),
-        **_carried(part),
-    }
+    source, columns = part.sheet.source, part.columns.assign(**{PROBLEM: problems, LABEL: labels})
+    catalog = Catalog(catalog_name(source), problems[0].op, _instances(part, labels))
+    imported = measured(columns, part.roles, catalog, _flops(part, problems), source, options)
     name = str(part.first("revision") or "")
-    revision = Revision(catalog, conditions)
-    notes = [*notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
+    notes = [*imported.notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
     notes += [
         f"{brief(column)} was not taken as part of the problem: {why}"
         for column, why in part.roles.not_options.items()
         if part.roles.role[column] != "knob"
     ]
-    return Imported(revision, pa.table(rows), source, name, part.roles.describe(), notes)
+    return replace(imported, name=name, columns=part.roles.describe(), notes=notes)

@@ -30,6 +30,7 @@ _STATUSES = {
         Status.CRASHED: "crash segfault",
         Status.TIMEOUT: "timedout hang",
         Status.KILLED: "",
+        Status.WINNER: "",
         Status.INVALID: "",
         Status.FAILED: "fail failure error err oom outofmemory compileerror runtimeerror false no",
         Status.SKIPPED: "skip unsupported notsupported notapplicable notrun na",
@@ -144,9 +145,9 @@ def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, max_error_pct: 
         return status, next((row[other] for other in stated if row[other]), reason)
 
     codes, found = factorized(map_rows(pd.DataFrame(failures | stated), outcome))
-    ok = np.array([status == Status.OK for status, _ in found])[codes]
+    timed = np.array([status in (Status.OK, Status.WINNER) for status, _ in found])[codes] & ~unusable
     return {
         "status": as_text(categorical(codes, [status.value for status, _ in found])),
-        "time_us": pa.array(times, mask=~ok),
+        "time_us": pa.array(times, mask=~timed),
         "reason": as_text(categorical(codes, [reason for _, reason in found])),
     }

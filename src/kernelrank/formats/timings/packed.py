@@ -16,7 +16,7 @@ from kernelrank.formats.shapes.commands import has_commands, read_line
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
 from kernelrank.formats.timings.record import Options
-from kernelrank.formats.timings.tensile import tensile_problem
+from kernelrank.formats.tools.kernel_names import tensile_problem
 
 # Of the log that Tensile's client prints. Its other columns are counters, sensors and estimates.
 _TENSILE_PROBLEM = ("problem-sizes", "solution")

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats import documents
+from kernelrank.formats.file import open_file
 from kernelrank.formats.tables import Sheet, read_csv, read_parquet
-from kernelrank.formats.text import PARQUET_MAGIC, about, decode, read_data
+from kernelrank.formats.text import about
 from kernelrank.formats.timings import export, find_db, hipblaslt, packed, wide
 from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.headings import is_known
 from kernelrank.formats.timings.json_records import json_sheet
+from kernelrank.formats.timings.known import read_with
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
+from kernelrank.formats.tools import tool_of
 from kernelrank.hipdnn.timings import read as hipdnn
 
 
@@ -24,8 +27,10 @@ def read_timings(path: Path, options: Options | None = None) -> list[Imported]:
             if not hipdnn.is_store(path):
                 raise InputError(f"{path} is a folder, and not a uhd_gen store: name the files in it")
             return hipdnn.read_store(path, options)
-        data = read_data(path)
-        content = data if data.startswith(PARQUET_MAGIC) else decode(data, path)
+        file = open_file(path)
+        if tool := tool_of(file):
+            return read_with(tool, [file], options)
+        content = file.parquet or file.text
         if isinstance(content, str) and documents.is_json(content):
             values = documents.parse_json_values(content)
             if hipdnn.is_json(values):

@@ -37,6 +37,8 @@ class Options:
 
     `columns` maps a column's name to how it must be taken, and `unit` is that of times whose heading has none.
     A row whose error is over `max_error_pct` is wrong. `fields` are those that the operation is known to have.
+    `own` says that rules may compare the problems' values, so that a type must keep its spelling.
+    `winners` says that each row is the best instance of its problem, and may have no time.
     """
 
     device: DeviceInfo | None = None
@@ -47,6 +49,8 @@ class Options:
     unit: str | None = None
     max_error_pct: float = 5.0
     fields: Collection[str] = ()
+    own: bool = False
+    winners: bool = False
 
 
 def report(imports: Sequence[Imported]) -> list[Unread]:

@@ -16,7 +16,7 @@ from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CONDITIONS, by_heading, chosen, needs_choice, renamed
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
-from kernelrank.formats.timings.tensile import tensile_problem
+from kernelrank.formats.tools.kernel_names import tensile_problem
 
 _UNIT_SUFFIX = re.compile(r"[\s_.]*[(\[]?(?:time[\s_]*)?(?<![^\W_])([^\W\d_]+(?:/s)?)[)\]]?$")
 _TENSILE_OWN = re.compile(

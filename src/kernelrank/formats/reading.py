@@ -1,0 +1,103 @@
+"""What is gathered while one file is read: problems with their counts, timings, and what was not read."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.catalog import Instance
+from kernelrank.core.records.problem import Problem
+from kernelrank.formats.cells import parse_number, squash
+from kernelrank.formats.file import File
+from kernelrank.formats.problems import Defaults, Record, count_key
+from kernelrank.formats.text import Unread
+from kernelrank.ops.parse import has_parser
+
+MAX_COUNT = 2**53
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Reading:
+    """`unit` is that of the `timings`. `columns` says how each column was taken; the user may have one ignored.
+
+    `ids` hold for all the instances, such as the version of the library that numbered them.
+    """
+
+    source: str
+    defaults: Defaults
+    unit: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+    counts: dict[Problem, int] = field(default_factory=dict)
+    timings: list[Row] = field(default_factory=list)
+    instances: dict[str, Instance] = field(default_factory=dict)
+    ids: dict[str, str] = field(default_factory=dict)
+    unread: list[Unread] = field(default_factory=list)
+    _stated: dict[Problem, Any] = field(default_factory=dict)
+
+    def refuse(self, place: str, reason: object) -> None:
+        self.unread.append(Unread(self.source, place, str(reason)))
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """An input error in the block leaves this part of the file unread."""
+        try:
+            yield
+        except InputError as error:
+            self.refuse(place, error)
+
+    def rows(self, file: File, roles: Mapping[str, str]) -> Iterator[tuple[str, Row]]:
+        """The place and the filled cells of each row of a tool's table, for the columns that `roles` describes."""
+        sheet, own = file.sheet, {squash(name): name for name in roles}
+        own |= {name: name for name in roles}
+        names = {name: own.get(name) or own.get(squash(name), "") for name in sheet.names}
+        names = {name: "" if self.columns.get(name) == "ignore" else known for name, known in names.items()}
+        self.columns |= {name: roles.get(known, "ignore") for name, known in names.items()}
+        self.unread += sheet.unread
+        used = [(known, *sheet.parsed(name)) for name, known in names.items() if known]
+        columns = {known: [values[code] for code in codes.tolist()] for known, codes, values in used}
+        for place, *cells in zip(sheet.raw.index, *columns.values(), strict=True):
+            row = {name: cell for name, cell in zip(columns, cells, strict=True) if cell is not None}
+            yield f"{sheet.raw.index.name} {place}", row
+
+    def time(
+        self,
+        problem: Problem,
+        label: str,
+        time: Any,
+        knobs: Mapping[str, Any] | None = None,
+        ids: Mapping[str, str] | None = None,
+        **stated: Any,
+    ) -> None:
+        """Add a timing. `stated` holds more of a long table's columns, such as `status`, `err_ratio` and `arch`."""
+        if not label:
+            raise InputError("it names no instance")
+        if label not in self.instances:
+            self.instances[label] = Instance(label, knobs or {}, ids=ids or {})
+        self.timings.append({"problem": problem, "instance": label, "time": time, **stated})
+        self.counts.setdefault(problem, 1)
+
+    def add(self, record: Record, problems: Sequence[Problem]) -> None:
+        """Count the problems of a record as often as it says."""
+        key = count_key(record, self.defaults)
+        unsure = key and not self.defaults.fields and not has_parser(problems[0].op)
+        if key and unsure and self._stated.setdefault(problems[0], record[key]) != record[key]:
+            self.defaults.notes[
+                f"problems that differ only in {key} were merged, since it was taken as a repeat count: "
+                f"if it is a size, name it problem.{key}, or list it among the catalog's variables"
+            ] += 1
+        self.count(problems, record[key] if key else None)
+
+    def count(self, problems: Iterable[Problem], times: Any = None) -> None:
+        number = 1 if times is None else parse_number(times) if isinstance(times, str) else times
+        if (
+            isinstance(number, bool)
+            or not isinstance(number, int | float)
+            or not 1 <= number <= MAX_COUNT
+            or number % 1
+        ):
+            raise InputError(f"count must be a whole number of 1 or more, not {brief(times)}", "count")
+        for problem in problems:
+            self.counts[problem] = self.counts.get(problem, 0) + int(number)

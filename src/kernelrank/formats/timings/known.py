@@ -1,0 +1,64 @@
+"""Imports from the timings that a known tool's reader has found."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.formats.categorical import categorical, distinct, groups, map_cells
+from kernelrank.formats.cells import squash
+from kernelrank.formats.file import File
+from kernelrank.formats.problems import Defaults
+from kernelrank.formats.reading import Reading
+from kernelrank.formats.timings import headings
+from kernelrank.formats.timings.columns import CONDITIONS, Roles
+from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured, split
+from kernelrank.formats.timings.record import Imported, Options
+from kernelrank.formats.tools import Tool
+
+
+def read_with(tool: Tool, files: Sequence[File], options: Options) -> list[Imported]:
+    """Several files are one tool's folder."""
+    defaults = Defaults(options.op, options.dtype, options.layout, options.fields, options.own)
+    units = filter(None, (headings.unit_of(role.removeprefix("time_")) for role in options.columns.values()))
+    ignored = {name: role for name, role in options.columns.items() if role == "ignore"}
+    reading = Reading(files[0].source, defaults, next(units, options.unit or ""), ignored)
+    for file in files:
+        reading.source = file.source
+        tool.read(file, reading)
+    reading.source = files[0].source
+    if not reading.timings:
+        if reading.unread and not reading.counts:
+            raise InputError(f"it is {tool.NAME}, but no timing could be read from {reading.unread[0]}")
+        raise InputError(f"it is {tool.NAME}, but holds no timings: `kernelrank shapes` lists its problems")
+    taken = {squash(name): role for name, role in reading.columns.items()}
+    for name, role in options.columns.items():
+        if (how := taken.get(squash(name), role)) not in (role, f"time_{role}", "problem", "time"):
+            defaults.notes[
+                f"it is {tool.NAME}, whose {brief(name)} is taken as {how}, so --column was not used"
+            ] += 1
+    first, *others = _imports(reading, options)
+    notes = [*first.notes, *defaults.notes]
+    return [replace(first, columns=reading.columns, notes=notes, unread=reading.unread), *others]
+
+
+def _imports(reading: Reading, options: Options) -> list[Imported]:
+    every = np.arange(len(reading.timings))
+    names = dict.fromkeys(name for timing in reading.timings for name in timing)
+    columns = pd.DataFrame(
+        {name: categorical(every, (t.get(name) for t in reading.timings)) for name in names}
+    )
+    columns = columns.rename(columns={"problem": PROBLEM, "instance": LABEL})
+    roles = Roles({name: name for name in columns}, unit=reading.unit)
+    imports = []
+    for rows in split(
+        groups(columns[roles.of(*CONDITIONS)], map_cells(columns[PROBLEM], lambda p: p.op).codes)
+    ):
+        some = columns[rows]
+        instances = tuple(reading.instances[label] for label in distinct(some[LABEL]))
+        catalog = Catalog(catalog_name(reading.source), some[PROBLEM].iloc[0].op, instances, ids=reading.ids)
+        imports.append(measured(some, roles, catalog, np.full(len(some), np.nan), reading.source, options))
+    return imports

@@ -1,0 +1,167 @@
+"""AITER's CSVs for GEMM and fused MoE: untuned shapes, tuned winners, and the tuners' profiles of every kernel."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from kernelrank.core.errors import InputError, brief
+from kernelrank.core.records.dtypes import ELEMENT_BITS
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.file import File
+from kernelrank.formats.problems import Defaults, gemm_problem, is_true, scalar_problem
+from kernelrank.formats.reading import Reading, Row
+from kernelrank.formats.spellings import parse_dtype
+from kernelrank.formats.timings.headings import is_known
+from kernelrank.formats.tools.kernel_names import knobs_in_name
+
+NAME = "AITER's CSV"
+MOE_OP = "fused_moe"
+
+_MOE = (
+    "token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type",
+    "use_g1u1", "doweight_stage1", "shared_expert_id", "hidden_pad", "intermediate_pad", "gate_mode", "stage",
+)  # fmt: skip
+_GEMM = ("B", "M", "N", "K", "bias", "dtype", "outdtype", "q_dtype_w", "scaleAB", "bpreshuffle")
+_SETTINGS = ("libtype", "splitK", "block_m", "ksplit")
+_NUMBERS = ("kernelId", "solidx")
+_ERRORS = ("errRatio", "err_ratio", "err")
+_ROLES = {
+    **dict.fromkeys((*_MOE, *_GEMM), "problem"),
+    **dict.fromkeys(_SETTINGS, "knob"),
+    **dict.fromkeys(_NUMBERS, "id"),
+    **dict.fromkeys(("kernelName", "kernelName1", "kernelName2"), "instance"),
+    **dict.fromkeys(("us", "us1", "us2"), "time_us"),
+    **dict.fromkeys((*_ERRORS, "err1", "err2"), "err_ratio"),
+    "gfx": "arch", "cu_num": "cu_count", "run_1stage": "problem (stage)", "soltimes": "time",
+    **dict.fromkeys(("tflops", "bw"), "ignore (outcome)"),
+}
+_OWN = set(map(squash, _ROLES))
+_GEMM_MARKS = {"qdtypew", "scaleab", "libtype", "solidx", "bpreshuffle", "outdtype"}
+_FILE_NAME = re.compile(r"(?i)(?=.*a[48]w[48]).*gemm|.*(?<![a-z])(un)?tuned_(batched_)?gemm")
+# The type and scaling of each family of kernels, whose name starts a kernel's and is part of a file's.
+_FAMILIES = (
+    (r"a4w4|f4gemm", "fp4", "1x32"),
+    (r"a8w8\w*mxscale|mxfp8_128", "fp8", "1x128/128x128"),
+    (r"(a8w8|fp8gemm)\w*blockscale", "fp8", "1x128/128x128"),
+    (r"a8w8\w*bpreshuffle", "fp8", "row"),
+    (r"a8w8|i8gemm", "int8", "row"),
+    (r"bf16", "bf16", "none"),
+)
+
+
+def recognises(file: File) -> bool:
+    """A table with other headings that we know, such as `transA` or `time_ms`, is somebody's own."""
+    gemm = file.header_with("m", "n", "k")
+    marked = gemm & _GEMM_MARKS or gemm >= {"kernelid", "splitk"} or (gemm and _FILE_NAME.match(file.name))
+    header = gemm if marked else file.header_with("token", "modeldim", "interdim", "expert", "topk", "qtype")
+    timed = header & {"us", "soltimes"}
+    return bool(header and (timed or "kernelname" not in header or marked)) and not any(
+        map(is_known, header - _OWN)
+    )
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None or str(cell).lower() in MISSING else str(cell)
+
+
+def _family(*names: str) -> tuple[str, str] | None:
+    found = (
+        (dtype, scaling) for n in names for start, dtype, scaling in _FAMILIES if re.search(start, n.lower())
+    )
+    return next(found, None)
+
+
+def _gemm(row: Row, family: tuple[str, str] | None, defaults: Defaults) -> Problem:
+    """X(M, K) times W(N, K) transposed, both row-major. Quantised kernels write bf16 unless a column says not."""
+    usual, scaling = family or ("", "row" if "q_dtype_w" in row else "none")
+    if not (dtype := row.get("q_dtype_w") or row.get("dtype")):
+        dtype = defaults.dtype or usual or defaults.need_dtype()
+        if not defaults.dtype:
+            defaults.notes[
+                f"{dtype} was taken from the name of the file or its kernels: --dtype names another"
+            ] += 1
+        if dtype == "fp8" and (
+            row.get("gfx") == "gfx942" or (not row.get("gfx") and row.get("cu_num") in (80, 304))
+        ):
+            dtype = "fp8_fnuz"
+    if not (known := parse_dtype(str(dtype))):
+        raise InputError(f"unknown type {brief(dtype)}")
+    quantised = ELEMENT_BITS[known] <= 8
+    if "scaleAB" in row or not quantised:
+        scaling = "tensor" if is_true(row.get("scaleAB", False), "scaleAB") else "none"
+    fields = {name: row.get(name.upper()) for name in "mnk"} | {"batch": row.get("B", 1), "trans": "TN"}
+    output = row.get("outdtype", row.get("dtype", "bf16" if quantised else known))
+    fields |= {"dtype": known, "dtype_c": output, "scaling": scaling, "bias": row.get("bias")}
+    return gemm_problem(fields, defaults)
+
+
+def _stages(row: Row) -> Iterator[Row]:
+    """A tuned MoE row names a kernel for each stage, and a profile has a row for each."""
+    if "kernelName1" not in row:
+        yield row
+        return
+    single = is_true(row.get("run_1stage", False), "run_1stage")
+    for number, stage in [(1, "asm_1stage")] if single else [(1, "stage1"), (2, "stage2")]:
+        if _text(row.get(f"kernelName{number}")):
+            yield (
+                row
+                | {name: row.get(f"{name}{number}") for name in ("kernelName", "us", "err")}
+                | {"stage": stage}
+            )
+
+
+def _instance(row: Row) -> tuple[str, dict[str, Any], dict[str, str]]:
+    """The label, the knobs and the ids. One kernel may run with several splits, so those are in the label."""
+    ids = {name: text for name in ("kernelName", *_NUMBERS, *_SETTINGS) if (text := _text(row.get(name)))}
+    name = ids.get("kernelName", "")
+    knobs = knobs_in_name(name)
+    telling = [key for key in ids if key != "kernelName" and (not knobs or key in _SETTINGS[1:])]
+    label = ",".join(filter(None, [name, *(f"{key}={ids[key]}" for key in telling)]))
+    return label, knobs | {key: row[key] for key in _SETTINGS if key in ids}, ids
+
+
+def read(file: File, reading: Reading) -> None:
+    defaults, moe = reading.defaults, bool(file.header_with("token", "modeldim"))
+    timed = any(map(file.header_with, ("us", "kernelname", "kernelname1", "solidx")))
+    rows = list(reading.rows(file, _ROLES))
+    reading.unit = "us" if file.header_with("us") or not file.header_with("soltimes") else reading.unit
+    kernels = Counter(_family(str(row.get("kernelName"))) for _, row in rows[:1000])
+    family = next(filter(None, (*(found for found, _ in kernels.most_common()), _family(file.name))), None)
+    for place, whole in rows:
+        with reading.at(place):
+            for row in _stages(whole):
+                if moe:
+                    fields = {name: row[name] for name in _MOE if row.get(name) is not None}
+                    problem = scalar_problem({"op": defaults.op or MOE_OP, **fields}, defaults)
+                else:
+                    problem = _gemm(row, family, defaults)
+                shuffled = is_true(row.get("bpreshuffle", False), "bpreshuffle")
+                if shuffled:
+                    defaults.notes[
+                        "a problem does not say that its weights are preshuffled: only timings are kept apart by it"
+                    ] += 1
+                if not timed:
+                    reading.count([problem])
+                    continue
+                label, knobs, ids = _instance(row)
+                time = row.get("us", row.get("soltimes"))
+                reading.time(
+                    *(problem, label, time, knobs, ids),
+                    status=Status.FAILED if time == -1 else None,
+                    err_ratio=next((row[name] for name in _ERRORS if _text(row.get(name))), None),
+                    arch=row.get("gfx"),
+                    cu_count=row.get("cu_num"),
+                    inputs="preshuffled weights" * shuffled,
+                )
+    if not moe:
+        defaults.notes[
+            "AITER's GEMM is X(M, K) by W(N, K) transposed, so it was taken as TN with m = M and n = N"
+        ] += 1
+    # A profile has the same header as a tuned file, but many rows for each problem.
+    problems = len({(t["problem"], t["arch"], t["cu_count"], t["inputs"]) for t in reading.timings})
+    if len(reading.timings) <= problems * (1.5 if "tuned" in file.name.lower() else 1):
+        for timing in reading.timings:
+            timing["status"], timing["err_ratio"] = timing["status"] or Status.WINNER, None
