@@ -31,7 +31,13 @@ def describe(catalog, folder):
     kinds = {name: float if float in map(type, seen) else type(seen[0]) for name, seen in values.items()}
     kernels = [
         header(instance.label, instance.label)
-        | {"kernel_source": {"kind": "kernelrank", "instance": instance.label}}
+        | {
+            "kernel_source": {
+                "kind": "embedded_source",
+                "source_file": "example.cpp",
+                "entry_point": instance.label,
+            }
+        }
         | {"metadata": dict(instance.knobs), "priority": int(instance.priority)}
         for instance in catalog.instances
     ]

@@ -73,26 +73,28 @@ FORMS = (
 TEXTS = st.recursive(
     TERMS, lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner), max_leaves=8
 )
-TRANSLATE = Translator("conv_dgrad", 2, ["device.cu_count"])
+TRANSLATE = Translator(
+    "conv_dgrad", {"spatial_dims": 2}, ["device.cu_count"], [{"kernel.t": 0}, {"kernel.t": 3}]
+)
 
 
 @given(TEXTS)
 def test_a_translated_feature_keeps_its_value_though_hipdnn_knows_more_of_the_device(text):
     problem, ours = dgrad(groups=4), {"device.cu_count": 256, "kernel.t": 0}
-    entry = TRANSLATE(parse(text))
+    (entry,) = TRANSLATE([parse(text)])
     assert isinstance(entry, dict) or entry.startswith("$")
     shipped = hipdnn_reader.evaluate(entry, {**problem_variables(problem), **ours, "device.lds_size": 65536})
     assert shipped == evaluate(parse(text), {**problem.variables, **ours})
 
 
 def test_a_float_literal_becomes_a_quotient():
-    assert TRANSLATE({"*": ["$kernel.t", 0.000649]}) == {"*": ["$kernel.t", {"/": [649, 1_000_000]}]}
+    assert TRANSLATE([{"*": ["$kernel.t", 0.000649]}]) == [{"*": ["$kernel.t", {"/": [649, 1_000_000]}]}]
 
 
 def test_a_value_that_hipdnn_does_not_bind_cannot_be_shipped():
-    translate = Translator("SdpaAttributes", None, [])
-    assert translate(parse("flops / graph.nodes[0].q.dims[1]")) == {
-        "/": ["$graph.flops", "$graph.nodes[0].q.dims[1]"]
-    }
+    translate = Translator("SdpaAttributes", {}, [], [{}])
+    assert translate([parse("flops / graph.nodes[0].q.dims[1]")]) == [
+        {"/": ["$graph.flops", "$graph.nodes[0].q.dims[1]"]}
+    ]
     with pytest.raises(InputError, match=r"q\.M"):
-        translate("$q.M")
+        translate(["$q.M"])

@@ -24,6 +24,27 @@ def configure(group: argparse._ArgumentGroup) -> None:
     add("--descriptors", metavar="DIR", type=Path, help="the tree to ship into: --to hipdnn --out DIR")
     add("--engine", metavar="NAME", help="where the tree has several")
     add("--arch", help="the engine's key for the model; default: `default` where it covers all")
+    add(
+        "--metric",
+        nargs="+",
+        action="extend",
+        type=str.lower,
+        choices=("tflops", "time"),
+        help="what the rankers order by; default: tflops, and time too if kernelrank shipped it before",
+    )
+    add("--compact", action="store_true", help="write compact trees, which older runtimes cannot read")
+    add(
+        "--semantics-revision",
+        type=options.positive,
+        metavar="N",
+        help="the build's feature semantics revision; default: ask hipdnn_uhd_features, else 1",
+    )
+    add(
+        "--predict-engine",
+        action=argparse.BooleanOptionalAction,
+        help="also ship the model of the engine's speed; default: where the engine has one",
+    )
+    add("--selector-revision", metavar="TEXT", help="what that model must name; default: ask hipdnn_bench")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,10 +70,11 @@ def run(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.hipdnn.descriptors.tree import Tree
     from kernelrank.hipdnn.rankers.shipped import open_engine
-    from kernelrank.hipdnn.shipping import report
+    from kernelrank.hipdnn.shipping import oracle, report
     from kernelrank.hipdnn.shipping.check import check
 
-    result = check(open_engine(Tree(args.descriptors), None, args.engine), problems)
+    engine = open_engine(Tree(args.descriptors), None, args.engine)
+    result = check(engine, problems, oracle.semantics(args.semantics_revision))
     options.emit(args, report.check_json(result), report.check_text(result))
     if result.faults:
         raise KernelrankError(result.faults[0])
@@ -61,22 +83,35 @@ def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
 def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.core.store.store import Store
     from kernelrank.hipdnn.shipping import report, ship
-    from kernelrank.hipdnn.shipping.evidence import gather
+    from kernelrank.hipdnn.shipping.estimate import with_estimators
+    from kernelrank.hipdnn.shipping.evidence import gather, timings
     from kernelrank.models import load
     from kernelrank.training.registry import model_store
 
     store = Store(args.store)
     model = load(model_store.find(store, args.model))
-    shipment = ship.prepare(model, args.descriptors, args.engine, args.arch, problems)
-    evidence = gather(store, args.revision, args.descriptors, shipment)
+    shipment = ship.prepare(
+        model,
+        args.descriptors,
+        args.engine,
+        args.arch,
+        problems,
+        metrics=sorted(set(args.metric or ())),
+        compact=args.compact,
+        semantics_revision=args.semantics_revision,
+    )
+    data = timings(store, args.revision, shipment)
+    wanted = True if args.selector_revision and args.predict_engine is None else args.predict_engine
+    shipment = with_estimators(shipment, data, lambda: args.selector_revision, wanted)
+    evidence = gather(store, data, args.descriptors, shipment)
     changed, diff = shipment.changes, report.diff(shipment) if args.dry_run else ""
     commands, text = report.dvc_commands(shipment), report.pull_request(shipment, evidence)
     if not args.dry_run:
         shipment.write()
     if shipment.outdated:
         log.warning(
-            "a new ranker changes the engine's selector revision, which outdates its predict_engine models: "
-            "retrain %s with uhd_gen",
+            "a new ranker changes the engine's selector revision, so hipDNN will ignore these predict_engine "
+            "models until they are shipped again for their arch and --metric: %s",
             ", ".join(shipment.outdated),
         )
     verb = "would write" if args.dry_run else "wrote"
@@ -84,6 +119,7 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         diff,
         "\n".join(f"{verb if path in changed else 'unchanged'} {path}" for path in shipment.promotion.files),
         report.check_text(shipment.check),
+        report.cost_section(shipment),
         "\n  ".join(["DVC keeps these files. To publish them:", *commands]) if commands else "",
         f"For the pull request:\n\n{text}",
     ]
@@ -95,6 +131,10 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         "replaces": shipment.promotion.replaces,
         "arch": shipment.ranker.arch,
         **report.cost(shipment.ranker),
+        "rankers": {ranker.metric: ranker.id for ranker in shipment.rankers},
+        "predict_engine": report.estimators_json(shipment),
+        "compact": args.compact,
+        "semantics_revision": shipment.form.semantics,
         "pruned": shipment.pruned,
         "outdated": shipment.outdated,
         "evidence": evidence,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 _SPACE = re.compile(r"\s*")
@@ -18,7 +18,7 @@ class _Member(NamedTuple):
     end: int
 
 
-def set_in_list(text: str, path: Sequence[str], new: str, old: str | None) -> str:
+def set_in_list(text: str, path: Sequence[str | int], new: str, old: str | None) -> str:
     """In the list at `path`, put `new` in place of `old`, or else at the end.
 
     A lone text there becomes a list, and missing keys are added in the style of their neighbours.
@@ -26,7 +26,7 @@ def set_in_list(text: str, path: Sequence[str], new: str, old: str | None) -> st
     start = text.index("{")
     for depth, key in enumerate(path):
         members = _members(text, start)
-        member = next((m for m in reversed(members) if m.key == key), None)
+        member = _member(members, key)
         if member is None:
             value: Any = [new]
             for inner in reversed(path[depth + 1 :]):
@@ -43,6 +43,24 @@ def set_in_list(text: str, path: Sequence[str], new: str, old: str | None) -> st
         if json.loads(text[item.start : item.end]).lower() == old:
             return text[: item.start] + json.dumps(new) + text[item.end :]
     return _append(text, start, items, "", new)
+
+
+def sort_list(text: str, path: Sequence[str | int], key: Callable[[str], str]) -> str:
+    """The texts of the list at `path` change places, and the white space between them stays."""
+    start = text.index("{")
+    for step in path:
+        member = _member(_members(text, start), step)
+        assert member is not None
+        start = member.start
+    items = _members(text, start)
+    ordered = sorted((text[item.start : item.end] for item in items), key=lambda item: key(json.loads(item)))
+    for item, written in reversed(list(zip(items, ordered, strict=True))):
+        text = text[: item.start] + written + text[item.end :]
+    return text
+
+
+def _member(members: list[_Member], step: str | int) -> _Member | None:
+    return members[step] if isinstance(step, int) else next((m for m in members[::-1] if m.key == step), None)
 
 
 def _after_space(text: str, at: int) -> int:

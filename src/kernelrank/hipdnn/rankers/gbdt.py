@@ -1,4 +1,4 @@
-"""`model.bin`, hipDNN's GbdtModel FlatBuffer. We write node arrays, and read every form."""
+"""`model.bin`, hipDNN's GbdtModel FlatBuffer. We write node arrays or compact trees, and read every form."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -65,45 +65,83 @@ class Gbdt:
         return sum(len(layer.feature) for layer in (self.trees, *self.groups.values()))
 
 
-def encode(trees: Ensemble, feature_count: int, features_hash: str, arches: Sequence[str]) -> bytes:
-    """The same trees give the same bytes: no date is written."""
-    builder = flatbuffers.Builder(32 * len(trees.feature) + 1024)
+class _Writer:
+    def __init__(self, size: int) -> None:
+        self.builder = flatbuffers.Builder(size)
 
-    def table(offsets: Sequence[int]) -> int:
-        builder.StartObject(len(offsets))
-        for slot, offset in enumerate(offsets):
-            builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        return int(builder.EndObject())
+    def table(
+        self, offsets: Mapping[int, int], scalars: Mapping[int, tuple[str, float]] | None = None
+    ) -> int:
+        """Both are by slot. A scalar is its type's name in the FlatBuffers library, and its value."""
+        self.builder.StartObject(max([*offsets, *(scalars or ())]) + 1)
+        for slot, offset in offsets.items():
+            self.builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
+        for slot, (kind, value) in (scalars or {}).items():
+            getattr(self.builder, f"Prepend{kind}Slot")(slot, value, 0)
+        return int(self.builder.EndObject())
 
-    def vector(offsets: Sequence[int]) -> int:
-        builder.StartVector(4, len(offsets), 4)
+    def vector(self, offsets: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(offsets), 4)
         for offset in reversed(offsets):
-            builder.PrependUOffsetTRelative(offset)
-        return int(builder.EndVector())
+            self.builder.PrependUOffsetTRelative(offset)
+        return int(self.builder.EndVector())
 
+    def union(self, values: NDArray[Any]) -> tuple[tuple[str, float], int]:
+        """The tag and the table of the narrowest type that holds `values` exactly."""
+        types = _REALS if values.dtype.kind == "f" else _INTEGERS
+        with np.errstate(over="ignore"):
+            tag = next(tag for tag, dtype in types.items() if (values.astype(dtype) == values).all())
+        return ("Uint8", tag), self.table({0: self.builder.CreateNumpyVector(values.astype(types[tag]))})
+
+    def node_arrays(self, tree: Ensemble) -> int:
+        split = tree.feature >= 0
+        left, right = (np.where(split, side, -1) for side in (tree.left, tree.right))
+        arrays = (tree.feature, np.where(split, tree.value, 0), left, right, np.where(split, 0, tree.value))
+        typed = (a.astype(t) for a, t in zip(arrays, ("<i4", "<f8", "<i4", "<i4", "<f8"), strict=True))
+        return self.table(dict(enumerate(map(self.builder.CreateNumpyVector, typed))))
+
+    def compact(self, tree: Ensemble, thresholds: NDArray[np.float64]) -> int:
+        split = tree.feature >= 0
+        child = np.where(split, np.cumsum(split) - 1, -np.cumsum(~split))  # split c is c, and leaf c is ~c
+        arrays = {
+            _TreeSlot.SPLIT_LEAVES: tree.value[~split],
+            _TreeSlot.SPLIT_FEATURES: tree.feature[split],
+            _TreeSlot.SPLIT_THRESHOLDS: np.searchsorted(thresholds, tree.value[split]),
+            _TreeSlot.SPLIT_LEFT: child[tree.left[split]],
+            _TreeSlot.SPLIT_RIGHT: child[tree.right[split]],
+        }
+        # hipDNN refuses a lone leaf that has arrays of splits, even empty ones.
+        unions = {int(slot): self.union(values) for slot, values in arrays.items() if len(values)}
+        tags = {slot: tag for slot, (tag, _) in unions.items()}
+        return self.table({slot + 1: offset for slot, (_, offset) in unions.items()}, tags)
+
+
+def encode(
+    trees: Ensemble, feature_count: int, features_hash: str, arches: Sequence[str], compact: bool = False
+) -> bytes:
+    """The same trees give the same bytes: no date is written. Both forms give the same scores."""
+    writer, thresholds = _Writer(32 * len(trees.feature) + 1024), np.unique(trees.value[trees.feature >= 0])
     written = []
     for start, end in pairwise([*trees.roots.tolist(), len(trees.feature)]):
-        feature, value = trees.feature[start:end], trees.value[start:end]
-        split = feature >= 0
-        left, right = (np.where(split, side[start:end] - start, -1) for side in (trees.left, trees.right))
-        arrays = (feature, np.where(split, value, 0), left, right, np.where(split, 0, value))
-        types = ("<i4", "<f8", "<i4", "<i4", "<f8")
-        written.append(
-            table([builder.CreateNumpyVector(a.astype(t)) for a, t in zip(arrays, types, strict=True)])
-        )
-    pointers = {
-        _ModelSlot.TREES: vector(written),
-        _ModelSlot.FEATURES_HASH: builder.CreateString(features_hash),
-        _ModelSlot.FRAMEWORK: builder.CreateString("kernelrank"),
-        _ModelSlot.ARCHES: vector([builder.CreateString(arch) for arch in arches]),
+        left, right = (side[start:end] - start for side in (trees.left, trees.right))
+        tree = Ensemble(_NONE, trees.feature[start:end], trees.value[start:end], left, right)
+        written.append(writer.compact(tree, thresholds) if compact else writer.node_arrays(tree))
+    offsets: dict[int, int] = {
+        _ModelSlot.TREES: writer.vector(written),
+        _ModelSlot.FEATURES_HASH: writer.builder.CreateString(features_hash),
+        _ModelSlot.FRAMEWORK: writer.builder.CreateString("kernelrank"),
+        _ModelSlot.ARCHES: writer.vector([writer.builder.CreateString(arch) for arch in arches]),
     }
-    builder.StartObject(_ModelSlot.ARCHES + 1)
-    builder.PrependFloat64Slot(_ModelSlot.BASE, trees.base, 0.0)
-    builder.PrependInt32Slot(_ModelSlot.FEATURE_COUNT, feature_count, 0)
-    for slot, offset in pointers.items():
-        builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
-    builder.Finish(builder.EndObject(), IDENTIFIER)
-    return bytes(builder.Output())
+    scalars: dict[int, tuple[str, float]] = {
+        _ModelSlot.BASE: ("Float64", trees.base),
+        _ModelSlot.FEATURE_COUNT: ("Int32", feature_count),
+    }
+    if compact and len(thresholds):
+        scalars[_ModelSlot.THRESHOLD_TABLE], offsets[_ModelSlot.THRESHOLD_TABLE + 1] = writer.union(
+            thresholds
+        )
+    writer.builder.Finish(writer.table(offsets, scalars), IDENTIFIER)
+    return bytes(writer.builder.Output())
 
 
 def decode(data: bytes) -> Gbdt:
@@ -218,6 +256,8 @@ def _compact(table: Table, thresholds: NDArray[Any]) -> tuple[NDArray[Any], ...]
     lte = np.ones(max(splits, 0)) if stated is None else stated
     if any(len(a) != splits for a in (feature, index, left, right, lte)):
         raise InputError("a tree is empty, or its arrays differ in length")
+    if not splits and any(table.scalar(slot, "B") for slot in slots):
+        raise InputError("a tree of one leaf has arrays of splits")
     if ((index < 0) | (index >= len(thresholds)) | (np.maximum(left, right) >= splits)).any():
         raise InputError("a tree has a child or a threshold out of range")
     none = np.full(len(leaves), -1)

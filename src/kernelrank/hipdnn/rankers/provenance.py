@@ -1,6 +1,7 @@
 """What a UHD's `provenance` keeps of the model that it was made from."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -34,6 +35,21 @@ def provenance(model: Model) -> dict[str, Any]:
         "trained_on": None if ids is None else "".join(ids),  # one text: a UHD's JSON nodes are limited
     }
     return {KEY: record}
+
+
+def estimator_provenance(model: Model, rankers: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """For a `predict_engine` model, which holds only as long as the UED lists these `rankers`."""
+    return {
+        KEY: {"version": VERSION, "model": model.id, "revisions": list(model.revisions), "rankers": rankers}
+    }
+
+
+def rankers_estimated(uhd: Uhd) -> object:
+    """`rankers` read back. None for a model from elsewhere."""
+    try:
+        return uhd.descriptor.data["provenance"][KEY]["rankers"]
+    except (LookupError, TypeError):
+        return None
 
 
 def remembered(uhd: Uhd) -> dict[str, Any]:

@@ -21,6 +21,10 @@ from kernelrank.hipdnn.descriptors.uhd import (
 )
 from kernelrank.hipdnn.rankers import gbdt
 
+ESTIMATOR_ROLE = "predict_engine"
+TIME = "time"
+PRIORITY = "priority"  # bound for every kernel, though it is no knob
+
 
 class Cause(StrEnum):
     """The first three are faults of the ranker's own files. The others come from a change around it."""
@@ -34,6 +38,8 @@ class Cause(StrEnum):
     SEMANTICS = "semantics"
     KNOB = "knob"
     METRIC = "metric"
+    ARCH = "arch"
+    SELECTOR = "selector"
 
 
 DAMAGE = (Cause.FILE, Cause.FEATURES_HASH, Cause.ARTIFACT)
@@ -46,7 +52,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranker:
-    """An entry of the UED's list under the key `arch`. Any fault disables it."""
+    """An entry of the UED's list for `role`, under the key `arch`. Any fault disables it."""
 
     id: str
     arch: str
@@ -55,17 +61,27 @@ class Ranker:
     model: gbdt.Gbdt | None = None
     size: int = 0
     faults: tuple[Fault, ...] = ()
+    role: str = RANKER_ROLE
 
     def __str__(self) -> str:
+        kind = "ranker" if self.role == RANKER_ROLE else f"{self.role} model"
         if self.uhd is None:
-            return f"ranker {self.id}"
-        return f"{self.uhd.adapter} ranker {self.id} ({self.metric or 'no metric'}, for {self.arch})"
+            return f"{kind} {self.id}"
+        return f"{self.uhd.adapter} {kind} {self.id} ({self.metric or 'no metric'}, for {self.arch})"
 
 
-def load_rankers(engine: Engine) -> list[Ranker]:
+def is_generic(arch: str) -> bool:
+    """A pack may name a target such as `gfx11-generic`, but a model's key must be the device's own name."""
+    return arch.endswith("-generic")
+
+
+def load_rankers(
+    engine: Engine, semantics: int | None = SEMANTICS_REVISION, role: str = RANKER_ROLE
+) -> list[Ranker]:
+    """As a build at the feature semantics revision `semantics` loads them. With None, any revision passes."""
     rankers = []
-    for arch, ids in engine.bindings(RANKER_ROLE).items():
-        listed = [load_ranker(engine, wanted, arch) for wanted in ids]
+    for arch, ids in engine.bindings(role).items():
+        listed = [replace(load_ranker(engine, wanted, arch, semantics), role=role) for wanted in ids]
         uses = Counter(ranker.metric for ranker in listed)
         for ranker in listed:
             if ranker.metric is not None and uses[ranker.metric] > 1:
@@ -77,7 +93,7 @@ def load_rankers(engine: Engine) -> list[Ranker]:
     return rankers
 
 
-def load_ranker(engine: Engine, wanted: str, arch: str) -> Ranker:
+def load_ranker(engine: Engine, wanted: str, arch: str, semantics: int | None = None) -> Ranker:
     try:
         descriptor = engine.tree.find("uhd", wanted, engine.ued)
     except InputError as error:
@@ -87,7 +103,10 @@ def load_ranker(engine: Engine, wanted: str, arch: str) -> Ranker:
         uhd = parse_uhd(descriptor, len(engine.tree.read(descriptor.path)))
     except InputError as error:
         return replace(ranker, faults=(Fault(Cause.FILE, f"{descriptor.path} is invalid: {error}"),))
-    faults = [*_binding_faults(engine, uhd, arch)] if uhd.signature else []
+    faults = [*_binding_faults(engine, uhd, arch, semantics)] if uhd.signature else []
+    if is_generic(arch):
+        text = f"its key {arch} is no device's own name, so it never matches: list it under {DEFAULT_ARCH}"
+        faults.append(Fault(Cause.ARCH, text))
     model, size = _artifact(engine, uhd, faults)
     return replace(ranker, uhd=uhd, model=model, size=size, faults=tuple(faults))
 
@@ -115,7 +134,7 @@ def decide(rankers: list[Ranker], arch: str, metric: str = TFLOPS) -> tuple[Rank
     )
 
 
-def trained_against(engine: Engine, arch: str) -> dict[str, Any]:
+def trained_against(engine: Engine, arch: str, semantics: int) -> dict[str, Any]:
     def link(descriptor: Descriptor) -> dict[str, str]:
         return {"id": descriptor.id, "revision": descriptor.revision}
 
@@ -123,7 +142,7 @@ def trained_against(engine: Engine, arch: str) -> dict[str, Any]:
         "ued": link(engine.ued),
         "kmd": link(engine.kmd),
         "umd": [link(matcher) for _, matcher in sorted(engine.matchers(arch).items())],
-        "feature_semantics_revision": SEMANTICS_REVISION,
+        "feature_semantics_revision": semantics,
     }
 
 
@@ -145,7 +164,7 @@ def _link_faults(link: Mapping[str, str], current: Descriptor) -> Iterator[Fault
         yield Fault(Cause.REVISION, text + ": ship again")
 
 
-def _binding_faults(engine: Engine, uhd: Uhd, arch: str) -> Iterator[Fault]:
+def _binding_faults(engine: Engine, uhd: Uhd, arch: str, semantics: int | None) -> Iterator[Fault]:
     against, used = uhd.trained_against, engine.matchers()
     yield from _link_faults(against["ued"], engine.ued)
     yield from _link_faults(against["kmd"], engine.kmd)
@@ -157,11 +176,13 @@ def _binding_faults(engine: Engine, uhd: Uhd, arch: str) -> Iterator[Fault]:
             yield Fault(Cause.MATCHERS, f"it names the matcher {matcher}, which no pack uses: ship again")
     for matcher in sorted(engine.matchers(arch).keys() - recorded.keys()):
         yield Fault(Cause.MATCHERS, f"it does not name the matcher {matcher}, which a pack uses: ship again")
-    semantics = against.get("feature_semantics_revision", 1)
-    if type(semantics) is not int or semantics != SEMANTICS_REVISION:
-        text = f"its feature_semantics_revision is {brief(semantics)} and hipDNN's is {SEMANTICS_REVISION}"
-        yield Fault(Cause.SEMANTICS, text + ": ship again")
-    if hidden := [name for name in knobs_read(uhd.signature) if name not in engine.knobs]:
+    stamped = against.get("feature_semantics_revision", 1)
+    if type(stamped) is not int or semantics not in (stamped, None):
+        text = (
+            f"its feature_semantics_revision is {brief(stamped)} and hipDNN's is taken to be {semantics or 1}"
+        )
+        yield Fault(Cause.SEMANTICS, text + ": ship again, or name your build's with --semantics-revision")
+    if hidden := [name for name in knobs_read(uhd.signature) if name not in (*engine.knobs, PRIORITY)]:
         text = f"it reads kernel fields that are not knobs in {engine.ued.path}: {', '.join(hidden)}"
         yield Fault(Cause.KNOB, text + ". List them there, or train on an import made with --descriptors")
     stated, actual = uhd.descriptor.data.get("features_hash"), features_hash(uhd.signature, uhd.encoding)

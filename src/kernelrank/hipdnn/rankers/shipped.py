@@ -25,7 +25,15 @@ from kernelrank.hipdnn.graphs.graph import problem_variables
 from kernelrank.hipdnn.graphs.schema import NODE, NODE_TYPES, OPERATIONS
 from kernelrank.hipdnn.rankers.gbdt import NO_TREES
 from kernelrank.hipdnn.rankers.provenance import remembered
-from kernelrank.hipdnn.rankers.runtime import DAMAGE, Cause, Ranker, candidates, load_ranker, load_rankers
+from kernelrank.hipdnn.rankers.runtime import (
+    DAMAGE,
+    PRIORITY,
+    Cause,
+    Ranker,
+    candidates,
+    load_ranker,
+    load_rankers,
+)
 from kernelrank.hipdnn.rankers.scoring import Scorer
 from kernelrank.hipdnn.timings.binding import Matcher
 from kernelrank.models.model import Model
@@ -72,6 +80,14 @@ class ShippedModel(Model):
         settings["features"] = dict(zip(self.features, self.hipdnn.features, strict=True))
         return Model(**settings)
 
+    @cached_property
+    def knobs(self) -> list[dict[str, Scalar]]:
+        """Every `kernel.` value of each instance."""
+        return [
+            {KERNEL + PRIORITY: i.priority, **self.kernel_values.get(i.label, {}), **i.variables}
+            for i in self.catalog.instances
+        ]
+
     @property
     def scorer(self) -> str:
         return self._plain.scorer if self._plain else super().scorer
@@ -97,8 +113,7 @@ class ShippedModel(Model):
     ) -> Floats:
         if self.hipdnn is None:
             return np.zeros((len(problem_index), 0))
-        knobs = [{**self.kernel_values.get(i.label, {}), **i.variables} for i in self.catalog.instances]
-        return self.hipdnn.rows(problems, knobs, problem_index, instance_index, self._completed(device))
+        return self.hipdnn.rows(problems, self.knobs, problem_index, instance_index, self._completed(device))
 
     def _completed(self, device: DeviceInfo | None) -> DeviceInfo:
         stated = {name: value for name, value in asdict(device or self.devices[0]).items() if value}
@@ -156,7 +171,7 @@ def load_shipped(
     A changed UED id is overlooked, since that is how a changed catalog is announced.
     """
     engine = open_engine(Tree(Path(root)), catalog, engine_name)
-    rankers = load_rankers(engine)
+    rankers = load_rankers(engine, None)
     arch = _arch(engine, rankers, catalog)
     if missing := [r for r in rankers if r.metric is None and r.arch in (arch, DEFAULT_ARCH)]:
         raise InputError(missing[0].faults[0].text)
@@ -217,7 +232,8 @@ def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None 
     labels = {instance.label: matcher.named(instance) for instance in catalog.instances}
     # Timings bound to other descriptors remember the fields that were not knobs there.
     metadata = {label: kept["metadata"] for label, kept in catalog.engine.get("kernels", {}).items()}
-    metadata |= {label: matcher.kernels[found].metadata for label, found in labels.items() if found}
+    kernels = {label: matcher.kernels[found] for label, found in labels.items() if found}
+    metadata |= {label: {**kernel.metadata, PRIORITY: kernel.priority} for label, kernel in kernels.items()}
     physical = bool(uhd.metric) or uhd.transform in ("log", "log1p", "sqrt")
     return ShippedModel(
         **{"revisions": (uhd.descriptor.id,), **known},

@@ -1,19 +1,23 @@
 """Our features as a UHD's signature: problem variables become references into hipDNN's graph."""
 
-from collections.abc import Collection, Mapping
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expr.expressions import DEVICE, KERNEL, Expr, evaluate, literal, reference, split
+from kernelrank.core.expr.expressions import DEVICE, KERNEL, Expr, literal, reference, split
 from kernelrank.core.expr.infix import parse
+from kernelrank.core.expr.simplify import NULL, simplified
 from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.problem import Scalar
 from kernelrank.hipdnn.graphs.graph import ALIASES
 from kernelrank.hipdnn.graphs.schema import DTYPE_CODES, NODE, OPERATIONS
 from kernelrank.ops.conv.problem import CONV_OPS
 
-_NULL: Expr = {"/": [1, 0]}  # the language has no literal for it
-_TAKES_NULL = ("if", "and", "or", "value_or_default", "present", "not_present")
+# What a ranker costs hipDNN at most, unless the user asks for more. It is about what AMD's own rankers cost.
+MOST_TERMS, MOST_TREES = 4000, 500
+
 _AXES = {
     "{x}.dims[{tensor}]": (("di", "hi", "wi"), 1),
     "{y}.dims[{tensor}]": (("do", "ho", "wo"), 1),
@@ -53,9 +57,9 @@ def _conv(roles: list[str], spatial_dims: int | None) -> dict[str, str]:
     if spatial_dims is None:
         each = {rank: _conv(roles, rank) for rank in (2, 3, 1)}
         return {
-            name: text
-            if text == each[2][name] == each[3][name]
-            else _cases({f"{roles[0]}.rank == {rank + 2}": each[rank][name] for rank in (2, 3)}, text)
+            name: _cases(
+                {f"{roles[0]}.rank == {r + 2}": each[r][name] for r in (2, 3) if each[r][name] != text}, text
+            )
             for name, text in each[1].items()
         }
     x, w, y = roles
@@ -109,36 +113,96 @@ def _gemm(a: str, b: str, c: str) -> dict[str, str]:
     return texts
 
 
-class Translator:
-    """`device_names` are those that training knew. The others stay null, though hipDNN would bind them.
+def _shortcuts(op: str, fixed: Mapping[str, Scalar]) -> list[tuple[Expr, Expr]]:
+    """Terms of our features that hipDNN has shorter words for."""
+    if op not in OPERATIONS:
+        return []
+    x, w, y = (NODE + role for role in OPERATIONS[op].roles)
+    texts = {f"dtype == {name!r}": f"{x}.data_type == {code}" for name, code in DTYPE_CODES.items()}
+    if fixed.get("floating"):
+        texts["flops"] = "graph.flops"
+    if "element_bytes" in fixed:
+        texts["element_bytes"] = str(fixed["element_bytes"])
+    if op in CONV_OPS:
+        texts |= {
+            "c / groups": f"{w}.dims[1]",
+            "groups == c": f"{w}.dims[1] == 1",
+            "groups > 1": f"{x}.dims[1] > {w}.dims[1]",
+        }
+    if op in CONV_OPS and "spatial_dims" not in fixed:
+        texts |= _over_all_axes(x, w, y)
+    return [(parse(ours), parse(theirs)) for ours, theirs in texts.items()]
 
+
+def _over_all_axes(x: str, w: str, y: str) -> dict[str, str]:
+    """A product over the spatial axes need not ask how many there are: one that is not there gives 1."""
+    ours = {"x": ("di", "hi", "wi"), "y": ("do", "ho", "wo"), "w": ("z", "y", "x")}
+    ours["s"] = ("stride_d", "stride_h", "stride_w")
+    theirs = {
+        key: [f"{tensor}.dims[{i + 2}]" for i in range(3)]
+        for key, tensor in zip("xwy", (x, w, y), strict=True)
+    }
+    theirs["s"] = [f"{NODE}stride[{i}]" for i in range(3)]
+    texts = {}
+    for form in ("{x}", "{y}", "{w}", "{s}", "ceil_div({x}, {s})", "ceil_div({w}, {s})"):
+        own, (first, *rest) = (
+            [form.format(**{key: axes[i] for key, axes in names.items()}) for i in range(3)]
+            for names in (ours, theirs)
+        )
+        product = " * ".join([first, *(f"value_or_default({factor}, 1)" for factor in rest)])
+        texts |= {" * ".join(own): product, " * ".join(["n", *own]): f"{x}.dims[0] * {product}"}
+    return texts
+
+
+def fixed_in_training(
+    ranges: Mapping[str, Sequence[float]], choices: Mapping[str, Sequence[str]]
+) -> dict[str, Scalar]:
+    """What every training problem had in common, of the things that take a signature many terms to work out."""
+    ends = {name: ranges[name] for name in ("spatial_dims", "element_bytes") if name in ranges}
+    fixed: dict[str, Scalar] = {
+        name: int(low) for name, (low, high) in ends.items() if low == high == int(low)
+    }
+    floating = "dtype" in choices and not any("int" in name for name in choices["dtype"])
+    return fixed | ({"floating": True} if floating else {})
+
+
+class Translator:
+    """`fixed` is from `fixed_in_training`, or empty for a signature that is right for every problem.
+
+    `device_names` are those that training knew. The others stay null, though hipDNN would bind them.
+    `kernels` holds the `kernel.` values of each kernel that will be ranked.
     `absent` gives, by `kernel.` name, the value that descriptors hold where training had none.
     """
 
     def __init__(
         self,
         op: str,
-        spatial_dims: int | None,
+        fixed: Mapping[str, Scalar],
         device_names: Collection[str],
+        kernels: Sequence[Mapping[str, Scalar]],
         absent: Mapping[str, Scalar] | None = None,
     ) -> None:
-        self._op, self._device_names = op, device_names
+        self._op, self._device_names, self._kernels = op, device_names, kernels
         self._passed_through = op not in OPERATIONS
+        self._shortcuts = _shortcuts(op, fixed)
         self._known: dict[str, Expr] = (
             {alias: f"${name}" for alias, name in ALIASES.items()}
             if self._passed_through
-            else graph_expressions(op, spatial_dims)
+            else graph_expressions(op, int(fixed.get("spatial_dims", 0)) or None)
         )
         for name, value in (absent or {}).items():
             self._known[name] = {
-                "if": [{"==": [f"${name}", self._convert(literal(value))]}, _NULL, f"${name}"]
+                "if": [{"==": [f"${name}", self._convert(literal(value))]}, NULL, f"${name}"]
             }
 
-    def __call__(self, feature: Expr) -> Expr:
-        entry = self._convert(feature)
-        return entry if isinstance(entry, dict) or reference(entry) else {"+": [entry]}
+    def __call__(self, features: Iterable[Expr]) -> list[Expr]:
+        entries = [self._convert(feature) for feature in features]
+        return list(map(_entry, entries, simplified(entries, self._kernels, _is_number)))
 
     def _convert(self, expr: Expr) -> Expr:
+        for ours, theirs in self._shortcuts:
+            if expr == ours and json.dumps(expr) == json.dumps(ours):  # Python takes True for 1
+                return theirs
         if (name := reference(expr)) is not None:
             return self._name(name)
         if isinstance(expr, float):
@@ -148,21 +212,13 @@ class Translator:
         if not isinstance(expr, dict):
             return expr
         op, args = split(expr)
-        if (
-            op == "=="
-            and args[0] == "$dtype"
-            and isinstance(args[1], str)
-            and args[1] in DTYPE_CODES
-            and not self._passed_through
-        ):
-            return {op: [f"${NODE}{OPERATIONS[self._op].roles[0]}.data_type", DTYPE_CODES[args[1]]]}
-        return _folded(op, [self._convert(arg) for arg in args])
+        return {op: [self._convert(arg) for arg in args]}
 
     def _name(self, name: str) -> Expr:
         if name in self._known:
             return self._known[name]
         if name.startswith(DEVICE):
-            return f"${name}" if name in self._device_names else _NULL
+            return f"${name}" if name in self._device_names else NULL
         if name.startswith(KERNEL) or (self._passed_through and "." in name and not name.startswith("q.")):
             return f"${name}"
         if name == "op":
@@ -173,17 +229,17 @@ class Translator:
         )
 
 
-def _folded(op: str, args: list[Expr]) -> Expr:
-    """The call, or what it comes to if that is known already. hipDNN would work it out for every kernel."""
-    constant = [isinstance(arg, int) for arg in args]
-    if op == "value_or_default" and (constant[0] or args[0] == _NULL):
-        return args[0] if constant[0] else args[1]
-    if op not in _TAKES_NULL and _NULL in args:
-        return _NULL
-    if all(constant):
-        value = evaluate({op: args}, {})
-        if isinstance(value, bool):
-            return value
-        if isinstance(value, int | float) and value == int(value) and abs(value) < 2**49:
-            return int(value)
-    return {op: args}
+def _is_number(name: str) -> bool:
+    return bool(re.fullmatch(r"device\..*|graph\.(.*\.(dims|strides?)\[\d+\]|.*(numel|flops|bytes))", name))
+
+
+def _entry(whole: Expr, short: Expr) -> Expr:
+    """A feature's outer default stays, since hipDNN goes on using a ranker after kernels have been added."""
+    name = reference(short)
+    if name is None and not isinstance(short, dict):
+        return {"+": [short]}
+    always_bound = name is not None and name.startswith(KERNEL) and not name.endswith("]")
+    guard = "value_or_default"
+    if isinstance(whole, dict) and guard in whole and not always_bound:
+        return short if isinstance(short, dict) and guard in short else {guard: [short, whole[guard][1]]}
+    return short

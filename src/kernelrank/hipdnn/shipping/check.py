@@ -1,29 +1,38 @@
 """Load a descriptor tree as hipDNN would, and score sample problems from its files alone."""
 
-import json
-import shutil
-import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expr.expressions import references
-from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.core.expr.program import Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.catalog import labelled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel
-from kernelrank.hipdnn.rankers.runtime import Ranker, decide, load_rankers
+from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE
+from kernelrank.hipdnn.descriptors.uhd import TFLOPS
+from kernelrank.hipdnn.rankers.provenance import rankers_estimated
+from kernelrank.hipdnn.rankers.runtime import (
+    ESTIMATOR_ROLE,
+    TIME,
+    Cause,
+    Fault,
+    Ranker,
+    decide,
+    is_generic,
+    knobs_read,
+    load_rankers,
+)
 from kernelrank.hipdnn.rankers.samples import sample_problems
 from kernelrank.hipdnn.rankers.scoring import runtime_values
 from kernelrank.hipdnn.rankers.shipped import ShippedModel, as_model
+from kernelrank.hipdnn.shipping import loader, oracle
+from kernelrank.hipdnn.shipping.oracle import Semantics
 from kernelrank.hipdnn.timings.binding import baked_values, could_serve
 
-ORACLE = "hipdnn_uhd_features"
 _ORACLE_ROWS = 2000
-_ORACLE_TIMEOUT_S = 120
 _MOST_SAMPLES = 64
 
 
@@ -35,9 +44,10 @@ class Pairs(NamedTuple):
 
 @dataclass
 class Decision:
-    """Which ranker decides on one architecture. `picks` has each sample, its first kernel, and any score."""
+    """Which ranker decides for one architecture and metric. `picks` has each sample, its pick and any score."""
 
     arch: str
+    metric: str
     ranker: Ranker | None
     why: str
     model: ShippedModel | None = None
@@ -52,36 +62,68 @@ class Check:
     engine: Engine
     rankers: Sequence[Ranker]
     decisions: Sequence[Decision]
+    estimators: Sequence[Ranker]
+    semantics: Semantics
+    refusals: Sequence[str]
 
     @property
     def faults(self) -> list[str]:
-        """Empty if every listed ranker loads, a trained model decides, and it scores every sample."""
-        faults = [f"hipDNN disables {r}: {fault.text}" for r in self.rankers for fault in r.faults]
+        """Empty if the engine and its models load, a trained model decides, and it scores every sample."""
+        models = [*self.rankers, *(found for found in self.estimators if found.metric is not None)]
+        faults = [
+            *self.refusals,
+            *(f"hipDNN disables {r}: {fault.text}" for r in models for fault in r.faults),
+        ]
         faults += [fault for decision in self.decisions for fault in decision.faults]
         if not any(v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.decisions):
             faults.append(f"no trained model decides for {self.engine.name}: ship one")
         return faults
 
 
-def check(engine: Engine, problems: Sequence[Problem] = ()) -> Check:
+def check(engine: Engine, problems: Sequence[Problem] = (), semantics: Semantics | None = None) -> Check:
     """Without `problems`, samples are made up, among them one for each geometry that a kernel bakes."""
-    rankers = load_rankers(engine)
-    named = {
+    semantics = semantics or oracle.semantics()
+    rankers = load_rankers(engine, semantics.revision)
+    keys = {
         *engine.arches,
         *(r.arch for r in rankers if r.arch != DEFAULT_ARCH and engine.selectable(r.arch)),
     }
-    anywhere = any(not kernel.arches for kernel in engine.selectable())
+    named = sorted(key for key in keys if not is_generic(key))
+    anywhere = any(not k.arches or any(map(is_generic, k.arches)) for k in engine.selectable())
     decisions = []
-    for arch in [*sorted(named), *[DEFAULT_ARCH] * anywhere]:
-        decisions.append(decision := Decision(arch, *decide(rankers, arch)))
-        if decision.ranker and decision.ranker.model and engine.selectable(arch):
-            decision.model = as_model(engine, decision.ranker, arch)
-            _score(decision, decision.model, labelled(engine.selectable(arch)), problems)
-    return Check(engine, rankers, decisions)
+    for metric in [TFLOPS, *[TIME] * any(ranker.metric == TIME for ranker in rankers)]:
+        for arch in [*named, *[DEFAULT_ARCH] * anywhere]:
+            decisions.append(decision := Decision(arch, metric, *decide(rankers, arch, metric)))
+            if decision.ranker and decision.ranker.model and engine.selectable(arch):
+                decision.model = as_model(engine, decision.ranker, arch)
+                _score(decision, decision.model, labelled(engine.selectable(arch)), problems, semantics)
+    refusals = [*loader.engine_faults(engine), *loader.source_faults(engine)]
+    return Check(engine, rankers, decisions, load_estimators(engine, semantics), semantics, refusals)
+
+
+def load_estimators(engine: Engine, semantics: Semantics) -> list[Ranker]:
+    """The engine's `predict_engine` models. Only a build can tell whether their selector revision is its own."""
+    listed = load_rankers(engine, semantics.revision, ESTIMATOR_ROLE)
+    return [replace(found, faults=(*found.faults, *_estimator_faults(engine, found))) for found in listed]
+
+
+def _estimator_faults(engine: Engine, estimator: Ranker) -> Iterator[Fault]:
+    if (uhd := estimator.uhd) is None or not uhd.signature:
+        return
+    if not uhd.calibrated or knobs_read(uhd.signature):
+        yield Fault(Cause.FILE, "it must be calibrated and read no kernel field: ship again")
+    if not uhd.trained_against.get("selector_revision"):
+        yield Fault(Cause.SELECTOR, "it names no selector revision: ship again")
+    elif rankers_estimated(uhd) not in (None, engine.bindings(RANKER_ROLE)):
+        yield Fault(Cause.SELECTOR, "the engine's rankers have changed since it was trained: ship again")
 
 
 def _score(
-    decision: Decision, model: ShippedModel, kernels: dict[str, Kernel], given: Sequence[Problem]
+    decision: Decision,
+    model: ShippedModel,
+    kernels: dict[str, Kernel],
+    given: Sequence[Problem],
+    semantics: Semantics,
 ) -> None:
     catalog, scorer = model.catalog, model.hipdnn
     assert scorer is not None
@@ -110,47 +152,11 @@ def _score(
         )
     elif unscored := [problem for problem, _, score in decision.picks if score is None]:
         decision.faults.append(f"no kernel gets a usable score on {unscored[0]}: train the model again")
-    elif oracle := shutil.which(ORACLE):
-        decision.second_opinion = oracle
-        decision.faults += _second_opinion(oracle, model, pairs, rows)
-
-
-def _second_opinion(oracle: str, model: ShippedModel, pairs: Pairs, rows: Floats) -> list[str]:
-    assert model.hipdnn is not None
-    uhd, some = model.hipdnn.uhd, np.arange(len(rows))[:: len(rows) // _ORACLE_ROWS + 1]
-    read = references(list(uhd.signature))
-    problems = [runtime_values(problem, model.devices[0]) for problem in pairs.problems]
-    bound = [
-        {**problems[pairs.problem_index[row]], **model.catalog.instances[pairs.instance_index[row]].variables}
-        for row in some
-    ]
-    request = {
-        "signature": uhd.signature,
-        **({"categorical_encoding": uhd.encoding} if uhd.encoding else {}),
-        "rows": [{name: value for name, value in values.items() if name in read} for values in bound],
-    }
-    try:
-        done = subprocess.run(
-            [oracle],
-            input=json.dumps(request),
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_ORACLE_TIMEOUT_S,
-        )
-        if done.returncode:
-            return [f"{oracle} refuses the features: {done.stderr.strip()[-300:] or done.returncode}"]
-        reply = json.loads(done.stdout)
-        features_hash, values = reply["features_hash"], np.array(reply["values"], dtype=np.float64)
-        differs = ~np.isclose(values.reshape(rows[some].shape), rows[some], rtol=1e-12, atol=0)
-    except (OSError, subprocess.TimeoutExpired, ValueError, LookupError, TypeError) as error:
-        return [f"{oracle} gave no usable answer ({error}): repair it, or take it off PATH"]
-    if features_hash != uhd.descriptor.data["features_hash"]:
-        return [f"{oracle} gives features_hash {features_hash}, not the UHD's, so that build would drop it"]
-    if differs.any():
-        row, column = np.argwhere(differs)[0]
-        return [
-            f"{oracle} gives {values.reshape(differs.shape)[row, column]} for feature {column} where we give "
-            f"{rows[some[row], column]}, on {pairs.problems[pairs.problem_index[some[row]]]}"
-        ]
-    return []
+    elif tool := oracle.find():
+        decision.second_opinion, some = tool, slice(None, None, len(rows) // _ORACLE_ROWS + 1)
+        graphs = [runtime_values(problem, model.devices[0]) for problem in problems]
+        cases = list(zip(pairs.problem_index[some], pairs.instance_index[some], strict=True))
+        bound = [{**graphs[problem], **model.knobs[instance]} for problem, instance in cases]
+        if found := oracle.disagreement(tool, scorer.uhd, bound, rows[some], semantics):
+            text, at = found
+            decision.faults.append(text if at is None else f"{text}, on {problems[cases[at][0]]}")

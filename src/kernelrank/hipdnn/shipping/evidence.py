@@ -18,18 +18,30 @@ from kernelrank.training.evaluation.metrics import summary
 log = logging.getLogger(__name__)
 
 
-def gather(store: Store, named: Sequence[str] | None, root: Path, shipment: Shipment) -> dict[str, Any]:
-    """From the `named` revisions, or else the model's own. `root` is the descriptor tree before shipping."""
+def timings(store: Store, named: Sequence[str] | None, shipment: Shipment) -> Dataset | None:
+    """The `named` revisions, or else the model's own if the store has them."""
     try:
-        data = load_dataset(store, named or shipment.model.revisions, pool=True)
+        return load_dataset(store, named or shipment.model.revisions, pool=True)
     except InputError as error:
         if named:
             raise
-        what = "the pruned catalog was not re-evaluated" if shipment.pruned else "regret was not compared"
-        log.warning("%s: %s", what, error)
+        log.warning("%s: %s", _not_done(shipment), error)
+        return None
+
+
+def _not_done(shipment: Shipment) -> str:
+    return "the pruned catalog was not re-evaluated" if shipment.pruned else "regret was not compared"
+
+
+def gather(store: Store, data: Dataset | None, root: Path, shipment: Shipment) -> dict[str, Any]:
+    """`data` is from `timings`, and `root` is the descriptor tree before shipping."""
+    if data is None:
         stored = shipment.model.evaluation
         known = {key: stored[key] for key in ("problems", "regret")} if stored.get("regret") else {}
-        return known | {"held_out": True, "notes": [f"The timings were not at hand, so {what}."]}
+        return known | {
+            "held_out": True,
+            "notes": [f"The timings were not at hand, so {_not_done(shipment)}."],
+        }
     revisions = [store.revision(name) for name in data.revisions]
     columns = ["host", "card", "instance", "status"]
     rows = [
@@ -59,7 +71,7 @@ def _regret(root: Path, shipment: Shipment, data: Dataset) -> dict[str, Any]:
     model, notes = shipment.model, []
     unseen = data.testable & ~data.seen_by(model)
     whole = data.cases(unseen if unseen.any() else data.testable)
-    offered = np.isin(whole.catalog.labels, [*shipment.labels, *shipment.labels.values()])[whole.instance]
+    offered = shipment.offered(whole.catalog)[whole.instance]
     best_left = np.zeros(len(whole))
     np.maximum.at(best_left, whole.case[offered], whole.speed[offered])
     if uncovered := int((best_left == 0).sum()):

@@ -1,4 +1,4 @@
-"""Put a ranker into a descriptor tree, as upstream's promoter does: two files and one id in the UED."""
+"""Put models into a descriptor tree, as upstream's promoter does: two files for each, and one id in the UED."""
 
 import hashlib
 import os
@@ -7,10 +7,10 @@ import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.expr.expressions import Expr
@@ -18,11 +18,11 @@ from kernelrank.core.files import canonical_json, uninterrupted
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.hipdnn.descriptors import uhd
 from kernelrank.hipdnn.descriptors.dvc import HEURISTICS
-from kernelrank.hipdnn.descriptors.editing import set_in_list
+from kernelrank.hipdnn.descriptors.editing import set_in_list, sort_list
 from kernelrank.hipdnn.descriptors.engine import Engine
 from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, ROLES, Descriptor, Tree
 from kernelrank.hipdnn.rankers import gbdt
-from kernelrank.hipdnn.rankers.runtime import trained_against
+from kernelrank.hipdnn.rankers.runtime import TIME, trained_against
 
 UHD_FILE, MODEL_FILE = "heuristic.uhd.json", "model.bin"
 
@@ -30,61 +30,91 @@ _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.uhd")
 
 
 @dataclass(frozen=True)
-class Promotion:
-    """`files` holds the new content of the model, the UHD and the UED. `replaces` is the id that goes."""
+class Entry:
+    """One model, for the UED's list of `role` under the key `arch`. Its trees give the logarithm of `metric`."""
 
-    id: str
-    replaces: str | None
+    role: str
+    arch: str
+    metric: str
+    signature: Sequence[Expr]
+    trees: Ensemble
+    calibrated: bool
+    provenance: Mapping[str, Any]
+    also_against: Mapping[str, str] = field(default_factory=dict)
+
+
+class Form(NamedTuple):
+    """How every model of one shipment is written."""
+
+    semantics: int
+    compact: bool
+    trained_on_arches: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """`ids` maps each new UHD to the one that it replaces. `files` holds the new models, UHDs and UED."""
+
+    ids: Mapping[str, str | None]
     files: Mapping[Path, bytes]
 
+    @property
+    def id(self) -> str:
+        """Of the first ranker."""
+        return next(iter(self.ids))
 
-def prepare(
-    engine: Engine,
-    arch: str,
-    signature: Sequence[Expr],
-    trees: Ensemble,
-    *,
-    calibrated: bool,
-    trained_on_arches: Sequence[str],
-    provenance: Mapping[str, Any],
-) -> Promotion:
-    """Nothing is written. The UHD's id is a hash of its content, so one model always gives the same files."""
-    features_hash = uhd.features_hash(signature)
-    artifact = gbdt.encode(trees, len(signature), features_hash, trained_on_arches)
-    content = {
-        "name": f"{engine.name} ({arch}, kernelrank)",
-        "adapter": "tree_data",
-        "features_signature": signature,
-        "features_hash": features_hash,
-        "trained_against": trained_against(engine, arch),
-        "objective": "max",
-        # Always the logarithm: under `identity`, every score of 0 or less would tie for last.
-        "score": {"metric": uhd.TFLOPS, "calibrated": calibrated, "transform": "log"},
-        "tree_data": {"artifact": MODEL_FILE, "hash": hashlib.sha256(artifact).hexdigest()},
-        "provenance": provenance,
-    }
-    new = str(uuid.uuid5(_NAMESPACE, canonical_json(content)))
-    folder = engine.ued.path.parent / HEURISTICS / engine.ued.id / RANKER_ROLE / arch / uhd.TFLOPS
-    old = _replaced(engine, arch)
-    _refuse_sharing(engine, arch, folder, old)
+    @property
+    def replaces(self) -> str | None:
+        return self.ids[self.id]
+
+
+def prepare(engine: Engine, entries: Sequence[Entry], form: Form) -> Promotion:
+    """Nothing is written. A UHD's id is a hash of its content, so one model always gives the same files."""
+    ids: dict[str, str | None] = {}
+    files: dict[Path, bytes] = {}
     text = engine.tree.read(engine.ued.path).decode()
-    return Promotion(
-        new,
-        old,
-        {
-            folder / MODEL_FILE: artifact,
-            folder / UHD_FILE: uhd.render({"version": "1.0", "id": new, **content}),
-            engine.ued.path: set_in_list(text, (RANKER_ROLE, arch), new, old).encode(),
-        },
+    metrics = {descriptor.id: uhd.stated_metric(descriptor) for descriptor in engine.tree.all("uhd")}
+    for entry in entries:
+        artifact, content = _documents(engine, entry, form)
+        new, old = str(uuid.uuid5(_NAMESPACE, canonical_json(content))), _replaced(engine, entry)
+        folder = engine.ued.path.parent / HEURISTICS / engine.ued.id / entry.role / entry.arch / entry.metric
+        _refuse_sharing(engine, entry, folder, old)
+        ids[new], metrics[new] = old, entry.metric
+        files[folder / MODEL_FILE] = artifact
+        files[folder / UHD_FILE] = uhd.render({"version": "1.0", "id": new, **content})
+        # Upstream's generators compare their output with the UED, and they list no metric first, then by name.
+        path = (entry.role, entry.arch)
+        text = sort_list(set_in_list(text, path, new, old), path, lambda listed: metrics[listed.lower()])
+    return Promotion(ids, files | {engine.ued.path: text.encode()})
+
+
+def _documents(engine: Engine, entry: Entry, form: Form) -> tuple[bytes, dict[str, Any]]:
+    """`model.bin`, and the UHD without its version and id."""
+    features_hash = uhd.features_hash(entry.signature)
+    artifact = gbdt.encode(
+        entry.trees, len(entry.signature), features_hash, form.trained_on_arches, form.compact
     )
+    kind = "" if entry.role == RANKER_ROLE else f"{entry.role}, "
+    return artifact, {
+        "name": f"{engine.name} ({kind}{entry.arch}, kernelrank)",
+        "adapter": "tree_data",
+        "features_signature": entry.signature,
+        "features_hash": features_hash,
+        "trained_against": {**trained_against(engine, entry.arch, form.semantics), **entry.also_against},
+        "objective": "min" if entry.metric == TIME else "max",
+        # Always the logarithm: under `identity`, every score of 0 or less would tie for last.
+        "score": {"metric": entry.metric, "calibrated": entry.calibrated, "transform": "log"},
+        "tree_data": {"artifact": MODEL_FILE, "hash": hashlib.sha256(artifact).hexdigest()},
+        "provenance": entry.provenance,
+    }
 
 
-def _replaced(engine: Engine, arch: str) -> str | None:
-    listed = [engine.tree.find("uhd", i, engine.ued) for i in engine.bindings(RANKER_ROLE).get(arch, [])]
-    same = [descriptor.id for descriptor in listed if uhd.stated_metric(descriptor) == uhd.TFLOPS]
+def _replaced(engine: Engine, entry: Entry) -> str | None:
+    listed = [engine.tree.find("uhd", i, engine.ued) for i in engine.bindings(entry.role).get(entry.arch, [])]
+    same = [descriptor.id for descriptor in listed if uhd.stated_metric(descriptor) == entry.metric]
     if len(same) > 1:
         raise InputError(
-            f"{engine.ued.path} lists {len(same)} {uhd.TFLOPS} rankers for {arch}, "
+            f"{engine.ued.path} lists {len(same)} {entry.metric} models under {entry.role}.{entry.arch}, "
             "which hipDNN then disables: leave one"
         )
     return same[0] if same else None
@@ -96,7 +126,7 @@ def _uses(descriptor: Descriptor, folder: Path) -> bool:
     return descriptor.path == folder / UHD_FILE or artifact == folder / MODEL_FILE
 
 
-def _refuse_sharing(engine: Engine, arch: str, folder: Path, old: str | None) -> None:
+def _refuse_sharing(engine: Engine, entry: Entry, folder: Path, old: str | None) -> None:
     """One id is one model, so the files that are overwritten must serve nothing else."""
     copies = [ued.path for ued in engine.tree.all("ued") if ued.id == engine.ued.id]
     if len(copies) > 1:
@@ -110,7 +140,7 @@ def _refuse_sharing(engine: Engine, arch: str, folder: Path, old: str | None) ->
             lists = ued.data.get(role)
             for key, ids in lists.items() if isinstance(lists, dict) else ():
                 bound = {str(item).lower() for item in (ids if isinstance(ids, list) else [ids])}
-                ours = (ued.id, role, key) == (engine.ued.id, RANKER_ROLE, arch)
+                ours = (ued.id, role, key) == (engine.ued.id, entry.role, entry.arch)
                 if shared := sorted((bound & overwritten) - ({old} if ours else set())):
                     raise InputError(
                         f"the files in {folder} are ranker {shared[0]}, which {ued.path} also lists under "

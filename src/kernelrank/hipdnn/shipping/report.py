@@ -8,26 +8,42 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from kernelrank.core.expr.expressions import KERNEL, references
+from kernelrank.core.expr.simplify import term_count
 from kernelrank.hipdnn.descriptors.dvc import HEURISTICS, tracked
-from kernelrank.hipdnn.descriptors.uhd import SEMANTICS_REVISION, json_nodes
-from kernelrank.hipdnn.rankers.runtime import Ranker
-from kernelrank.hipdnn.shipping.check import ORACLE, Check, Decision
+from kernelrank.hipdnn.descriptors.uhd import TFLOPS
+from kernelrank.hipdnn.rankers.runtime import TIME, Ranker
+from kernelrank.hipdnn.rankers.signature import MOST_TERMS, MOST_TREES
+from kernelrank.hipdnn.shipping import oracle
+from kernelrank.hipdnn.shipping.check import Check, Decision
 from kernelrank.hipdnn.shipping.install import MODEL_FILE
 from kernelrank.hipdnn.shipping.ship import Shipment
 
 _SHOWN_PICKS = 4
 _LONGEST_DIFF_LINE = 160
+_FIXED = {
+    "spatial_dims": "{} spatial axes",
+    "element_bytes": "elements of {} bytes",
+    "floating": "no integer types",
+}
 
 
 def cost(ranker: Ranker) -> dict[str, int]:
     if ranker.model is None or ranker.uhd is None:
         return {}
+    terms = {"graph_terms": 0, "kernel_terms": 0, "mixed_terms": 0}
+    for entry in ranker.uhd.signature:
+        sides = {name.startswith(KERNEL) for name in references(entry)}
+        terms["mixed_terms" if len(sides) > 1 else "kernel_terms" if True in sides else "graph_terms"] += (
+            term_count(entry)
+        )
     return {
         "trees": ranker.model.tree_count,
         "nodes": ranker.model.node_count,
         "bytes": ranker.size,
         "features": len(ranker.uhd.signature),
-        "feature_terms": sum(1 for _ in json_nodes(ranker.uhd.signature)),
+        "feature_terms": sum(terms.values()),
+        **terms,
     }
 
 
@@ -37,10 +53,58 @@ def cost_text(ranker: Ranker) -> str:
     ).format(**cost(ranker))
 
 
+def cost_section(shipment: Shipment) -> str:
+    """What one ranking costs hipDNN, and how to pay less."""
+    counts = cost(shipment.ranker)
+    lines = [
+        "Cost to hipDNN: {trees:,} trees and {feature_terms:,} terms".format(**counts),
+        "  for each graph: {graph_terms:,} terms".format(**counts),
+        "  for each candidate: the trees, {mixed_terms:,} terms that mix graph and kernel, "
+        "and {kernel_terms:,} of the kernel alone".format(**counts),
+    ]
+    if taken := [
+        text.format(shipment.fixed[name]) for name, text in _FIXED.items() if name in shipment.fixed
+    ]:
+        lines.append(f"  the features are written for graphs like those of training: {', '.join(taken)}")
+    if counts["trees"] > MOST_TREES or counts["feature_terms"] > MOST_TERMS:
+        lines.append(f"  for a cheaper ranker, train with --max-trees {MOST_TREES} --max-terms {MOST_TERMS}")
+    return "\n".join(lines)
+
+
+def estimators_json(shipment: Shipment) -> list[dict[str, Any]]:
+    loaded = {
+        found.metric: found for found in shipment.check.estimators if found.id in shipment.promotion.ids
+    }
+    return [
+        {"uhd": loaded[metric].id, "metric": metric, "arch": loaded[metric].arch, "graphs": graphs}
+        | {"median_error": error, **cost(loaded[metric])}
+        for metric, _, graphs, error in shipment.estimators
+    ]
+
+
 def _decided_by(decision: Decision) -> str:
     if decision.model:
         return "model"
     return decision.ranker.uhd.adapter if decision.ranker and decision.ranker.uhd else "declared_order"
+
+
+def _model_json(ranker: Ranker) -> dict[str, Any]:
+    listed = {"id": ranker.id, "arch": ranker.arch, "metric": ranker.metric}
+    faults = [fault._asdict() for fault in ranker.faults]
+    return listed | {"adapter": ranker.uhd and ranker.uhd.adapter, "faults": faults, **cost(ranker)}
+
+
+def _decision_json(decision: Decision) -> dict[str, Any]:
+    return {
+        "arch": decision.arch,
+        "decided_by": _decided_by(decision),
+        "uhd": decision.ranker and decision.ranker.id,
+        "why": decision.why,
+        "second_opinion": decision.second_opinion or None,
+        "samples": [
+            {"problem": p.to_json(), "instance": label, "score": s} for p, label, s in decision.picks
+        ],
+    }
 
 
 def check_json(check: Check) -> dict[str, Any]:
@@ -48,24 +112,12 @@ def check_json(check: Check) -> dict[str, Any]:
         "engine": check.engine.name,
         "ok": not check.faults,
         "faults": check.faults,
-        "rankers": [
-            {"id": r.id, "arch": r.arch, "metric": r.metric, "adapter": r.uhd and r.uhd.adapter}
-            | {"faults": [fault._asdict() for fault in r.faults], **cost(r)}
-            for r in check.rankers
-        ],
-        "decisions": [
-            {
-                "arch": v.arch,
-                "decided_by": _decided_by(v),
-                "uhd": v.ranker and v.ranker.id,
-                "why": v.why,
-                "second_opinion": v.second_opinion or None,
-                "samples": [
-                    {"problem": p.to_json(), "instance": label, "score": s} for p, label, s in v.picks
-                ],
-            }
-            for v in check.decisions
-        ],
+        "semantics_revision": check.semantics.revision,
+        "semantics_source": check.semantics.source or None,
+        "rankers": [*map(_model_json, check.rankers)],
+        "predict_engine": [*map(_model_json, check.estimators)],
+        "decisions": [_decision_json(v) for v in check.decisions if v.metric != TIME],
+        "time_decisions": [_decision_json(v) for v in check.decisions if v.metric == TIME],
     }
 
 
@@ -75,7 +127,8 @@ def check_text(check: Check) -> str:
     lines = [
         f"{engine.name} (kernels: {len(engine.selectable()):,}, helpers: {helpers}, knobs: {len(engine.knobs)})"
     ]
-    for ranker in check.rankers:
+    lines += [f"  {check.semantics}", *(f"  FAULT: {refusal}" for refusal in check.refusals)]
+    for ranker in (*check.rankers, *check.estimators):
         state = "DISABLED" if ranker.faults else f"loads, {cost_text(ranker)}" if ranker.model else "loads"
         lines += [f"  {ranker}: {state}", *(f"    {fault.text}" for fault in ranker.faults)]
     for decision in check.decisions:
@@ -88,8 +141,9 @@ def check_text(check: Check) -> str:
             f"  scored {len(decision.picks)} problems from the files alone, on every kernel whose metadata "
             f"does not rule it out; the engine's matcher may refuse some{hint}"
         )
+        uhd = decision.ranker.uhd if decision.ranker else None
+        unit = {TFLOPS: " TFLOPS", TIME: " ms"}[uhd.metric] if uhd and uhd.calibrated else ""
         for problem, label, score in decision.picks[:_SHOWN_PICKS]:
-            unit = " TFLOPS" * decision.model.calibrated
             lines += [
                 f"    {problem}",
                 f"      {label}, " + ("no score" if score is None else f"{score:.4g}{unit}"),
@@ -99,7 +153,7 @@ def check_text(check: Check) -> str:
             lines.append(
                 f"  {decision.second_opinion} agrees"
                 if decision.second_opinion
-                else f"  no second opinion: {ORACLE} is not on PATH"
+                else f"  no second opinion: {oracle.NAME} is not on PATH"
             )
     return "\n".join(lines)
 
@@ -127,16 +181,17 @@ def diff(shipment: Shipment) -> str:
 
 def dvc_commands(shipment: Shipment) -> list[str]:
     """Empty for an engine that keeps nothing in DVC."""
-    model, *_ = files = list(shipment.promotion.files)
+    files = list(shipment.promotion.files)
     folder = shipment.engine.ued.path.parent
     if not (items := tracked(folder)):
         return []
     added = {item.path: item.pointer for item in items if any(_inside(path, item.path) for path in files)}
-    if not any(_inside(model, path) for path in added):
-        # Upstream tracks either the whole of heuristics/ or each model.bin in it.
-        singly = any(_inside(item.path, folder / HEURISTICS) for item in items)
-        new = model if singly else folder / HEURISTICS
-        added[new] = new.with_name(new.name + ".dvc")
+    # Upstream tracks either the whole of heuristics/ or each model.bin in it.
+    singly = any(_inside(item.path, folder / HEURISTICS) for item in items)
+    for model in (path for path in files if path.name == MODEL_FILE):
+        if not any(_inside(model, path) for path in added):
+            new = model if singly else folder / HEURISTICS
+            added[new] = new.with_name(new.name + ".dvc")
     in_git = [path for path in files if not any(_inside(path, kept) for kept in added)]
     return [
         shlex.join(map(str, command))
@@ -155,7 +210,7 @@ def _inside(path: Path, folder: Path) -> bool:
 def pull_request(shipment: Shipment, evidence: Mapping[str, Any]) -> str:
     """Markdown. `evidence` has what the store told of the timings and of regret, and `notes` for what not."""
     model, engine, planned = shipment.model, shipment.engine, shipment.promotion
-    replaces = f", replacing `{planned.replaces}`" if planned.replaces not in (None, planned.id) else ""
+    replaces = {new: f", replacing `{old}`" * (old not in (None, new)) for new, old in planned.ids.items()}
     graphs = "an unknown number of" if model.trained_on is None else f"{len(model.trained_on):,}"
     machines = "GPUs and nodes not recorded"
     if evidence.get("gpus"):
@@ -164,17 +219,21 @@ def pull_request(shipment: Shipment, evidence: Mapping[str, Any]) -> str:
         f"kernelrank {version('kernelrank')}",
         f"UED revision {engine.ued.revision}",
         f"KMD revision {engine.kmd.revision}",
-        f"feature semantics {SEMANTICS_REVISION}",
+        f"feature semantics {shipment.form.semantics}",
         *evidence.get("toolchains", ()),
     ]
     calibrated = shipment.ranker.uhd is not None and shipment.ranker.uhd.calibrated
+    units = " and ".join("ms" if ranker.metric == TIME else "TFLOPS" for ranker in shipment.rankers)
     lines = [
         f"Update the kernel ranker of {engine.name}",
         "",
-        f"- UHD `{planned.id}` for `{shipment.ranker.arch}`{replaces}",
+        *(
+            f"- UHD `{r.id}` for `{r.arch}`{f' ({TIME})' * (r.metric == TIME)}{replaces[r.id]}"
+            for r in shipment.rankers
+        ),
         f"- Model `{model.id}`: {cost_text(shipment.ranker)}",
         "- Scores are "
-        + ("calibrated TFLOPS" if calibrated else "not calibrated, so hipDNN gets no estimate from them"),
+        + (f"calibrated {units}" if calibrated else "not calibrated, so hipDNN gets no estimate from them"),
         f"- Trained on {graphs} graphs and {len(model.catalog.instances):,} kernels, revision "
         + ", ".join(f"`{revision}`" for revision in model.revisions),
         f"- Timed on {' and '.join(map(str, model.devices))}; {machines}",
@@ -184,6 +243,13 @@ def pull_request(shipment: Shipment, evidence: Mapping[str, Any]) -> str:
         loss = evidence.get("pruning_loss")
         lost = f", at a mean loss of {loss['mean']:.4f} (worst {loss['max']:.4f})" if loss else ""
         lines.append(f"- The catalog has since been pruned by {len(shipment.pruned):,} kernels{lost}")
+    for made in estimators_json(shipment):
+        error = made["median_error"]
+        lines.append(
+            "- predict_engine UHD `{uhd}` for `{arch}` ({metric})".format(**made)
+            + f"{replaces[made['uhd']]}: trained on {made['graphs']:,} graphs"
+            + ("" if error is None else f", median error {error:.1%} on held-out ones")
+        )
     if shipment.outdated:
         lines.append(f"- These predict_engine models must be retrained: {', '.join(shipment.outdated)}")
     if "regret" in evidence:
