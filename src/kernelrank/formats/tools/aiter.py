@@ -35,7 +35,10 @@ _ROLES = {
     **dict.fromkeys(("kernelName", "kernelName1", "kernelName2"), "instance"),
     **dict.fromkeys(("us", "us1", "us2"), "time_us"),
     **dict.fromkeys((*_ERRORS, "err1", "err2"), "err_ratio"),
-    "gfx": "arch", "cu_num": "cu_count", "run_1stage": "problem (stage)", "soltimes": "time",
+    "gfx": "arch",
+    "cu_num": "cu_count",
+    "run_1stage": "problem (stage)",
+    "soltimes": "time",
     **dict.fromkeys(("tflops", "bw"), "ignore (outcome)"),
 }
 _OWN = set(map(squash, _ROLES))
