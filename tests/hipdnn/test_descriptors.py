@@ -102,7 +102,9 @@ def first(pack):
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
-        ("ued", lambda d: d.update(slots=[], version="1.1"), "slotted"),
+        ("ued", lambda d: d.update(slots=[], version="1.1"), "slotted.*its own metadata"),
+        ("kdp", lambda d: d.update(slot="main"), 'use version "1.1"'),
+        ("kdp", lambda d: d.update(slot="main", version="1.1"), "the engine has none"),
         ("ued", lambda d: d.update(version="2.0"), "version '2.0'"),
         ("ued", lambda d: d.update(colour=1), "unknown key 'colour'"),
         ("ued", lambda d: d.update(revision="one"), "major.minor"),
@@ -127,6 +129,34 @@ def test_what_hipdnn_would_drop_is_refused(tree, kind, change, message):
         change(document)
     with pytest.raises(InputError, match=message):
         catalog(tree.root)
+
+
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("CONV_IGEMM_BWD", "conv_dgrad"),
+        ("Gfx950ConvDgradAot", "conv_dgrad"),
+        ("ConvBackwardData", "conv_dgrad"),
+        ("CONV_WRW", "conv_wgrad"),
+        ("CONV_BWD_WEIGHT", "conv_wgrad"),
+        ("CONV_IGEMM_FWD", "conv_fwd"),
+        ("Gfx950ConvFwdBiasAot", None),
+        ("AttentionGeneralBwd", None),
+        ("Gfx950Matmul", "gemm"),
+    ],
+)
+def test_an_engines_name_tells_its_operation(intact, name, op):
+    engine = load_engine(Tree(intact.root))
+    assert replace(engine, ued=replace(engine.ued, data={"name": f"hipkernel:{name}"})).op == op
+
+
+def test_a_generic_target_stands_for_its_devices(tree):
+    with tree.edit("kdp") as pack:
+        pack["arch"] = ["gfx12-generic"]
+        pack["kernelDescriptors"].append(first(pack) | header("tuned") | {"arch": ["gfx1201"]})
+    engine = load_engine(Tree(tree.root))
+    assert engine.arches == ["gfx1200", "gfx1201"]
+    assert [len(engine.selectable(arch)) for arch in ("gfx1200", "gfx1201", "gfx950")] == [22, 23, 0]
 
 
 def test_a_cut_file_is_named(tree):

@@ -177,7 +177,7 @@ def edit(tree, kind, change):
         (lambda t: edit_metadata(t, filter_h=7), "was altered.*filter_h 7"),
         (lambda t: (t.add_knob("stages"), edit_metadata(t, stages=2)), "new field stages"),
         (lambda t: edit(t, "ued", lambda d: d["knobs"].remove("tile_n")), "would drop.*not knobs.*tile_n"),
-        (lambda t: edit(t, "ued", lambda d: d.update(slots=[])), "slotted"),
+        (lambda t: edit(t, "ued", lambda d: d.update(slots=[], version="1.1")), "slotted"),
         (lambda t: t.path("uhd").unlink(), "dangling id"),
         (lambda t: shutil.copy(t.path("ued"), t.root / "gfx942.ued.json"), "ship into the source tree"),
     ],

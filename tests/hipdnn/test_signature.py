@@ -28,12 +28,12 @@ def test_the_three_real_hashes_reproduce(shared):
     assert hashes == {"sha256:81ac920d93c99810", "sha256:d4a271dcf1c2393b", "sha256:840930f0e36265f7"}
 
 
-def test_a_real_ranker_parses_and_a_slotted_one_is_named(shared):
+def test_real_rankers_parse_with_or_without_a_slot(shared):
     faults = {}
     for path in (shared / "hipdnn/descriptors/hash_vectors").iterdir():
         descriptor = describe("uhd", path, json.loads(path.read_text()))
         faults[path.name[:6]] = descriptor.fault or uhd.parse_uhd(descriptor, 0).metric
-    assert "slotted" in faults["attent"] and faults["flydsl"] == "tflops"
+    assert faults["attent"] == "" and faults["flydsl"] == "tflops"
 
 
 @given(convolutions() | gemms())

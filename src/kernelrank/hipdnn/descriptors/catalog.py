@@ -1,7 +1,7 @@
 """An engine as a catalog and a revision.
 
 Instances hold only the UED's knobs, so a model trained on them can be shipped. `Catalog.engine` keeps
-`name`, `id`, `kmd`, `arch`, and in `kernels`, by label, each kernel's `fingerprint` and other `metadata`.
+`name`, `id`, `kmd`, `arch`, any `slot`, and in `kernels`, by label, each kernel's `fingerprint` and other `metadata`.
 """
 
 import hashlib
@@ -69,6 +69,7 @@ def engine_catalog(engine: Engine, op: str, arch: str = DEFAULT_ARCH) -> Catalog
         for label, kernel in kernels.items()
     }
     identity = {"name": engine.name, "id": engine.ued.id, "kmd": engine.kmd.id, "arch": arch}
+    identity |= {"slot": engine.slot} if engine.slot else {}
     return Catalog(engine.name, op, instances, engine=identity | {"kernels": remembered})
 
 

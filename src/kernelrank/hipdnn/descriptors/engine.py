@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,34 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
 from kernelrank.core.records.problem import Scalar
 from kernelrank.hipdnn.descriptors.dvc import require_pulled
-from kernelrank.hipdnn.descriptors.tree import Descriptor, Tree, describe, is_uuid, parse, single, text_list
+from kernelrank.hipdnn.descriptors.tree import (
+    RANKER_ROLE,
+    Descriptor,
+    Tree,
+    describe,
+    is_uuid,
+    parse,
+    single,
+    text_list,
+    unknown_keys,
+)
 
 DEFAULT_ARCH = "default"
+GENERIC_TARGETS = {
+    "gfx11-generic": tuple(f"gfx11{family}{number}" for family in "05" for number in range(4)),
+    "gfx12-generic": ("gfx1200", "gfx1201"),
+}
 
 _TYPES = {"bool": "bool", "int": "int", "float": "float", "string": "str", "int_list": "list"}
+# The first pattern that a name has decides. A fused operation is none of ours.
 _OP_WORDS = {
-    "dgrad": "conv_dgrad",
-    "wgrad": "conv_wgrad",
-    "conv": "conv_fwd",
-    "gemm": "gemm",
-    "matmul": "gemm",
+    "bias|fused|moe|groupedmatmul|groupedgemm": None,
+    "wgrad|wrw|conv.*(bwd|backward)(weight|filter)": "conv_wgrad",
+    "dgrad|conv.*(bwd|backward)|(bwd|backward).*conv": "conv_dgrad",
+    "conv(?!ert)": "conv_fwd",
+    "gemm|matmul": "gemm",
 }
+_SLOT_KEYS = ("metadata", "knobs", RANKER_ROLE)
 _HELPER_FAMILY = 2  # in AMD's dgrad and wgrad engines: steps that other kernels launch
 
 
@@ -37,7 +53,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`metadata` is completed with the KMD's defaults. No `arches` means any."""
+    """`metadata` is completed with the KMD's defaults. No `arches` means any. `targets` may be generic."""
 
     id: str
     name: str
@@ -48,10 +64,13 @@ class Kernel:
     pack: Pack
     path: Path
     helper: bool
+    targets: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A slotted engine runs one kernel from each of its `slots` in turn. This is then one `slot` of it."""
+
     tree: Tree
     ued: Descriptor
     kmd: Descriptor
@@ -60,6 +79,11 @@ class Engine:
     knobs: tuple[str, ...]
     packs: tuple[Pack, ...]
     kernels: tuple[Kernel, ...]
+    slot: str = ""
+    slots: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"slot {self.slot} of {self.name}" if self.slot else self.name
 
     @property
     def name(self) -> str:
@@ -68,7 +92,8 @@ class Engine:
     @property
     def op(self) -> str | None:
         """Descriptors do not state the operation, but the engine's name often does."""
-        return next((op for word, op in _OP_WORDS.items() if word in self.name.lower()), None)
+        name = re.sub("[^a-z]", "", self.name.rpartition(":")[2].lower())
+        return next((op for words, op in _OP_WORDS.items() if re.search(words, name)), None)
 
     @cached_property
     def arches(self) -> list[str]:
@@ -85,9 +110,16 @@ class Engine:
         """What a ranker may read of `kernel`."""
         return flatten({name: kernel.metadata[name] for name in self.knobs})
 
+    def list_path(self, role: str) -> tuple[str | int, ...]:
+        """Where the UED lists the models of `role`. Only rankers belong to a slot."""
+        return ("slots", self.slots.index(self.slot), role) if self.slot and role == RANKER_ROLE else (role,)
+
     def bindings(self, role: str) -> dict[str, list[str]]:
         """The UHD ids that the UED lists for `role`, by architecture."""
-        stated = self.ued.data.get(role, {})
+        holder: Any = self.ued.data
+        for step in self.list_path(role)[:-1]:
+            holder = holder[step]
+        stated = holder.get(role, {})
         if isinstance(stated, dict):
             lists = {arch: ids if isinstance(ids, list) else [ids] for arch, ids in stated.items()}
             if all(is_uuid(item) for ids in lists.values() for item in ids):
@@ -108,18 +140,80 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Scalar]:
     return flat
 
 
-def load_engine(tree: Tree, name: str | None = None) -> Engine:
-    """The engine with this name or id, or the tree's only one."""
+def load_engine(tree: Tree, name: str | None = None, slot: str | None = None) -> Engine:
+    """The engine with this name or id, or the tree's only one. `slot` may be left out if one alone has knobs."""
+    return choose_slot(load_slots(tree, name), slot)
+
+
+def choose_slot(slots: Sequence[Engine], slot: str | None) -> Engine:
+    first = slots[0]
+    found = [e for e in slots if e.slot == slot.lower()] if slot else [e for e in slots if e.knobs] or slots
+    if len(found) != 1:
+        fix = f"name one of {', '.join(first.slots)} with --slot" if first.slots else "leave --slot out"
+        cause = f"has no slot {brief(slot)}" if slot else "has a ranker for each of its slots"
+        raise InputError(f"{first.name} {cause}: {fix}", "slot")
+    return found[0]
+
+
+def load_slots(tree: Tree, name: str | None = None) -> list[Engine]:
+    """Each slot of an engine, in order. An engine without slots counts as one."""
     ued = _choose(tree, name)
     require_pulled(ued.path.parent, models=False)
-    kmd = tree.find("kmd", ued.data["metadata"], ued)
+    slots, packs = _slots(ued), _pack_files(tree, ued)
+    names = tuple(filter(None, slots))
+    for pack in packs:
+        if pack.data.get("slot", "") not in list(slots):
+            fix = f"give it one of {', '.join(names)}" if names else "remove it, since the engine has none"
+            raise InputError(
+                f"{pack.path} has the slot {brief(pack.data.get('slot'))}, so hipDNN drops it: {fix}"
+            )
+    return [
+        _slot(tree, ued, stated, [pack for pack in packs if pack.data.get("slot", "") == slot], slot, names)
+        for slot, stated in slots.items()
+    ]
+
+
+def _slots(ued: Descriptor) -> dict[str, Mapping[str, Any]]:
+    """What each slot states in place of the engine. Without slots, the engine's own under an empty name."""
+    if "slots" not in ued.data:
+        return {"": ued.data}
+    if misplaced := [key for key in (*_SLOT_KEYS, "predict_applicable_kernels") if key in ued.data]:
+        raise InputError(
+            f"{ued.path} is slotted, so hipDNN refuses its own {misplaced[0]}: move it into a slot"
+        )
+    listed = ued.data["slots"] if isinstance(ued.data["slots"], list) else []
+    slots = {
+        slot["name"]: slot
+        for slot in listed
+        if isinstance(slot, dict)
+        and re.fullmatch("(?!global$)[a-z][a-z0-9_]*", str(slot.get("name")))
+        and "metadata" in slot
+        and not unknown_keys(slot, ("name", *_SLOT_KEYS))
+    }
+    if not 0 < len(slots) == len(listed):
+        raise InputError(
+            f"{ued.path}: slots must list objects, each with a lowercase name of its own, "
+            f"its metadata, and at most knobs and {RANKER_ROLE}"
+        )
+    return slots
+
+
+def _slot(
+    tree: Tree,
+    ued: Descriptor,
+    stated: Mapping[str, Any],
+    pack_files: Sequence[Descriptor],
+    slot: str,
+    slots: tuple[str, ...],
+) -> Engine:
+    kmd = tree.find("kmd", stated["metadata"], ued)
     types, defaults = _fields(kmd)
-    knobs = tuple(text_list(ued, "knobs"))
+    knobs = tuple(text_list(replace(ued, data=stated), "knobs"))
     if unknown := [knob for knob in knobs if knob not in types]:
         raise InputError(
             f"{ued.path} lists the knob {brief(unknown[0])}, which {kmd.path} lacks: add it there"
         )
-    packs = tuple(_pack(tree, descriptor) for descriptor in _pack_files(tree, ued))
+    packs = tuple(_pack(tree, descriptor) for descriptor in pack_files)
     standalone: dict[str, list[Descriptor]] = {}
     if any(isinstance(entry, str) for pack in packs for entry in pack.descriptor.data["kernelDescriptors"]):
         for ukd in tree.all("ukd"):
@@ -130,10 +224,10 @@ def load_engine(tree: Tree, name: str | None = None) -> Engine:
         for pack in packs
         for entry in pack.descriptor.data["kernelDescriptors"]
     )
-    engine = Engine(tree, ued, kmd, types, defaults, knobs, packs, kernels)
+    engine = Engine(tree, ued, kmd, types, defaults, knobs, packs, kernels, slot, slots)
     if not engine.selectable():
         raise InputError(
-            f"no pack under {tree.root} has kernels for {ued.name}: "
+            f"no pack under {tree.root} has kernels for {engine}: "
             f"each .kdp.json must give {ued.id} as its engine"
         )
     _refuse_repeats(kernels)
@@ -204,12 +298,18 @@ def _pack_files(tree: Tree, ued: Descriptor) -> list[Descriptor]:
     return [single(same) for same in copies.values()]
 
 
+def _arches(descriptor: Descriptor) -> frozenset[str]:
+    """The devices' own names, which are all that a ranker's key can match."""
+    named = text_list(descriptor, "arch")
+    return frozenset(arch for name in named for arch in GENERIC_TARGETS.get(name, (name,)))
+
+
 def _pack(tree: Tree, kdp: Descriptor) -> Pack:
     tree.find("udd", kdp.data["dispatch"], kdp)
     if not isinstance(kdp.data["kernelDescriptors"], list):
         raise InputError(f"{kdp.path}: kernelDescriptors must be a list")
     matchers = tuple(tree.find("umd", wanted, kdp) for wanted in text_list(kdp, "matchers"))
-    return Pack(kdp, frozenset(text_list(kdp, "arch")), matchers)
+    return Pack(kdp, _arches(kdp), matchers)
 
 
 def _ukd(tree: Tree, pack: Pack, entry: object, standalone: Mapping[str, list[Descriptor]]) -> Descriptor:
@@ -219,7 +319,7 @@ def _ukd(tree: Tree, pack: Pack, entry: object, standalone: Mapping[str, list[De
     copies = [
         ukd
         for ukd in standalone.get(entry.lower(), [])
-        if not pack.arches or any(admits(frozenset(text_list(ukd, "arch")), arch) for arch in pack.arches)
+        if not pack.arches or any(admits(_arches(ukd), arch) for arch in pack.arches)
     ]
     return single(copies) if copies else tree.find("ukd", entry, pack.descriptor)
 
@@ -246,8 +346,11 @@ def _kernel(
             raise fault(f"lacks the field {brief(wrong)}, which has no default")
         raise fault(f"has {brief(stated[wrong])} for the {types[wrong]} field {brief(wrong)}")
     helper = ukd.data.get("x-helper", has_helpers and metadata.get("kernel_family") == _HELPER_FAMILY)
-    arches = frozenset(text_list(ukd, "arch")) or pack.arches
-    return Kernel(ukd.id, ukd.name, priority, metadata, sources, arches, pack, ukd.path, helper is True)
+    arches = _arches(ukd) or pack.arches
+    targets = frozenset(text_list(ukd, "arch") or text_list(pack.descriptor, "arch"))
+    return Kernel(
+        ukd.id, ukd.name, priority, metadata, sources, arches, pack, ukd.path, helper is True, targets
+    )
 
 
 def _refuse_repeats(kernels: tuple[Kernel, ...]) -> None:
@@ -258,7 +361,8 @@ def _refuse_repeats(kernels: tuple[Kernel, ...]) -> None:
         uses, seen = Counter(keys), dict[str, list[Kernel]]()
         for key, kernel in zip(keys, kernels, strict=True):
             for other in seen.setdefault(key, []) if uses[key] > 1 else ():
-                if not kernel.arches or not other.arches or kernel.arches & other.arches:
+                # A kernel for one device may repeat one for a generic target, whose place it takes there.
+                if not kernel.targets or not other.targets or kernel.targets & other.targets:
                     raise InputError(
                         f"{kernel.path}: kernels {brief(other.name, 100)} and {brief(kernel.name, 100)} have "
                         f"the same {what}, which hipDNN refuses: remove or change one"

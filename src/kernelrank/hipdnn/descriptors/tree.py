@@ -18,11 +18,12 @@ ROLES = (RANKER_ROLE, "predict_engine", "predict_applicable_kernels")
 # For each kind: the keys that it must have, then those that it may have.
 _KEYS = {
     "ued": (
-        "metadata",
-        f"revision knobs graph_match sdk_version behavior_notes numerical_notes {' '.join(ROLES)}",
+        "",
+        "metadata slots shared_workspace revision knobs graph_match sdk_version behavior_notes "
+        f"numerical_notes {' '.join(ROLES)}",
     ),
     "kmd": ("fields", "revision"),
-    "kdp": ("engine dispatch matchers kernelDescriptors", "arch"),
+    "kdp": ("engine dispatch matchers kernelDescriptors", "arch slot"),
     "ukd": ("", "kernel_source sources metadata priority arch"),
     "umd": ("scope match_symbol", "revision"),
     "udd": ("dispatch_symbol", ""),
@@ -32,6 +33,7 @@ _KEYS = {
         + " ".join(ADAPTERS),
     ),
 }
+_VERSIONS = dict.fromkeys(("ued", "kdp", "ukd"), ("1.0", "1.1")) | {"uhd": ("1.0", "1.1", "1.2")}
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _REVISION = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")
 
@@ -142,17 +144,18 @@ def _no(constant: str) -> None:
 
 
 def _fault(kind: str, data: Mapping[str, Any]) -> str:
-    against = data.get("trained_against")
-    if "slots" in data or (isinstance(against, dict) and "slot" in against):
-        return "the engine is slotted, which kernelrank does not support: keep using uhd_gen for it"
     required, optional = (keys.split() for keys in _KEYS[kind])
-    required = ["version", "id", "name", *required]
+    required = ["version", "id", "name", *required, *["metadata"] * (kind == "ued" and "slots" not in data)]
     if missing := [key for key in required if key not in data]:
         return f"hipDNN skips a {kind.upper()} that has no {missing[0]}: add it"
-    if data["version"] not in (("1.0", "1.1") if kind == "ukd" else ("1.0",)):
+    if data["version"] not in _VERSIONS.get(kind, ("1.0",)):
         return f'version {brief(data["version"])} is a file format that this release cannot read: use "1.0"'
     if unknown := unknown_keys(data, required + optional):
         return f"hipDNN skips a {kind.upper()} with the unknown key {brief(unknown[0])}: remove it"
+    against = data.get("trained_against")
+    slot_keys = {*data, *(against if isinstance(against, dict) else ())} & {"slots", "slot", "kmds"}
+    if slot_keys and data["version"] == "1.0":
+        return f'hipDNN skips a {kind.upper()} of version 1.0 that has {slot_keys.pop()}: use version "1.1"'
     if not is_uuid(data["id"]):
         return f"the id {brief(data['id'])} is not a UUID: correct it"
     if not isinstance(data["name"], str) or not data["name"]:

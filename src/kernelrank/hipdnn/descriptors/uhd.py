@@ -139,13 +139,12 @@ def _encoding(encoding: Any) -> Mapping[str, Mapping[str, int]]:
 
 
 def _trained_against(data: Mapping[str, Any]) -> Mapping[str, Any]:
-    against = _object(
-        data, "trained_against", ("ued", "kmd", "umd", "feature_semantics_revision", "selector_revision")
-    )
-    matchers = against.get("umd")
-    if not isinstance(matchers, list) or not all(
+    optional = ("slot", "feature_semantics_revision", "selector_revision", "codegen_revision")
+    against = _object(data, "trained_against", ("ued", "kmd", "kmds", "umd", *optional))
+    matchers, schemas = against.get("umd"), against.get("kmds", [against.get("kmd")])
+    if not (isinstance(matchers, list) and isinstance(schemas, list)) or not all(
         isinstance(link, dict) and is_uuid(link.get("id")) and parse_revision(link.get("revision"))
-        for link in (against.get("ued"), against.get("kmd"), *matchers)
+        for link in (against.get("ued"), *schemas, *matchers)
     ):
         raise InputError(
             "its trained_against needs a ued, a kmd and a umd list, each with an id and a revision"

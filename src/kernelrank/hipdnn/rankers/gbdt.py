@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelrank.core.errors import InputError
+from kernelrank.core.flatbuffer import Buffer, Table
 from kernelrank.core.records.trees import Ensemble, concatenate
-from kernelrank.hipdnn.rankers.flatbuffer import Buffer, Table
 
 IDENTIFIER = b"HGBM"
 MAX_BYTES = 256 * 2**20

@@ -17,8 +17,8 @@ class Buffer:
         self._tables = 0
         self._bytes_read = 0
 
-    def root(self, identifier: bytes) -> "Table":
-        if self.data[4:8] != identifier:
+    def root(self, identifier: bytes = b"") -> "Table":
+        if not self.data[4:8].startswith(identifier):
             raise InputError(f"it does not start as a {identifier.decode()} FlatBuffer does")
         return self.table(self.follow(0))
 
