@@ -3,7 +3,7 @@
 Both models pick on the same problems, so every test is on their paired differences.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.models.model import Model
 from kernelrank.models.ranking import range_notice
 from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.evaluation import metrics
+from kernelrank.training.evaluation import metrics, text
 from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
 
 # `python benchmarks/gate.py` shows how often these refuse a better model and pass a worse one.
@@ -35,6 +35,15 @@ class Traffic:
 
     time: Mapping[Problem, float] = field(default_factory=dict)
     new: Collection[Problem] = ()
+
+    @classmethod
+    def of(cls, launches: Mapping[Problem, int], data: Dataset) -> "Traffic":
+        """An untimed problem is taken to last as long as the median of the timed ones."""
+        best_us, usual_us = (
+            dict(zip(data.problems, data.best_us.tolist(), strict=True)),
+            float(np.median(data.best_us)),
+        )
+        return cls({problem: count * best_us.get(problem, usual_us) for problem, count in launches.items()})
 
 
 def _beyond_chance(loss: Floats, confidence: float) -> bool:
@@ -69,15 +78,18 @@ def objections(ours: Floats, theirs: Floats) -> list[str]:
     return found
 
 
+def outside_range(model: Model, problems: Sequence[Problem]) -> Mask:
+    ranges = [(name, low, high) for name, (low, high) in model.ranges.items()]
+    return np.array([range_notice(p, ranges, model.choices) is not None for p in problems], dtype=bool)
+
+
 def _regrets(data: Dataset, *models: Model) -> list[Floats]:
     return [data.regret(data.scores(model)) for model in models]
 
 
 def _earlier(model: Model, current: Model, data: Dataset, new: Collection[Problem]) -> dict[str, Any] | None:
     """Both models on the kind of problem that `current` was made for, where gains elsewhere could hide a loss."""
-    ranges = [(name, low, high) for name, (low, high) in current.ranges.items()]
-    inside = np.array([range_notice(p, ranges, current.choices) is None for p in data.problems], dtype=bool)
-    inside &= data.testable & ~data.among(problem.id for problem in new)
+    inside = data.testable & ~outside_range(current, data.problems) & ~data.among(p.id for p in new)
     ours_saw, they_saw = data.seen_by(model), data.seen_by(current)
     unseen, trained = inside & ~ours_saw & ~they_saw, inside & ours_saw & they_saw
     on_trained = bool(unseen.sum() < min(_FEW_EARLIER, trained.sum()))
@@ -115,6 +127,25 @@ def _weighted(
     }
 
 
+def _on_unseen(model: Model, current: Model | None, data: Dataset, only: Mask) -> dict[str, Any]:
+    """Both models on the problems that neither trained on. With no `current`, the best fixed order stands in."""
+    fresh = ~data.seen_by(current) if current else True
+    comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
+    ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
+    found = objections(ours, theirs) if current else []
+    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
+    if not found and ours.mean() > theirs.mean():
+        chance = f"its mean regret is higher, but on {len(ours):,} problems that may be chance"
+        notes.append(chance if current else "it does worse than one fixed order")
+    return {
+        "problems": len(ours),
+        "regret": metrics.summary(ours),
+        "current_regret": metrics.summary(theirs),
+        "objections": found,
+        "notes": notes,
+    }
+
+
 def gate(
     model: Model,
     current: Model | None,
@@ -122,8 +153,10 @@ def gate(
     only: Mask | None = None,
     traffic: Traffic | None = None,
 ) -> dict[str, Any]:
-    """Both models on the problems that neither trained on, on earlier problems and on the served ones."""
+    """Both models on unseen problems, on earlier problems and on the served ones."""
     only, traffic = np.ones(len(data), bool) if only is None else only, traffic or Traffic()
+    earlier = current and _earlier(model, current, data.cases(only), traffic.new)
+    served = current and _weighted(model, current, data.cases(only), traffic.time)
     outcome: dict[str, Any] = {
         "current": current and current.id,
         "problems": 0,
@@ -131,43 +164,36 @@ def gate(
         "notes": [],
     }
     try:
-        fresh = ~data.seen_by(current) if current else True
-        comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
+        outcome |= _on_unseen(model, current, data, only)
     except NoTestProblems:
-        if current is None or current.id == model.id:
-            return outcome | {"notes": ["no unseen problem is here, so its regret was not checked"]}
-        reason = (
-            "every fully timed problem here was trained on by one of the two, so nothing can compare them"
-        )
-        return outcome | {"objections": [reason]}
-    ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
-    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
-    outcome |= {
-        "problems": len(ours),
-        "regret": metrics.summary(ours),
-        "current_regret": metrics.summary(theirs),
-    }
-    if current is None:
-        return outcome | {
-            "notes": notes + ["it does worse than one fixed order"] * int(ours.mean() > theirs.mean())
-        }
-
-    found, data = objections(ours, theirs), data.cases(only)
-    earlier, served = (
-        _earlier(model, current, data, traffic.new),
-        _weighted(model, current, data, traffic.time),
-    )
+        if current is None or current.id == model.id or served:
+            outcome["notes"].append("no unseen problem is here, so its regret on new shapes was not checked")
+        else:
+            outcome["objections"].append(
+                "every fully timed problem here was trained on by one of the two, so nothing can compare them"
+            )
     for where, part in (
-        ("in the current model's training range", earlier if not found else None),
+        ("in the current model's training range", None if outcome["objections"] else earlier),
         ("that were served, weighted by their time", served),
     ):
         if part and part["worse"]:
-            found.append(
+            outcome["objections"].append(
                 f"it is worse on the {part['problems']:,} problems {where}, "
                 f"with a regret of {part['regret']:.4f} against {part['current_regret']:.4f}"
             )
-    if traffic.time and not served:
-        notes.append("none of the served problems is timed in full, so the traffic was not weighed")
-    if not found and ours.mean() > theirs.mean():
-        notes.append(f"its mean regret is higher, but on {len(ours):,} problems that may be chance")
-    return outcome | {"objections": found, "notes": notes, "earlier": earlier, "served": served}
+    if current and traffic.time and not served:
+        outcome["notes"].append(
+            "none of the served problems is timed in full, so the traffic was not weighed"
+        )
+    return outcome | {"earlier": earlier, "served": served}
+
+
+def describe(name: str, outcome: Mapping[str, Any]) -> str:
+    lines = [text.gate_result(name, outcome)]
+    for key, title in ("earlier", "earlier problems"), ("served", "served problems, weighted by their time"):
+        if part := outcome.get(key):
+            lines.append(
+                f"regret on {part['problems']:,} {title}: {part['regret']:.4f}, "
+                f"against {part['current_regret']:.4f} for the {outcome['against']} model"
+            )
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
-"""The flags of `collect` that make timing everything optional: budgets, replay, carry-over and the dry run."""
+"""The flags that make timing everything optional: budgets, replay and carry-over."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from kernelrank.core.errors import InputError
@@ -14,6 +15,13 @@ def _budget(text: str) -> Budget:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def duration(text: str) -> float:
+    with suppress(InputError):
+        if seconds := parse_budget(text).seconds:
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a time with its unit, such as 90s, 15m or 6h, not {text!r}")
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("timing less")
     group.add_argument(
@@ -23,7 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="spend a share of the exhaustive cost (10%%) or GPU time over all cards (2h), where it helps most",
     )
     group.add_argument("--replay", type=Path, metavar="TABLE", help="recorded timings stand in for the GPU")
-    group.add_argument("--dry-run", action="store_true", help="estimate the cost, and time nothing")
     group.add_argument(
         "--inherit",
         default="auto",

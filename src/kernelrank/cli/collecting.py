@@ -2,7 +2,9 @@
 
 import argparse
 import shlex
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from kernelrank.api import collection, runners
 from kernelrank.api.campaign import Collected, DryRun
@@ -13,6 +15,7 @@ from kernelrank.collector.slurm import cluster
 from kernelrank.collector.slurm.resources import Resources, read_resources
 from kernelrank.collector.slurm.submission import Submission, find_submission
 from kernelrank.core.errors import InputError
+from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.timings.record import Options
@@ -29,29 +32,18 @@ def run(args: argparse.Namespace) -> int:
     if args.row is not None:
         return _rerun(args, store)
 
-    for flag in ("catalog", "again", "instance") if args.replay else ():
+    for flag in ("again", "instance") if args.replay else ():
         if getattr(args, flag):
             raise InputError(f"--replay times its table's own instances, once: leave out --{flag}")
-    slurm, runner, replay = _resources(args), _runner(args), None
+    asked = source_options(args)
     if not (args.shapes or args.replay):
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
-    operation = runners.operation_of(args.catalog) if args.catalog else None
-    fields, own = (operation.fields, operation.name == args.op) if operation else ((), False)
-    shapes = read_shapes(args.shapes or (), args.op, args.dtype, args.layout, fields=fields, own=own)
-    shapes.report()
-    problems = list(shapes.counts)
+    problems = list(read_counts(args, args.shapes or ()))
     if args.replay:
-        replay, problems = open_replay(args.replay, Options(None, args.op, args.dtype, args.layout), problems)
-    asked = collection.CollectOptions(
-        runner=runner,
-        slurm=slurm,
-        replay=replay,
-        budget=args.budget,
-        inherit=args.inherit,
-        shard=args.shard,
-        instances=args.instance,
-        again=args.again,
-        shape_seconds=args.shape_seconds,
+        replay, problems = open_replay(args.replay, table_options(args), problems)
+        asked = replace(asked, replay=replay)
+    asked = replace(
+        asked, shard=args.shard, instances=args.instance, again=args.again, shape_seconds=args.shape_seconds
     )
     work = collection.Collection(store, problems, asked)
     if args.dry_run:
@@ -60,6 +52,27 @@ def run(args: argparse.Namespace) -> int:
         return 0
     result = work.submit() if args.detach else work.run()
     return _detached(args, result) if isinstance(result, Submission) else _finish(args, result)
+
+
+def source_options(args: argparse.Namespace) -> collection.CollectOptions:
+    """Where timings come from and how many, which `maintain` asks in the same flags. A replay is left to open."""
+    if args.replay and args.catalog:
+        raise InputError("--replay times its table's own instances, once: leave out --catalog")
+    slurm = _resources(args)
+    return collection.CollectOptions(_runner(args), slurm, budget=args.budget, inherit=args.inherit)
+
+
+def table_options(args: argparse.Namespace) -> Options:
+    return Options(None, args.op, args.dtype, args.layout)
+
+
+def read_counts(args: argparse.Namespace, paths: Sequence[Path]) -> dict[Problem, int]:
+    operation = runners.operation_of(args.catalog) if args.catalog else None
+    op = args.op or (operation.name if operation and ".py:" in args.catalog else None)
+    fields, own = (operation.fields, operation.name == op) if operation else ((), False)
+    shapes = read_shapes(paths, op, args.dtype, args.layout, fields=fields, own=own)
+    shapes.report()
+    return shapes.counts
 
 
 def _runner(args: argparse.Namespace) -> RunnerOptions:

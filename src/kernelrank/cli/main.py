@@ -8,7 +8,7 @@ import pkgutil
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kernelrank import __version__
 from kernelrank.cli import commands
@@ -18,7 +18,7 @@ from kernelrank.core.terminal import escaped_output
 # The pipeline's order, for --help.
 _ORDER = (
     "demo", "doctor", "shapes", "corpus", "build", "collect", "import", "export", "revisions", "train",
-    "evaluate", "report", "explain", "promote", "prune", "sort", "serve", "ship", "run",
+    "evaluate", "report", "explain", "promote", "prune", "sort", "serve", "maintain", "ship", "run",
 )  # fmt: skip
 
 
@@ -68,15 +68,9 @@ def _run(argv: Sequence[str]) -> int:
     return code or 0
 
 
-@escaped_output()
-def main(argv: Sequence[str] | None = None) -> int:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    log = logging.getLogger("kernelrank")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+def exit_status(work: Callable[[], int]) -> int:
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        return work()
     except KernelrankError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return error.exit_code
@@ -89,5 +83,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+
+
+@escaped_output()
+def main(argv: Sequence[str] | None = None) -> int:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log = logging.getLogger("kernelrank")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        return exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
     finally:
         log.removeHandler(handler)

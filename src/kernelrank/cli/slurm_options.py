@@ -11,7 +11,7 @@ def _sbatch_option(text: str) -> tuple[str, str | bool]:
     return name.removeprefix("--"), value if equals else True
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, detachable: bool = True) -> None:
     add = parser.add_argument_group("on a Slurm cluster").add_argument
     add(
         "--slurm",
@@ -38,6 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="such as mem=32G (repeatable)",
     )
+    if not detachable:
+        parser.set_defaults(detach=False)
+        return
     add("--detach", action="store_true", help="return once the array is submitted")
     add(
         "--attach",

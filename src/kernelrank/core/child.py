@@ -87,11 +87,15 @@ class Child:
         self._output.close()
 
 
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # the parent died before that call
+        sys.exit(1)
+
+
 def parent_connection() -> Connection:
     """The child's end."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(sys.argv[2]):  # the parent died before that call
-        sys.exit(1)
+    die_with_parent(int(sys.argv[2]))
     # Crashes are routine here. A dump, such as ROCr's gpucore.<pid>, can fill the disk and outlast the time-out.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.set_inheritable(int(sys.argv[1]), False)

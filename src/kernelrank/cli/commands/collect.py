@@ -43,14 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="cut a shape short; a later run completes it",
     )
     add("--row", metavar="ID", help="only run this row again, as its run did, and show both results")
+    add("--dry-run", action="store_true", help="estimate the cost, and time nothing")
     budget_options.configure(parser)
     slurm_options.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelrank.api import runners
     from kernelrank.cli import collecting
 
-    if args.shapes and not args.op and ".py:" in (args.catalog or ""):
-        args.op = runners.operation_of(args.catalog).name
     return collecting.run(args)

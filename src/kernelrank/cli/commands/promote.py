@@ -1,9 +1,11 @@
 """Make a model the one that `serve STORE` uses, unless it is worse than the current one.
 
-Both are tested on the same problems, which neither trained on. A worse mean or a worse tail is refused.
+Both are tested on the same problems, which neither trained on. A model that is worse beyond chance is refused.
 """
 
 import argparse
+from dataclasses import asdict
+from pathlib import Path
 
 from kernelrank.cli import options
 from kernelrank.cli.commands.evaluate import add_test_options, read_inputs
@@ -23,8 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="put the previous model back; if several are promoted, part of the name of one",
     )
-    action.add_argument("--list", action="store_true", help="show every promotion and rollback, newest first")
+    action.add_argument(
+        "--list", action="store_true", help="show promotions, rollbacks and rounds, newest first"
+    )
     add_test_options(parser)
+    parser.add_argument(
+        "--served", type=Path, metavar="FILE", help="also compare on these shapes, by their time"
+    )
     parser.add_argument("--force", action="store_true", help="promote whatever the comparison says")
     parser.add_argument("--dry-run", action="store_true", help="compare, and change nothing")
     parser.add_argument("--no-mlflow", action="store_true", help="do not move the alias in MLflow's registry")
@@ -33,7 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _list(args: argparse.Namespace) -> None:
+    from kernelrank.cli.maintaining import round_text
     from kernelrank.core.store.store import Store
+    from kernelrank.training.maintenance import records
     from kernelrank.training.registry import promotion
 
     store = Store(args.store)
@@ -47,7 +56,12 @@ def _list(args: argparse.Namespace) -> None:
             )
             marks = [event.get("at"), what, "forced" if event.get("forced") else "", "" if age else "current"]
             lines.append("  ".join(["", event["model"], *filter(None, marks)]))
+    rounds = records.rounds(store)
+    lines += ["rounds of maintain"] * bool(rounds)
+    for done in reversed(rounds):
+        lines += [f"  {done.name}  {round_text(done)}", *(f"    {reason}" for reason in done.objections)]
     result = {
+        "rounds": [asdict(done) for done in rounds],
         "promoted": {slot: past.models for slot, past in histories.items()},
         "history": {slot: past.events for slot, past in histories.items()},
     }
@@ -68,12 +82,13 @@ def _roll_back(args: argparse.Namespace) -> None:
 
 
 def _promote(args: argparse.Namespace) -> None:
-    from kernelrank.training.evaluation import text
-    from kernelrank.training.registry import promotion
+    from kernelrank.training.registry import gate, promotion
 
-    done = promotion.promote(read_inputs(args), args.against, args.force, args.dry_run, not args.no_mlflow)
+    inputs = read_inputs(args)
+    traffic = gate.Traffic.of(inputs.workload(args.served) or {}, inputs.data)
+    done = promotion.promote(inputs, args.against, args.force, args.dry_run, not args.no_mlflow, traffic)
     objections = done.objections
-    lines = [text.gate_result(slot, outcome) for slot, outcome in done.comparisons.items()]
+    lines = [gate.describe(slot, outcome) for slot, outcome in done.comparisons.items()]
     lines += [f"overruled by --force: {objection}" for objection in objections if args.force]
     lines += [f"promoted {done.model} to {file}" for file in done.files]
     if args.dry_run and (args.force or not objections):

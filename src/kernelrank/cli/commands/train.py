@@ -13,7 +13,7 @@ EXAMPLE = """kernelrank train --revision latest --out model.krm
 kernelrank train --revision latest --warm-from mi300x.krm --max-nodes 20000"""
 
 
-def _share(text: str) -> float:
+def share(text: str) -> float:
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -32,15 +32,8 @@ def _role(text: str) -> tuple[str, str]:
     return role, knob
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_recipe_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--revision", nargs="+", action="extend", required=True, metavar="R", help="an id, a prefix or latest"
-    )
-    add("--out", type=Path, metavar="FILE", help="also write the model here")
-    add("--holdout", type=_share, default=0.2, metavar="SHARE", help="default: 0.2; 0 fits on every problem")
-    add("--holdout-file", type=Path, metavar="FILE", help="also hold out the problems of this shape list")
-    add("--holdout-region", metavar="EXPR", help="also hold out where this holds, such as 'n >= 128'")
     add(
         "--recipe",
         choices=("default", "quick", "uhd_gen"),
@@ -48,11 +41,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="quick is faster and has more regret; uhd_gen is AMD's baseline",
     )
     add("--max-nodes", type=options.positive, metavar="N", help="a smaller model, at some cost in regret")
+    add("--no-mlflow", action="store_true", help="record nothing in MLflow")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--revision", nargs="+", action="extend", required=True, metavar="R", help="an id, a prefix or latest"
+    )
+    add("--out", type=Path, metavar="FILE", help="also write the model here")
+    add("--holdout", type=share, default=0.2, metavar="SHARE", help="default: 0.2; 0 fits on every problem")
+    add("--holdout-file", type=Path, metavar="FILE", help="also hold out the problems of this shape list")
+    add("--holdout-region", metavar="EXPR", help="also hold out where this holds, such as 'n >= 128'")
+    add_recipe_options(parser)
     add("--warm-from", metavar="MODEL|R", help="start from an older GPU's model or revision")
     add("--role", type=_role, action="append", default=[], metavar="ROLE=KNOB", help="say what a knob is")
     add("--pool", action="store_true", help="allow revisions of different devices or protocols")
     add("--seed", type=options.seed, default=0, help="default: 0; the same seed gives the same file")
-    add("--no-mlflow", action="store_true", help="do not record the run")
     options.add_store(parser)
     options.add_json(parser)
 

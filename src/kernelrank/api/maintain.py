@@ -1,0 +1,238 @@
+"""One check of the served traffic and, if it has drifted, one round: collect, train, pass the gate, promote.
+
+The round's record is saved after each step, and each step can be repeated. So a round that was killed continues.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+import numpy as np
+
+from kernelrank.api.collection import Collection, CollectOptions
+from kernelrank.collector import cost
+from kernelrank.core.errors import InputError
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.revision import Revision
+from kernelrank.core.store.store import Store
+from kernelrank.models import load
+from kernelrank.models.model import Model
+from kernelrank.ops import lookup
+from kernelrank.ops.parse import problem_from_key
+from kernelrank.serving.traffic.served import read_served
+from kernelrank.training.data import splits
+from kernelrank.training.data.dataset import Dataset
+from kernelrank.training.evaluation.inputs import EvaluationInputs
+from kernelrank.training.maintenance import drift, records, timings
+from kernelrank.training.maintenance.records import Round
+from kernelrank.training.maintenance.traffic import recent_launches
+from kernelrank.training.registry import model_store, promotion, tracking
+from kernelrank.training.registry.gate import Traffic
+from kernelrank.training.train import Settings, train_on
+
+_ALWAYS_TRAINED = 0.02  # a shape with this share of the served time is too costly to keep as a test problem
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MaintainOptions:
+    collect: CollectOptions
+    train: Settings = field(default_factory=Settings)
+    threshold: float = drift.THRESHOLD
+    dry_run: bool = False
+    mlflow: bool = True
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`round` is None if no round ran. `due` says that one would have, but for `dry_run`."""
+
+    shapes: int
+    drift: float = 0.0
+    reason: str = ""
+    due: bool = False
+    round: Round | None = None
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class _Maintenance:
+    def __init__(self, store: Store, revision: Revision, options: MaintainOptions) -> None:
+        self._store, self._revision, self._options = store, revision, options
+        self._name = model_store.slot(store, revision.catalog.op, revision.conditions.device)
+        self._current = model_store.promoted(store, revision.catalog.op, revision.conditions.device)
+        train = options.train
+        self._settings = f"{options.collect.budget} {train.recipe} nodes={train.max_nodes} seed={train.seed}"
+
+    def check(self, logged: Mapping[Problem, int]) -> Checked:
+        store, options, revision, current = self._store, self._options, self._revision, self._current
+        reported = read_served(store=store.root, op=revision.catalog.op, device=revision.conditions.device)
+        # The same client may be behind both, so a shape gets the larger count.
+        counts = Counter(logged) | Counter({shape.problem: shape.launches for shape in reported})
+        if not (problems := self._servable(list(counts))):
+            return Checked(0)
+        launches = {problem: counts[problem] for problem in problems}
+        self._launches = recent_launches(store, self._name, launches, remember=not options.dry_run)
+        every_round = records.rounds(store)
+        rounds = [done for done in every_round if done.name == self._name]
+        if rounds and not (last := rounds[-1]).finished:
+            if options.dry_run:
+                return Checked(len(problems), last.drift, last.reason, due=True)
+            log.info("round %d was interrupted while %s, and continues", last.number, last.state)
+            return Checked(len(problems), last.drift, last.reason, True, self._run(last))
+
+        shares = self._shares({shape.problem: shape.time_us for shape in reported if shape.time_us})
+        regrets = {shape.problem: shape.regrets.get(current.id, 0.0) for shape in reported if current}
+        data = timings.gather(store, revision, current)
+        found = drift.measure(shares, current, revision.catalog, data, self._taken_up(rounds), regrets)
+        result = Checked(
+            len(problems), found.share, found.reason, due=found.share >= options.threshold - 1e-9
+        )
+        if options.dry_run or not result.due:
+            return result
+        started = Round(
+            number=every_round[-1].number + 1 if every_round else 1,
+            name=self._name,
+            started=_now(),
+            reason=found.reason,
+            drift=found.share,
+            shapes=len(found.open),
+            revision=self._revision.id,
+            settings=self._settings,
+            replaces=self._current and self._current.id,
+        )
+        started.save_shapes(store, {problem.key: share for problem, share in found.open.items()})
+        log.info(
+            "round %d: %.0f%% of the served time is on %s", started.number, 100 * found.share, found.reason
+        )
+        return replace(result, round=self._run(started.save(store)))
+
+    def _servable(self, problems: list[Problem]) -> list[Problem]:
+        """Those that can be timed, with the operation's derived values."""
+        catalog, replay = self._revision.catalog, self._options.collect.replay
+        problems = lookup.bind(catalog, [problem for problem in problems if problem.op == catalog.op])[1]
+        if replay:
+            recorded, cause = set(replay.problems), "the recorded table lacks"
+            found = [problem for problem in problems if problem in recorded]
+        else:
+            serves, cause = catalog.serves(problems).any(axis=1), "no instance of the catalog serves"
+            found = [problem for problem, served in zip(problems, serves, strict=True) if served]
+        if missing := len(problems) - len(found):
+            log.warning("%s %d of the %d served shapes, which are left out", cause, missing, len(problems))
+        return found
+
+    def _taken_up(self, rounds: list[Round]) -> dict[str, float]:
+        """A round that promoted nothing is not tried again, unless the budget, the recipe or the revision changes."""
+        shares: dict[str, float] = {}
+        for done in rounds:
+            if done.revision == self._revision.id and (
+                done.state == "promoted" or done.settings == self._settings
+            ):
+                shares |= done.read_shapes(self._store)
+        return shares
+
+    def _shares(self, reported_us: Mapping[Problem, float]) -> dict[Problem, float]:
+        """Each shape's share of the served time. Where no time is known, one is estimated from other shapes."""
+        store, revision = self._store, self._revision
+        problems = list(self._launches)
+        sources = [revision, *timings.earlier_revisions(store, revision, self._current)]
+        rows = max((store.read(source.id, cost.COLUMNS) for source in sources), key=len)
+        best_us = cost.forecast(rows, problems, revision.conditions.device).best_us
+        times = np.array(
+            [self._launches[p] * reported_us.get(p, us) for p, us in zip(problems, best_us, strict=True)]
+        )
+        return dict(zip(problems, (times / times.sum()).tolist(), strict=True))
+
+    def _run(self, done: Round) -> Round:
+        shapes = {problem_from_key(key): share for key, share in done.read_shapes(self._store).items()}
+        if done.revision != self._revision.id:
+            done = replace(done, revision=self._revision.id, state="collecting")
+        try:
+            if done.state == "collecting":
+                done = self._collect(done, shapes).save(self._store)
+            if (data := timings.gather(self._store, self._revision, self._current)) is None:
+                raise InputError("no instance ran on any of the shapes: see `kernelrank revisions show`")
+            shares = self._shares({})  # the gate sees no reported time, so that no client can sway it
+            if done.state == "training":
+                done = replace(done, model=self._train(shares).id, state="promoting").save(self._store)
+            done = self._promote(done, data, Traffic(shares, shapes))
+        except InputError as error:  # it would fail in the same way again, and hold up every later round
+            done = replace(done, state="failed", objections=[str(error)])
+        return replace(done, finished=_now()).save(self._store)
+
+    def _collect(self, done: Round, shapes: dict[Problem, float]) -> Round:
+        options = replace(self._options.collect, traffic=shapes)
+        result = Collection(self._store, list(shapes), options).run()
+        spent_s = result.budget and result.budget.spent_s
+        return replace(
+            done, state="training", timed=result.summary.timed, spent_s=spent_s, settings=self._settings
+        )
+
+    def _train(self, shares: Mapping[Problem, float]) -> Model:
+        store, current, settings = self._store, self._current, self._options.train
+        data = timings.gather(store, self._revision, current, with_reported=True)
+        assert data is not None
+        kept = frozenset(problem.id for problem, share in shares.items() if share >= _ALWAYS_TRAINED)
+        if current:
+            kept |= current.trained_on or frozenset()
+            roles = current.training.get("roles", {}).items()
+            settings = replace(
+                settings, roles={r: knob for r, knob in roles if knob in data.catalog.knob_names}
+            )
+            if 2 * data.seen_by(current).sum() < len(current.trained_on or ()):
+                log.warning(
+                    "most timings of model %s are not in the store, so training starts from its trees, and the "
+                    "gate cannot check its shapes: import them and train once by hand",
+                    current.id,
+                )
+                settings = replace(settings, warm_from=str(model_store.promoted_path(store, self._name)))
+        log.info("training on %d problems", len(data))
+        model, path = train_on(store, data, splits.HOLDOUT, replace(settings, never_held_out=kept))
+        if self._options.mlflow:
+            from kernelrank.training.evaluation.report import training_page
+
+            tracking.record_run(store, model, path, training_page(model, data))
+        return model
+
+    def _promote(self, done: Round, data: Dataset, traffic: Traffic) -> Round:
+        store, current = self._store, self._current
+        model = load(path := model_store.model_path(store, done.model or ""))
+        if model.id == done.replaces:
+            return replace(
+                done, state="refused", objections=["the round's timings changed nothing in the model"]
+            )
+        events = promotion.history(store, self._name).events
+        if current and current.id != model.id and any(event["model"] == model.id for event in events):
+            return replace(done, state="refused", objections=["somebody has replaced this very model before"])
+        inputs = EvaluationInputs(store, path, model, data, np.ones(len(data), bool))
+        result = promotion.promote(inputs, mlflow=self._options.mlflow, traffic=traffic)
+        return replace(
+            done,
+            state="promoted" if result.promoted else "refused",
+            comparison=result.comparisons[self._name],
+            objections=result.objections,
+        )
+
+
+def maintain(
+    store: Store, op: str | None, logged: Mapping[Problem, int], options: MaintainOptions
+) -> Checked:
+    """`logged` counts the launches of each shape, of any operation. Call this within `records.only_one`."""
+    result, problems = Checked(0), [problem for problem in logged if op in (None, problem.op)]
+    if problems := problems or [shape.problem for shape in read_served(store=store.root, op=op)]:
+        revision = Collection(store, problems, options.collect).revision
+        result = _Maintenance(store, revision, options).check(logged)
+    if options.mlflow and not options.dry_run:
+        for done in records.rounds(store):  # earlier ones too, which MLflow may have missed
+            if done.finished and not done.mlflow_run:
+                if not (run := records.log_to_mlflow(store, done)):
+                    break
+                done = replace(done, mlflow_run=run).save(store)
+                if result.round and result.round.number == done.number:
+                    result = replace(result, round=done)
+    return result
