@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from kernelrank.core.files import read_json, write_json
 from kernelrank.core.records.problem import Problem
@@ -21,7 +22,7 @@ def recent_launches(
     The log has no dates, so a launch dates from the call that first saw it. `name` tells the logs apart.
     """
     path, now = records.folder(store) / f"traffic-{name}.json", time.time()
-    stored = read_json(path, _FORMAT, 1) if path.exists() else {"at": now, "shapes": {}}
+    stored: dict[str, Any] = read_json(path, _FORMAT, 1) if path.exists() else {"at": now, "shapes": {}}
     decay, before = 0.5 ** (max(0, now - stored["at"]) / HALF_LIFE_S), stored["shapes"]
     recent, changed = {}, len(before) != len(counts)
     for problem, count in counts.items():

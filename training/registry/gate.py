@@ -114,7 +114,10 @@ def _weighted(
     if not weights.any():
         return None
     ours, theirs = _regrets(data.cases(weights > 0), model, current)
-    weights, covered = weights[weights > 0] / weights.sum(), min(1.0, weights.sum() / sum(time.values()))
+    weights, covered = (
+        weights[weights > 0] / weights.sum(),
+        min(1.0, float(weights.sum()) / sum(time.values())),
+    )
     loss = float(weights @ (ours - theirs))
     return {
         "problems": len(ours),

@@ -104,7 +104,7 @@ class _Maintenance:
             shapes=len(found.open),
             revision=self._revision.id,
             settings=self._settings,
-            replaces=self._current and self._current.id,
+            replaces=current.id if current else None,
         )
         started.save_shapes(store, {problem.key: share for problem, share in found.open.items()})
         log.info(
@@ -120,8 +120,8 @@ class _Maintenance:
             recorded, cause = set(replay.problems), "the recorded table lacks"
             found = [problem for problem in problems if problem in recorded]
         else:
-            serves, cause = catalog.serves(problems).any(axis=1), "no instance of the catalog serves"
-            found = [problem for problem, served in zip(problems, serves, strict=True) if served]
+            serves, cause = catalog.serves(problems), "no instance of the catalog serves"
+            found = [problem for problem, row in zip(problems, serves, strict=True) if row.any()]
         if missing := len(problems) - len(found):
             log.warning("%s %d of the %d served shapes, which are left out", cause, missing, len(problems))
         return found
@@ -168,7 +168,7 @@ class _Maintenance:
     def _collect(self, done: Round, shapes: dict[Problem, float]) -> Round:
         options = replace(self._options.collect, traffic=shapes)
         result = Collection(self._store, list(shapes), options).run()
-        spent_s = result.budget and result.budget.spent_s
+        spent_s = result.budget.spent_s if result.budget else None
         return replace(
             done, state="training", timed=result.summary.timed, spent_s=spent_s, settings=self._settings
         )
