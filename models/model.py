@@ -22,6 +22,7 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.dtypes import OCP_FORMS
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
+from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph
 from kernelrank.models import ranking, targets
 from kernelrank.models.native import scorer
 from kernelrank.models.native.scorer import Ranked
@@ -240,7 +241,12 @@ class Model:
         Inferred rules apply only where there are no `candidates`.
         `workspace_limit` is in bytes. Each kind of warning is also logged, the first time that it occurs.
         """
-        asked, catalog = parse_problem(problem), self.catalog
+        asked, catalog = (
+            graph_to_problem(problem) if is_graph(problem) else parse_problem(problem),
+            self.catalog,
+        )
+        if asked.graph or asked.op != catalog.op:
+            asked = as_ranked(asked, catalog)
         parsed = self._as_trained(asked) if self._stand_ins else asked
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
-from kernelrank.hipdnn.graphs.graph import graph_to_problem
+from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.ranking import Ranking
@@ -117,6 +117,9 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
         raise InputError(f"a request has no key {brief(name)}: its keys are {', '.join(keys)}", name[:64])
     get = request.get
     problem = _problem(get("problem"), get("graph"))
+    if all(model.catalog.op != problem.op for model in models):  # a graph has several forms as a problem
+        forms = ((as_ranked(problem, model.catalog), model.catalog.op) for model in models)
+        problem = next((form for form, op in forms if form.op == op), problem)
     device = parse_device(get("device"))
     model, revision = _choose(models, problem.op, device, get("revision"))
     if (

@@ -5,13 +5,18 @@ from pathlib import Path
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats.documents import json_texts
-from kernelrank.formats.text import parse_json, read_text
-from kernelrank.hipdnn.graphs.graph import is_graph
+from kernelrank.formats.file import open_file
+from kernelrank.formats.text import parse_json
+from kernelrank.hipdnn.graphs.graph import is_graph, parse_graph
 
 
 def read_requests(path: Path) -> Iterator[tuple[str, object]]:
     """Each request with its place in the file. Text that is not JSON gives its InputError instead."""
-    text = read_text(path)
+    file = open_file(path)
+    if file.flatbuffer:
+        yield "the graph", {"graph": parse_graph(file.flatbuffer)}
+        return
+    text = file.text
     if not text.strip():
         raise InputError(f'{path} holds no request: write one a line, as {{"problem": {{...}}}}')
     for line, document in json_texts(text):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from helpers.hipdnn_problems import convolutions, gemms
 from kernelrank.core.errors import InputError
-from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, problem_to_graph
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph, problem_to_graph
 from kernelrank.hipdnn.graphs.variables import graph_variables
 from kernelrank.ops.parse import parse_problem
 
@@ -89,10 +90,10 @@ def test_an_axis_of_extent_one_may_carry_any_stride():
 
 @pytest.mark.parametrize(
     ("strides", "expected"),
-    [((16384, 256, 1), {}), ((16384, 1, 64), {"trans": "NT"}), ((32768, 512, 1), {"ldb": 512})],
+    [((16384, 256, 1), {}), ((16384, 1, 64), {"trans": "TN"}), ((32768, 512, 1), {"lda": 512})],
 )
-def test_matmul_strides_give_the_transposes(strides, expected):
-    plain = {"op": "gemm", "dtype": "fp16", "m": 128, "n": 256, "k": 64, "batch": 4}
+def test_a_row_major_matmul_is_the_gemm_with_its_operands_exchanged(strides, expected):
+    plain = {"op": "gemm", "dtype": "fp16", "m": 256, "n": 128, "k": 64, "batch": 4}
     assert graph_to_problem(matmul(4, strides)) == parse_problem(plain | expected)
 
 
@@ -121,6 +122,7 @@ def test_other_graphs_pass_through_as_named_features():
     [
         (("tensors", 0, "dims"), [2, 32, 13, 14], "not packed|dy has dims"),
         (("tensors", 0, "strides"), [6272, 196, 14, 1], "one layout"),
+        (("tensors", 0, "data_type"), "float", "one type"),
         (("tensors", 1, "data_type"), "quad", "use one of"),
         (("tensors", 1, "uid"), 7, "uid"),
         (("nodes", 0, "outputs"), {}, "no dx_tensor_uid"),
@@ -129,10 +131,14 @@ def test_other_graphs_pass_through_as_named_features():
         (("nodes", 0, "parameters", "conv_mode"), "CONVOLUTION", "CROSS_CORRELATION"),
     ],
 )
-def test_a_faulty_graph_is_refused_with_the_cause(path, value, message):
+def test_a_graph_that_is_faulty_or_not_the_models_is_refused_with_the_cause(path, value, message):
     with pytest.raises(InputError, match=message) as caught:
-        graph_to_problem(changed(dgrad(), path, value))
+        as_ranked(graph_to_problem(changed(dgrad(), path, value)), catalog_of("conv_dgrad"))
     assert caught.value.field == "graph"
+
+
+def catalog_of(op, **engine):
+    return Catalog("c", op, (Instance("a"),), engine=engine)
 
 
 def changed(graph, path, value):

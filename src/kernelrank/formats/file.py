@@ -11,6 +11,7 @@ from kernelrank.formats import documents
 from kernelrank.formats.cells import squash
 from kernelrank.formats.text import PARQUET_MAGIC, decode, read_data
 from kernelrank.formats.timings.headings import is_known
+from kernelrank.hipdnn.graphs.binary import is_flatbuffer
 
 if TYPE_CHECKING:
     from kernelrank.formats.tables import Sheet
@@ -20,11 +21,12 @@ HEAD = 100_000  # characters in which a file must show what it is
 
 @dataclass(frozen=True)
 class File:
-    """`text` is empty if the file is `parquet`."""
+    """`text` is empty if the file is `parquet`, or a hipDNN graph as a `flatbuffer`."""
 
     source: str
     text: str = ""
     parquet: bytes = b""
+    flatbuffer: bytes = b""
 
     @property
     def name(self) -> str:
@@ -72,6 +74,8 @@ class File:
 
 def open_file(path: Path) -> File:
     data = read_data(path)
+    if is_flatbuffer(data):
+        return File(str(path), flatbuffer=data)
     return (
         File(str(path), parquet=data)
         if data.startswith(PARQUET_MAGIC)

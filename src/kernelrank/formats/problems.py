@@ -427,7 +427,8 @@ def conv_problems(fields: Record, defaults: Defaults) -> list[Problem]:
     else:
         output = _axes(fields, "output", rank, None)
     conv |= {"layout": _layout(fields, defaults), "dtype": _dtype(fields, defaults)}
-    problems = [parse_problem({"op": op, **conv}) for op in ops]
+    gradient = {"dtype_dw": _option("dtype_dw", fields["dtype_dw"])} if "dtype_dw" in fields else {}
+    problems = [parse_problem({"op": op, **conv, **(gradient if op == WGRAD else {})}) for op in ops]
     if output:
         axes = zip(conv["input"], conv["pad"], conv["pad_end"], _spans(conv), conv["stride"], strict=True)
         if output != (outputs := [(i + p + e - f) // s + 1 for i, p, e, f, s in axes]):

@@ -64,6 +64,7 @@ _CONV = {
     "transposed": "transpose istransposed",
     "pad_mode": "autopad paddingmode",
     "causal": "",
+    "dtype_dw": "dwdtype dwtype",
     "di": "d depth",
     "hi": "h height",
     "wi": "w width l length",

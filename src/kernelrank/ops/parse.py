@@ -1,13 +1,14 @@
 """From a problem in JSON form to its canonical record."""
 
 import json
+from base64 import b64decode
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import canonical_json
-from kernelrank.core.records.problem import MAX_ELEMENTS, MAX_FIELDS, MAX_TEXT, OWN_COUNT, Problem
+from kernelrank.core.records.problem import GRAPH_FILE, MAX_ELEMENTS, MAX_FIELDS, MAX_TEXT, OWN_COUNT, Problem
 from kernelrank.ops.conv import problem as conv
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.fields import text
@@ -28,8 +29,15 @@ def parse_problem(raw: object) -> Problem:
         return conv.parse(raw)
     if op == "gemm":
         return gemm.parse(raw)
+    graph = b""
+    if GRAPH_FILE in raw and "graph.node_count" in raw:
+        try:
+            graph = b64decode(str(raw[GRAPH_FILE]), validate=True)
+        except ValueError:
+            raise InputError(f"{GRAPH_FILE} is not base64: list the shapes again", GRAPH_FILE) from None
+        raw = {name: value for name, value in raw.items() if name != GRAPH_FILE}
     fields = _named_scalars(raw)
-    return Problem(canonical_json(fields), fields)
+    return Problem(canonical_json(fields), fields, graph=graph)
 
 
 def has_parser(op: str) -> bool:

@@ -17,8 +17,22 @@ from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.suites import Suite
 from kernelrank.formats.text import about, parse_json
 from kernelrank.formats.tools import tool_of
+from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, parse_graph
 
-_SUFFIXES = (".json", ".jsonl", ".txt", ".log", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".sh")
+_SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".txt",
+    ".log",
+    ".csv",
+    ".tsv",
+    ".yaml",
+    ".yml",
+    ".parquet",
+    ".sh",
+    ".fb",
+    ".bin",
+)
 _FLOW_ENTRY = re.compile(r"- *\{.*\}$")
 _PROFILE_ENTRY = re.compile(r"- \{ *(rocblas_)?function:")  # a launcher may put a rank before it
 _NO_COMMAND = "no command there"
@@ -63,7 +77,9 @@ def _read_file(path: Path, defaults: Defaults, among_others: bool) -> Reading:
     reading = Reading(str(path), defaults)
     try:
         file = open_file(path)
-        if tool := tool_of(file):
+        if file.flatbuffer:
+            reading.count([graph_to_problem(parse_graph(file.flatbuffer), file.flatbuffer, defaults.op)])
+        elif tool := tool_of(file):
             tool.read(file, reading)
         else:
             _read_content(file.parquet or file.text, reading)
@@ -117,6 +133,11 @@ def _read_json(text: str, reading: Reading) -> None:
                     raise
                 reading.refuse(f"line {first}", error)
                 continue
+            if len(texts) == 1 and is_graph(value):  # hipdnn_bench is given the file as it is
+                reading.count(
+                    [graph_to_problem(value, text.encode(), reading.defaults.op)], value.get("count")
+                )
+                return
             lines = cache(partial(documents.json_lines, document, value))
             Suite(reading, partial(_json_line, first, lines), first).read(value)
 

@@ -58,7 +58,9 @@ class Suite:
         elif not isinstance(node, dict):
             raise InputError(f"{brief(node)} is not a problem")
         elif is_graph(node):
-            self._reading.count([graph_to_problem(node)], node.get("count", shared.get("count")))
+            self._reading.count(
+                [graph_to_problem(node, op=self._defaults.op)], node.get("count", shared.get("count"))
+            )
         elif blas.is_entry(node):
             for problem, count in list(blas.expand(node, self._defaults)):
                 self._reading.count([problem], count)

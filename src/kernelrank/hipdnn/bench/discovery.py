@@ -73,7 +73,7 @@ def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Seque
     probe, listing = _first_served(on_cards, problems)
     known = cards[0].info if cards[0].runtime else None
     runtime = cards[0].runtime.removesuffix(EVENTS)  # the bench times with events of its own
-    conditions = outcomes.conditions(info := _device(listing, known), runtime)
+    conditions = outcomes.conditions(info := _device(listing, known), probe.op, runtime)
     for card, on_card in zip(cards[1:], on_cards[1:], strict=False):
         other = _listing(on_card, probe)
         if other.candidates and _device(other, known and card.info).identity != info.identity:

@@ -70,6 +70,7 @@ def engine_catalog(engine: Engine, op: str, arch: str = DEFAULT_ARCH) -> Catalog
     }
     identity = {"name": engine.name, "id": engine.ued.id, "kmd": engine.kmd.id, "arch": arch}
     identity |= {"slot": engine.slot} if engine.slot else {}
+    identity |= {"matrices": "column-major"} if op == "gemm" else {}
     return Catalog(engine.name, op, instances, engine=identity | {"kernels": remembered})
 
 

@@ -1,22 +1,26 @@
 """hipDNN graphs as problems, and back.
 
-One convolution or matmul of one data type becomes our problem of that name. A matmul keeps hipDNN's own M
-and N, which its kernels' `tile_m` and `tile_n` divide. So unlike in BLAS, `N` is row-major here.
-Any other graph passes through: its `op` is its node types and its values are hipDNN's own `graph.` names.
+One convolution or matmul becomes our problem of that name, if that can say all that the graph says. Any other
+graph passes through: its `op` is its node types, and its values are hipDNN's own `graph.` names.
 """
 
-import math
+import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import Problem, Scalar
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.problem import MAX_TEXT, Problem, Scalar
+from kernelrank.hipdnn.graphs import binary
+from kernelrank.hipdnn.graphs.nodes import UID, fields_of
+from kernelrank.hipdnn.graphs.plain import NotPlain, Tensor, exchanged, plain_problem, tensors_of
 from kernelrank.hipdnn.graphs.schema import (
+    ANY_GRAPH,
     CONV_PARAMETERS,
-    DATA_TYPES,
-    DTYPE_CODES,
-    DTYPE_NAMES,
+    DTYPE_SPELLINGS,
     NODE,
     NODE_TYPES,
     OPERATIONS,
@@ -29,125 +33,54 @@ from kernelrank.ops.parse import parse_problem
 ALIASES = {"flops": "graph.flops", "bytes": "graph.logical_bytes"}
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.graph")
-_CROSS_CORRELATION = 2
+_COMPUTE_TYPES = {"fp64": "fp64", "int64": "int64", "int32": "int32", "int8": "int32", "int4": "int32"}
+_ACTIVATIONS = {
+    "relu": "relu_fwd",
+    "gelu": "gelu_fwd",
+    "gelu_tanh": "gelu_approx_tanh_fwd",
+    "silu": "swish_fwd",
+    "sigmoid": "sigmoid_fwd",
+    "tanh": "tanh_fwd",
+}
 
 
 def is_graph(obj: object) -> bool:
-    return isinstance(obj, Mapping) and "op" not in obj and ("nodes" in obj or "tensors" in obj)
+    return isinstance(obj, dict) and "op" not in obj and ("nodes" in obj or "tensors" in obj)
 
 
-def graph_to_problem(obj: object) -> Problem:
+def graph_to_problem(obj: object, data: bytes = b"", op: str | None = None) -> Problem:
+    """`data` is the file that holds the graph alone, if one does. `op` is the operation that the user named."""
     if not isinstance(obj, Mapping):
         raise InputError(f"a graph must be a JSON object, not {brief(obj)}", "graph")
-    return problem_from_variables(graph_variables(obj))
+    problem = problem_from_variables(graph_variables(obj), op)
+    return replace(problem, graph=data or json.dumps(obj, default=str).encode())
 
 
-def problem_from_variables(names: Mapping[str, Scalar]) -> Problem:
-    """The problem that hipDNN's flat names describe, as hipdnn_bench prints them."""
+def parse_graph(data: bytes) -> Any:
+    return binary.decode(data) if binary.is_flatbuffer(data) else json.loads(data)
+
+
+def problem_from_variables(names: Mapping[str, Scalar], op: str | None = None) -> Problem:
+    """The problem that hipDNN's flat names describe. If `op` is ANY_GRAPH, it passes through under that name."""
     kinds = _node_types(names)
-    op = next((op for op, operation in OPERATIONS.items() if kinds == [operation.node_type]), None)
+    plain = next((name for name, operation in OPERATIONS.items() if kinds == [operation.node_type]), None)
     try:
-        if op and (fields := _fields(op, names)):
-            return _checked(parse_problem(fields), names)
-        counted = {alias: names[name] for alias, name in ALIASES.items() if name in names}
-        return parse_problem({**counted, **names, "op": "+".join(kinds) or "graph"})
+        if op == ANY_GRAPH:
+            return passed_through(names, op)
+        with suppress(NotPlain):
+            if plain:
+                return plain_problem(plain, names)
+        return passed_through(names)
     except InputError as error:
         raise InputError(f"in the hipDNN graph, {error}", "graph") from None
 
 
-def problem_variables(problem: Problem) -> Mapping[str, Scalar]:
-    """What hipDNN binds for `problem`."""
-    return graph_variables(problem_to_graph(problem)) if problem.op in OPERATIONS else problem.fields
-
-
-def problem_to_graph(problem: Problem) -> dict[str, Any]:
-    """The graph in the JSON that hipdnn_bench reads. Its id follows from the problem."""
-    if problem.op not in OPERATIONS:
-        raise InputError(
-            f"{brief(problem.op)} cannot be written as a hipDNN graph, only {', '.join(OPERATIONS)}: "
-            "run hipdnn_bench on your own graphs and import its output",
-            "op",
-        )
-    operation, fields = OPERATIONS[problem.op], problem.fields
-    if problem.options or fields["dtype"] not in DTYPE_CODES:
-        name = next(iter(problem.options), "dtype")
-        raise InputError(
-            f"a problem whose {name} is {fields[name]} cannot be written as a hipDNN graph: "
-            "run hipdnn_bench on your own graphs and import its output",
-            name,
-        )
-    data_type = DATA_TYPES[DTYPE_CODES[fields["dtype"]] - 1]
-    compute = {"fp64": "double", "int8": "int32", "int32": "int32"}.get(fields["dtype"], "float")
-    shapes = dict(zip(operation.roles, _tensors(problem), strict=True))
-    first, second, output = (f"{role}_tensor_uid" for role in operation.order)
-    node: dict[str, Any] = {
-        "name": problem.op,
-        "type": operation.node_type,
-        "compute_data_type": compute,
-        "inputs": {first: 1, second: 2},
-        "outputs": {output: 3},
-    }
-    if problem.op in CONV_OPS:
-        parameters = {theirs: list(fields[ours]) for ours, theirs in CONV_PARAMETERS.items()}
-        node["parameters"] = parameters | {"conv_mode": "CROSS_CORRELATION"}
-    return {
-        "id": str(uuid.uuid5(_NAMESPACE, problem.key)),
-        "name": f"{problem.op}_{problem.id}",
-        "compute_data_type": compute,
-        "io_data_type": data_type,
-        "intermediate_data_type": compute,
-        "tensors": [
-            {"uid": uid, "name": role, "data_type": data_type, "virtual": False}
-            | dict(zip(("dims", "strides"), shapes[role], strict=True))
-            for uid, role in enumerate(operation.order, 1)
-        ],
-        "nodes": [node],
-    }
-
-
-def _axes(rank: int) -> str:
-    return "NC" + "DHW"[5 - rank :]
-
-
-def _packed(dims: Sequence[int], layout: str) -> list[int]:
-    extent = dict(zip(_axes(len(dims)), dims, strict=True))
-    return [math.prod(extent[inner] for inner in layout.partition(axis)[2]) for axis in extent]
-
-
-def _tensors(problem: Problem) -> list[tuple[list[int], list[int]]]:
-    """The dims and strides of each role."""
-    f = problem.fields
-    if problem.op in CONV_OPS:
-        outputs = [int(problem.variables[name]) for name in ("do", "ho", "wo")][-len(f["input"]) :]
-        shapes = (
-            [f["n"], f["c"], *f["input"]],
-            [f["k"], f["c"] // f["groups"], *f["filter"]],
-            [f["n"], f["k"], *outputs],
-        )
-        return [(dims, _packed(dims, f["layout"])) for dims in shapes]
-    matrices = []
-    for rows, columns, trans, name in zip("mkm", "knn", f["trans"] + "N", ("lda", "ldb", "ldc"), strict=True):
-        outer, inner = (f[columns], f[rows]) if trans == "T" else (f[rows], f[columns])
-        leading = f.get(name, inner)
-        if leading < inner:
-            raise InputError(
-                f"{name} ({leading}) is below the row length ({inner}), and hipDNN's matrices are row-major: "
-                f"remove {name}, or swap the operands of a column-major problem",
-                name,
-            )
-        steps = [1, leading] if trans == "T" else [leading, 1]
-        matrices.append(([f["batch"], f[rows], f[columns]], [outer * leading, *steps]))
-    return matrices
-
-
-def _list(names: Mapping[str, Scalar], name: str) -> list[Any]:
-    items: list[Any] = []
-    while (key := f"{NODE}{name}[{len(items)}]") in names:
-        value = names[key]
-        items.append(int(value) if isinstance(value, float) and value.is_integer() else value)
-    if not all(type(item) is int for item in items):
-        raise InputError(f"{name} must list whole numbers, not {brief(items)}")
-    return items
+def passed_through(names: Mapping[str, Scalar], op: str = "") -> Problem:
+    """The names that a ranker may read, as a problem. Those of a slotted engine's workspace are not among them."""
+    op = op or "+".join(_node_types(names))
+    counted = {alias: names[name] for alias, name in ALIASES.items() if name in names}
+    readable = {name: value for name, value in names.items() if not name.startswith("ws.")}
+    return parse_problem({**counted, **readable, "op": op if 0 < len(op) <= MAX_TEXT else ANY_GRAPH})
 
 
 def _node_types(names: Mapping[str, Scalar]) -> list[str]:
@@ -162,72 +95,102 @@ def _node_types(names: Mapping[str, Scalar]) -> list[str]:
     return kinds
 
 
-def _fields(op: str, names: Mapping[str, Scalar]) -> dict[str, Any] | None:
-    """None where our problems cannot say it: mixed or rare types, or a broadcast."""
-    roles = OPERATIONS[op].roles
-    codes = {names.get(f"{NODE}{role}.data_type") for role in roles}
-    dtype = DTYPE_NAMES.get(codes.pop()) if len(codes) == 1 else None  # type: ignore[arg-type]
-    dims, strides = ([_list(names, f"{role}.{part}") for role in roles] for part in ("dims", "strides"))
-    if dtype is None or not all(d and len(d) == len(s) for d, s in zip(dims, strides, strict=True)):
-        return None
-    if op == "gemm":
-        shape = _gemm(dims, strides)
-    else:
-        if names.get(NODE + "conv_mode", _CROSS_CORRELATION) != _CROSS_CORRELATION:
-            raise InputError("conv_mode must be CROSS_CORRELATION: flip the filter instead")
-        shape = _conv(dims, strides) | {ours: _list(names, name) for ours, name in CONV_PARAMETERS.items()}
-    return shape and {"op": op, "dtype": dtype, **shape}
+def problem_variables(problem: Problem) -> Mapping[str, Scalar]:
+    """What hipDNN binds for `problem`."""
+    if problem.op not in OPERATIONS:
+        return problem.fields
+    return graph_variables(parse_graph(problem.graph) if problem.graph else problem_to_graph(problem))
 
 
-def _fits(dims: Sequence[int], strides: Sequence[int], wanted: Sequence[int]) -> bool:
-    """An axis of extent 1 may carry any stride."""
-    return all(extent == 1 or a == b for extent, a, b in zip(dims, strides, wanted, strict=True))
+def is_row_major(catalog: Catalog) -> bool:
+    """Whether it is that of a matmul engine of an earlier release, whose GEMMs have hipDNN's own M and N."""
+    return catalog.op == "gemm" and bool(catalog.engine) and "matrices" not in catalog.engine
 
 
-def _conv(dims: list[list[int]], strides: list[list[int]]) -> dict[str, Any]:
-    x, w, _ = dims
-    if not 3 <= len(x) <= 5 or any(len(d) != len(x) for d in dims):
-        raise InputError(f"a convolution's tensors must all have 3, 4 or 5 dims, not {dims}")
-    if w[1] < 1 or x[1] % w[1]:
-        raise InputError(f"the filter's {w[1]} channels must divide the input's {x[1]}")
-    first = _axes(len(x))
-    last = "N" + first[2:] + "C"
-    exact = [name for name in (last, first) if strides == [_packed(d, name) for d in dims]]
-    by_stride = "".join(axis for _, axis in sorted(zip(strides[0], first, strict=True), reverse=True))
-    for layout in (*exact, last, first, by_stride):
-        if all(_fits(d, s, _packed(d, layout)) for d, s in zip(dims, strides, strict=True)):
-            counts = {"n": x[0], "c": x[1], "k": w[0], "groups": x[1] // w[1]}
-            return {"layout": layout, **counts, "input": x[2:], "filter": w[2:]}
-    raise InputError(
-        f"the strides {strides} are not packed in one layout: use {last} or {first} for all three"
+def as_ranked(problem: Problem, catalog: Catalog) -> Problem:
+    """`problem` in the form in which the catalog's timings have it. Unchanged if it has no such form."""
+    if problem.op == catalog.op:
+        return exchanged(problem) if problem.graph and is_row_major(catalog) else problem
+    if catalog.op in OPERATIONS and problem.op == OPERATIONS[catalog.op].node_type:
+        try:
+            return plain_problem(catalog.op, problem.fields)
+        except InputError as error:
+            raise InputError(f"the model ranks {catalog.op}, and in this graph {error}", "graph") from None
+    ranks_graphs = catalog.op == ANY_GRAPH or "Attributes" in catalog.op
+    if not (ranks_graphs and (problem.op in OPERATIONS or problem.is_graph)):
+        return problem
+    graph = as_graph(problem, ANY_GRAPH if catalog.op == ANY_GRAPH else "")
+    return graph if graph.op == catalog.op else problem
+
+
+def as_graph(problem: Problem, op: str = "") -> Problem:
+    """`problem` passed through, whatever its nodes, and with its graph."""
+    return replace(passed_through(problem_variables(problem), op), graph=graph_bytes(problem))
+
+
+def graph_bytes(problem: Problem) -> bytes:
+    """Empty for a passed-through problem whose file is not at hand."""
+    return problem.graph or (
+        json.dumps(problem_to_graph(problem)).encode() if problem.op in OPERATIONS else b""
     )
 
 
-def _gemm(dims: list[list[int]], strides: list[list[int]]) -> dict[str, Any] | None:
-    a, b, c = dims
-    if min(map(len, dims)) < 2 or a[-1] != b[-2]:
-        raise InputError(f"the dims {a} and {b} cannot be multiplied")
-    if len({math.prod(d[:-2]) for d in dims}) > 1:
-        return None
-    shape: dict[str, Any] = {"m": a[-2], "n": b[-1], "k": a[-1], "batch": math.prod(c[:-2]), "trans": ""}
-    for d, s, name in zip(dims, strides, ("lda", "ldb", "ldc"), strict=True):
-        (rows, columns), (down, across) = d[-2:], s[-2:]
-        transposed = name != "ldc" and down == 1 and (across != 1 or columns > 1)
-        outer, inner, leading, step = (
-            (columns, rows, across, down) if transposed else (rows, columns, down, across)
+def is_fused(problem: Problem) -> bool:
+    """Whether its options take nodes of their own in a graph."""
+    return bool({"bias", "activation"}.intersection(problem.options))
+
+
+def problem_to_graph(problem: Problem) -> dict[str, Any]:
+    """The graph in the JSON that hipdnn_bench reads. Its id follows from the problem."""
+    fields, own = problem.fields, "name a file of your own graph as the shape"
+    if problem.op not in OPERATIONS:
+        raise InputError(
+            f"{brief(problem.op)} cannot be written as a hipDNN graph from its values: {own}", "op"
         )
-        if (step != 1 and inner > 1) or (leading < inner and outer > 1):
-            return None
-        shape["trans"] += "T" if transposed else "N"
-        if leading > inner and outer > 1:
-            shape[name] = leading
-    return shape | {"trans": shape["trans"][:2]}
+    for name, known in (("scaling", ()), ("activation", _ACTIVATIONS)):
+        if name in fields and fields[name] not in known:
+            raise InputError(f"more than one hipDNN graph has the {name} {fields[name]}: {own}", name)
+    operation, compute = OPERATIONS[problem.op], _COMPUTE_TYPES.get(fields["dtype"], "fp32")
+    by_role = dict(zip(operation.roles, tensors_of(problem), strict=True))
+    tensors = [_tensor(uid, role, by_role[role]) for uid, role in enumerate(operation.order, 1)]
+    first, second, output = (role + UID for role in operation.order)
+    node: dict[str, Any] = {
+        "type": operation.node_type,
+        "inputs": {first: 1, second: 2},
+        "outputs": {output: 3},
+    }
+    if problem.op in CONV_OPS:
+        parameters = {theirs: list(fields[ours]) for ours, theirs in CONV_PARAMETERS.items()}
+        node["parameters"] = parameters | {"conv_mode": "CROSS_CORRELATION"}
+    nodes, result = [{"name": problem.op} | node], by_role[operation.order[2]]
+
+    def append(name: str, operand: Tensor | None = None) -> None:
+        """A pointwise node on the last result, which is then no longer stored."""
+        tensors[-1] |= {"virtual": True, "data_type": DTYPE_SPELLINGS[compute]}
+        inputs: dict[str, Any] = dict.fromkeys(f.key for f in fields_of("PointwiseAttributes") if f.optional)
+        inputs |= {"operation": name, "in_0" + UID: len(tensors)}
+        if operand:
+            tensors.append(_tensor(len(tensors) + 1, "bias", operand))
+            inputs["in_1" + UID] = len(tensors)
+        tensors.append(_tensor(len(tensors) + 1, name, result))
+        outputs = {"out_0" + UID: len(tensors)}
+        nodes.append({"name": name, "type": "PointwiseAttributes", "inputs": inputs, "outputs": outputs})
+
+    if fields.get("bias"):
+        append("add", Tensor(result.dtype, [1, 1, fields["m"]], [fields["m"], fields["m"], 1]))
+    if "activation" in fields:
+        append(_ACTIVATIONS[fields["activation"]])
+    return {
+        "id": str(uuid.uuid5(_NAMESPACE, problem.key)),
+        "name": f"{problem.op}_{problem.id}",
+        "compute_data_type": DTYPE_SPELLINGS[compute],
+        "io_data_type": DTYPE_SPELLINGS[fields["dtype"]],
+        "intermediate_data_type": DTYPE_SPELLINGS[compute],
+        "tensors": tensors,
+        "nodes": [node | {"compute_data_type": DTYPE_SPELLINGS[compute]} for node in nodes],
+    }
 
 
-def _checked(problem: Problem, names: Mapping[str, Scalar]) -> Problem:
-    role, (expected, _) = OPERATIONS[problem.op].roles[2], _tensors(problem)[2]
-    stated = _list(names, f"{role}.dims")
-    tail = -2 if problem.op == "gemm" else 0
-    if stated[tail:] != expected[tail:]:
-        raise InputError(f"{role} has dims {stated} where the other tensors give {expected}: correct them")
-    return problem
+def _tensor(uid: int, name: str, tensor: Tensor) -> dict[str, Any]:
+    layout = {"dims": tensor.dims, "strides": tensor.strides}
+    return {"uid": uid, "name": name, "data_type": DTYPE_SPELLINGS[tensor.dtype], "virtual": False, **layout}

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
-NODE = "graph.nodes[0]."
+from kernelrank.core.records.dtypes import canonical_dtype
 
-# Both count from 1, in the order of hipDNN's DataType enum and NodeAttributes union.
-DATA_TYPES = (
-    "float", "half", "bfloat16", "double", "uint8", "int32", "int8", "fp8_e4m3", "fp8_e5m2", "fp8_e8m0",
-    "fp4_e2m1", "fp6_e2m3", "fp6_e3m2", "int4", "int64", "fp8_e4m3_fnuz", "fp8_e5m2_fnuz",
-)  # fmt: skip
+NODE = "graph.nodes[0]."
+ANY_GRAPH = "graph"  # the operation of an engine that serves graphs of several kinds
+MAX_PARTS = 256  # tensors, or nodes
+
+# Both count from 1, in the order of hipDNN's DataType enum and NodeAttributes union. A type has its bits.
+DATA_TYPES = {
+    "float": 32, "half": 16, "bfloat16": 16, "double": 64, "uint8": 8, "int32": 32, "int8": 8, "fp8_e4m3": 8,
+    "fp8_e5m2": 8, "fp8_e8m0": 8, "fp4_e2m1": 4, "fp6_e2m3": 6, "fp6_e3m2": 6, "int4": 4, "int64": 64,
+    "fp8_e4m3_fnuz": 8, "fp8_e5m2_fnuz": 8, "boolean": 8,
+}  # fmt: skip
 NODE_TYPES = (
     "BatchnormInferenceAttributes", "PointwiseAttributes", "BatchnormBackwardAttributes",
     "BatchnormAttributes", "ConvolutionFwdAttributes", "ConvolutionBwdAttributes", "ConvolutionWrwAttributes",
@@ -19,9 +24,10 @@ NODE_TYPES = (
     "MoeGroupedMatmulAttributes", "MoeGroupedMatmulBwdAttributes", "GdnAttributes", "KdaAttributes",
     "RopeAttributes", "SoftmaxAttributes",
 )  # fmt: skip
-CONV_MODES = ("CONVOLUTION", "CROSS_CORRELATION")
 
-DTYPE_CODES = {"fp32": 1, "fp16": 2, "bf16": 3, "fp64": 4, "int32": 6, "int8": 7, "fp8": 8, "bf8": 9}
+# By our name for each type that we have one for: hipDNN's name, and its number.
+DTYPE_SPELLINGS = {ours: name for name in DATA_TYPES if (ours := canonical_dtype(name))}
+DTYPE_CODES = {ours: list(DATA_TYPES).index(name) + 1 for ours, name in DTYPE_SPELLINGS.items()}
 DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 CONV_PARAMETERS = {
     "pad": "pre_padding",

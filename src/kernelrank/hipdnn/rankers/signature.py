@@ -18,6 +18,7 @@ from kernelrank.ops.conv.problem import CONV_OPS
 # What a ranker costs hipDNN at most, unless the user asks for more. It is about what AMD's own rankers cost.
 MOST_TERMS, MOST_TREES = 4000, 500
 
+_OTHER_TYPES = {"conv_wgrad": {"dtype_dw": "dw"}, "gemm": {"dtype_b": "a", "dtype_c": "c"}}
 _AXES = {
     "{x}.dims[{tensor}]": (("di", "hi", "wi"), 1),
     "{y}.dims[{tensor}]": (("do", "ho", "wo"), 1),
@@ -32,19 +33,32 @@ _AXES = {
 def graph_expressions(op: str, spatial_dims: int | None = None) -> dict[str, Expr]:
     """Each problem variable of `op` in hipDNN's terms. A known `spatial_dims` makes them far smaller."""
     roles = [NODE + role for role in OPERATIONS[op].roles]
-    code = f"{roles[0]}.data_type"
+    code = f"{_typed_role(op)}.data_type"
     sizes = {
-        size: [DTYPE_CODES[n] for n, bits in ELEMENT_BITS.items() if bits == 8 * size and n in DTYPE_CODES]
-        for size in (2, 4, 1, 8)
+        bits / 8: [DTYPE_CODES[name] for name, own in ELEMENT_BITS.items() if own == bits]
+        for bits in (16, 32, 64, 4)
     }
     texts = _conv(roles, spatial_dims) if op in CONV_OPS else _gemm(*roles)
     texts |= {
         "op": repr(op),
         "bytes": "graph.logical_bytes",
-        "dtype": _cases({f"{code} == {number}": repr(name) for name, number in DTYPE_CODES.items()}, "''"),
-        "element_bytes": _cases({f"{code} in {codes}": str(size) for size, codes in sizes.items()}, "1"),
+        "dtype": _type_name(code),
+        "element_bytes": _cases({f"{code} in {codes}": f"{size:g}" for size, codes in sizes.items()}, "1"),
     }
+    # Our problems state another tensor's type only where it differs.
+    for name, role in _OTHER_TYPES.get(op, {}).items():
+        other = f"{NODE}{role}.data_type"
+        texts[name] = f"1 / 0 if {other} == {code} else ({_type_name(other)})"
     return {name: parse(text) for name, text in texts.items()}
+
+
+def _typed_role(op: str) -> str:
+    """The tensor whose type is a problem's `dtype`. Our a is hipDNN's B."""
+    return NODE + OPERATIONS[op].roles[op == "gemm"]
+
+
+def _type_name(code: str) -> str:
+    return _cases({f"{code} == {number}": repr(name) for name, number in DTYPE_CODES.items()}, "''")
 
 
 def _cases(values: dict[str, str], otherwise: str) -> str:
@@ -90,13 +104,15 @@ def _conv(roles: list[str], spatial_dims: int | None) -> dict[str, str]:
 
 
 def _gemm(a: str, b: str, c: str) -> dict[str, str]:
+    """hipDNN's matrices are row-major, so its rows are our n, and its A and B are our b and a."""
+
     def from_end(tensor: str, part: str, back: int) -> str:
         ranks = {f"{tensor}.rank == {rank}": f"{tensor}.{part}[{rank - back}]" for rank in (3, 2, 4)}
         return f"({_cases(ranks, f'{tensor}.{part}[{5 - back}]')})"
 
-    m, n, k = from_end(c, "dims", 2), from_end(c, "dims", 1), from_end(a, "dims", 1)
+    n, m, k = from_end(c, "dims", 2), from_end(c, "dims", 1), from_end(a, "dims", 1)
     texts = {"m": m, "n": n, "k": k, "batch": f"{c}.numel / ({m} * {n})", "flops": f"2 * {c}.numel * {k}"}
-    for name, tensor in (("a", a), ("b", b), ("c", c)):
+    for name, tensor in (("a", b), ("b", a), ("c", c)):
         rows, columns, down, across = (
             from_end(tensor, part, i) for part in ("dims", "strides") for i in (2, 1)
         )
@@ -108,6 +124,7 @@ def _gemm(a: str, b: str, c: str) -> dict[str, str]:
             f"else ({down} if {down} > {columns} and {rows} > 1 else 1 / 0)"
         )
     del texts["trans_c"]
+    texts["ldd"] = texts["ldc"]
     second = f"('{{0}}T' if {texts['trans_b']} else '{{0}}N')"
     texts["trans"] = f"{second.format('T')} if {texts['trans_a']} else {second.format('N')}"
     return texts
@@ -117,8 +134,14 @@ def _shortcuts(op: str, fixed: Mapping[str, Scalar]) -> list[tuple[Expr, Expr]]:
     """Terms of our features that hipDNN has shorter words for."""
     if op not in OPERATIONS:
         return []
-    x, w, y = (NODE + role for role in OPERATIONS[op].roles)
-    texts = {f"dtype == {name!r}": f"{x}.data_type == {code}" for name, code in DTYPE_CODES.items()}
+    (x, w, y), typed = (NODE + role for role in OPERATIONS[op].roles), _typed_role(op)
+    texts = {f"dtype == {name!r}": f"{typed}.data_type == {code}" for name, code in DTYPE_CODES.items()}
+    for option, role in _OTHER_TYPES.get(op, {}).items():
+        other = f"{NODE}{role}.data_type"
+        texts |= {
+            f"{option} == {name!r}": f"1 / 0 if {other} == {typed}.data_type else {other} == {code}"
+            for name, code in DTYPE_CODES.items()
+        }
     if fixed.get("floating"):
         texts["flops"] = "graph.flops"
     if "element_bytes" in fixed:

@@ -161,7 +161,7 @@ class Binder:
 
     def _revision(self, unbound: Revision) -> tuple[Matcher, Revision]:
         conditions, op = unbound.conditions, unbound.catalog.op
-        from_bench = conditions.protocol == outcomes.PROTOCOL
+        from_bench = conditions.protocol.startswith(outcomes.PROTOCOL)
         name = unbound.catalog.name if from_bench and ":" in unbound.catalog.name else self._engine
         if name not in self._engines:
             self._engines[name] = load_engine(self._tree, name)

@@ -69,6 +69,8 @@ def device(values: Mapping[str, Any], stated: DeviceInfo | None = None) -> Devic
     )
 
 
-def conditions(on: DeviceInfo, runtime: str = "") -> Conditions:
+def conditions(on: DeviceInfo, op: str, runtime: str = "") -> Conditions:
     """The bench reruns one launch on zero-filled tensors, which is not our own protocol."""
-    return Conditions(on, runtime=runtime, protocol=PROTOCOL, cache="warm", inputs="zeros")
+    # Rows of an earlier release have a GEMM's m and n the other way round, and must not mix with these.
+    protocol = PROTOCOL + " column-major" * (op == "gemm")
+    return Conditions(on, runtime=runtime, protocol=protocol, cache="warm", inputs="zeros")

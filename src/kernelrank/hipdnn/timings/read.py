@@ -124,7 +124,7 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
         raise InputError(f"{sheet.source} has a header but no rows")
     manifest = _manifest(Path(sheet.source))
     selector = str(manifest.get("selector_revision") or "")
-    problems, unread = _problems(sheet)
+    problems, unread = _problems(sheet, options.op)
     instances, labels = _instances(sheet)
     described = [n for n in sheet.names if n.startswith(DEVICE) or n in ("arch", "device_arch")]
     devices = _combined(sheet, described, lambda values: outcomes.device(values, options.device))
@@ -149,7 +149,9 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
         chosen = np.flatnonzero(parts == part)
         device, timed = devices[chosen[0]], labels[chosen].remove_unused_categories().categories
         catalog = Catalog(first["engine"], first["op"], tuple(instances[label] for label in timed))
-        revision = Revision(catalog, outcomes.conditions(device, selector and f"selector {selector}"))
+        revision = Revision(
+            catalog, outcomes.conditions(device, first["op"], selector and f"selector {selector}")
+        )
         left_out = [] if imports else [*sheet.unread, *unread]
         imports.append(Imported(revision, table.take(chosen), sheet.source, selector, {}, notes, left_out))
     if not imports:
@@ -176,7 +178,7 @@ def _combined(sheet: Sheet, names: Sequence[str], make: Callable[[dict[str, Any]
     return map_rows(frame, lambda row: make(flatten({name: v for name, v in row.items() if v is not None})))
 
 
-def _problems(sheet: Sheet) -> tuple[pd.Categorical, list[Unread]]:
+def _problems(sheet: Sheet, op: str | None) -> tuple[pd.Categorical, list[Unread]]:
     """None stands for a graph that cannot be read."""
     names = [name for name in sheet.names if "." in name and not name.startswith(_NOT_PROBLEM)]
     published = [name for name in names if not name.startswith("q.")]
@@ -190,7 +192,7 @@ def _problems(sheet: Sheet) -> tuple[pd.Categorical, list[Unread]]:
             return "it does not describe a graph"
         try:
             if published:
-                return problem_from_variables(values)
+                return problem_from_variables(values, op)
             return parse_problem({**values, "op": "graph"})
         except InputError as error:
             return str(error)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import canonical_json
 from kernelrank.core.records.dtypes import element_bytes
 from kernelrank.core.records.problem import MAX_EXTENT, Problem, Scalar
 from kernelrank.ops.fields import dtype_of, refuse_oversized, refuse_unknown, required, text, whole
@@ -20,8 +21,30 @@ _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
 
 
 def parse(raw: Mapping[str, Any]) -> Problem:
+    if "dtype_dw" in raw:
+        return _with_gradient_type(raw)
     fields = _conv(raw)
     return Problem(_conv_key(fields), fields, _conv_variables)
+
+
+def _with_gradient_type(raw: Mapping[str, Any]) -> Problem:
+    """A wgrad may accumulate dW in fp32 whatever its inputs. A problem says so only where they differ."""
+    plain = parse({name: value for name, value in raw.items() if name != "dtype_dw"})
+    if raw["dtype_dw"] is None or dtype_of(raw, "dtype_dw") == plain.fields["dtype"]:
+        return plain
+    if plain.op != "conv_wgrad" or dtype_of(raw, "dtype_dw") != "fp32":
+        raise InputError(
+            "dtype_dw must be fp32, and is only for conv_wgrad: correct or remove it", "dtype_dw"
+        )
+    fields = {**plain.fields, "dtype_dw": "fp32"}
+    return Problem(canonical_json(fields), fields, _with_gradient_variables, ("dtype_dw",))
+
+
+def _with_gradient_variables(conv: Mapping[str, Any]) -> dict[str, Scalar]:
+    values = _conv_variables(conv)
+    weights = conv["k"] * conv["c"] // conv["groups"] * math.prod(conv["filter"])
+    more = math.ceil(weights * (4 - element_bytes(conv["dtype"])))
+    return values | {"dtype_dw": conv["dtype_dw"], "bytes": int(values["bytes"]) + more}
 
 
 def _per_axis(value: Any, name: str, rank: int, least: int = 1) -> list[int]:
