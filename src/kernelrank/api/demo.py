@@ -24,8 +24,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
-from kernelrank.ops import EXAMPLE_OP
-from kernelrank.ops.demo import demo_problems
+from kernelrank.ops.demo import CPU_CATALOG, GPU_CATALOG, demo_problems
 from kernelrank.serving import Dispatcher
 from kernelrank.training.data.loading import load_dataset
 from kernelrank.training.evaluation.metrics import fixed_order, summary
@@ -63,21 +62,21 @@ def demo(device: str, count: int, store: Store) -> Result:
     held = round(_UNSEEN_SHARE * len(layers))
     seen = layers[held:]
 
-    log.info("2/5 timing %d instances on %d layers of real networks", len(built.plans), len(seen))
+    log.info("2/5 timing %d %s kernels on %d shapes", len(built.plans), built.catalog.op, len(seen))
     revision = collect(setup, store, dict.fromkeys(seen)).revision
     log.info("3/5 training")
     model, path = train(store, [revision], holdout=0)
     unseen = [problem for problem in layers[:held] if problem.id not in (model.trained_on or ())]
     if not unseen:
         raise InputError(
-            f"{store.root} already holds these layers, so none is unseen: choose another --store"
+            f"{store.root} already holds these shapes, so none is unseen: choose another --store"
         )
     scores = fixed_order(load_dataset(store, [revision]))
     fixed = [
         built.catalog.labels[np.where(s, scores, -np.inf).argmax()] for s in built.catalog.serves(unseen)
     ]
 
-    log.info("4/5 serving the model, and dispatching %d unseen layers through it", len(unseen))
+    log.info("4/5 serving the model, and dispatching %d unseen shapes through it", len(unseen))
     runner = setup.open(cards[0])
     with _endpoint(path) as url:
         where = f"{cards[0].kind}:{cards[0].ordinal}"
@@ -85,7 +84,7 @@ def demo(device: str, count: int, store: Store) -> Result:
             outcomes = [_dispatch(runner, dispatcher, *pair) for pair in zip(unseen, fixed, strict=True)]
     picks, speedups = zip(*outcomes, strict=True)
 
-    log.info("5/5 timing every instance on those layers, to see what the picks lost")
+    log.info("5/5 timing every kernel on those shapes, to see what the picks lost")
     totals = collect(setup, store, dict.fromkeys(unseen))
     times: dict[str, dict[str, float]] = {}
     for row in store.read(revision, ["problem", "instance", "time_us"]).drop_null().to_pylist():
@@ -113,7 +112,7 @@ def demo(device: str, count: int, store: Store) -> Result:
 def _catalog(device: str) -> tuple[list[Card], BuiltCatalog]:
     try:
         cards = find_cards(device)
-        return cards, open_built(EXAMPLE_OP, cards[0].info.arch)
+        return cards, open_built(CPU_CATALOG if cards[0].kind == "cpu" else GPU_CATALOG, cards[0].info.arch)
     except KernelrankError as error:
         if device != "auto":
             raise

@@ -1,8 +1,12 @@
-"""The problems of `kernelrank demo`: data gradients of small networks' convolutions."""
+"""The work of `kernelrank demo`, chosen so that the choice of kernel matters and timing takes seconds."""
+
+from random import Random
 
 from kernelrank.core.records.problem import Problem
-from kernelrank.ops import EXAMPLE_OP
 from kernelrank.ops.conv.networks import network_layers
+from kernelrank.ops.parse import parse_problem
+
+CPU_CATALOG, GPU_CATALOG = "gemm", "conv_dgrad"
 
 _NETWORKS = (
     "mobilenet-v1", "mobilenet-v2", "mobilenet-v3", "shufflenet-v2", "squeezenet", "regnetx-400mf",
@@ -10,11 +14,25 @@ _NETWORKS = (
 )  # fmt: skip
 
 
-def demo_problems(on_cpu: bool) -> list[Problem]:
-    """Small enough that a few hundred are timed within about a minute."""
-    dtype, batches, most_flops = ("fp32", (1, 2), 3e7) if on_cpu else ("bf16", (8, 32, 128), 5e10)
+def _small_gemms() -> set[Problem]:
+    """From one column to square. A tile that suits one wastes most of its work on another, on any CPU."""
+    random, problems = Random(0), set()
+    for _ in range(5000):
+        m, n, k = (round(2 ** random.uniform(*powers)) for powers in ((2, 9), (0, 7), (4, 9)))
+        if m * n * k < 2e6:
+            sizes = {"m": m, "n": n, "k": k, "batch": max(1, min(32, 500_000 // (m * n * k)))}
+            trans = random.choice(("NN", "NT", "TN"))
+            problems.add(parse_problem({"op": CPU_CATALOG, "dtype": "fp32", "trans": trans, **sizes}))
+    return problems
+
+
+def _network_layers() -> set[Problem]:
     layers = {
         layer for name in _NETWORKS for size in (96, 128, 160, 224) for layer in network_layers(name, size)
     }
-    problems = {layer.problem(EXAMPLE_OP, dtype, "NHWC", n) for layer in layers for n in batches}
-    return sorted((p for p in problems if float(p.variables["flops"]) <= most_flops), key=lambda p: p.key)
+    problems = {layer.problem(GPU_CATALOG, "bf16", "NHWC", n) for layer in layers for n in (8, 32, 128)}
+    return {problem for problem in problems if float(problem.variables["flops"]) <= 5e10}
+
+
+def demo_problems(on_cpu: bool) -> list[Problem]:
+    return sorted(_small_gemms() if on_cpu else _network_layers(), key=lambda problem: problem.key)
