@@ -124,7 +124,6 @@ def _gemm(a: str, b: str, c: str) -> dict[str, str]:
             f"else ({down} if {down} > {columns} and {rows} > 1 else 1 / 0)"
         )
     del texts["trans_c"]
-    texts["ldd"] = texts["ldc"]
     second = f"('{{0}}T' if {texts['trans_b']} else '{{0}}N')"
     texts["trans"] = f"{second.format('T')} if {texts['trans_a']} else {second.format('N')}"
     return texts
