@@ -11,6 +11,7 @@ from kernelrank.core.expr.expressions import evaluate, references, substitute, v
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.operators import OPERATORS
 from kernelrank.core.expr.program import Program
+from kernelrank.core.expr.simplify import simplified, term_count
 from kernelrank.hipdnn.descriptors.uhd import features_hash
 
 
@@ -107,6 +108,44 @@ def test_many_pairs_at_once_equal_one_at_a_time(exprs, problems, knobs):
     values = [[evaluate(expr, problem | knob) for expr in exprs] for problem in problems for knob in knobs]
     wanted = [[float(v) if isinstance(v, int | float) else math.nan for v in row] for row in values]
     np.testing.assert_array_equal(Program(exprs).run(problems, knobs, first, second), wanted)
+
+
+def simplifiable(children):
+    neutral = st.tuples(
+        st.sampled_from("+-*/"), children | st.sampled_from([0, 1]), children | st.sampled_from([0, 1])
+    )
+    return calls(children) | neutral.map(lambda call: {call[0]: list(call[1:])})
+
+
+@settings(max_examples=500)
+@given(
+    st.recursive(names | names | scalars, simplifiable, max_leaves=10),
+    st.fixed_dictionaries({}, optional={"p": st.integers(-4, 4), "q": scalars}),
+    rows("kernel.a", "kernel.b"),
+)
+def test_simplifying_keeps_every_value_and_adds_no_term_but_for_null(expr, problem, knobs):
+    (short,) = simplified([expr], knobs, "p".__eq__)
+    validate(short)
+    for knob in knobs:
+        ours, wanted = evaluate(short, problem | knob), evaluate(expr, problem | knob)
+        assert (ours, isinstance(ours, bool)) == (wanted, isinstance(wanted, bool))
+    assert term_count(short) <= term_count(expr) + 2 * json.dumps(short).count("[1, 0]")
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("p * 1 * kernel.tile * kernel.same / 1 + 0", {"*": ["$p", "$kernel.tile", 4]}),
+        ("ceil_div(p, max(value_or_default(kernel.tile, -1), 1))", "ceil_div(p, kernel.tile)"),
+        ("p if kernel.tile > 0 else 1 / p", "p"),
+        ("max(kernel.zero, 1)", "max(kernel.zero, 1)"),
+        ("kernel.unknown + 2", "kernel.unknown + 2"),
+    ],
+)
+def test_what_the_catalog_fixes_is_folded(text, short):
+    knobs = [{"kernel.tile": 32 * i, "kernel.same": 4, "kernel.zero": 8 * (i - 1)} for i in (1, 2)]
+    wanted = parse(short) if isinstance(short, str) else short
+    assert simplified([parse(text)], knobs, "p".__eq__) == [wanted]
 
 
 @given(expressions, scalars)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelrank.hipdnn.descriptors.editing import set_in_list
+from kernelrank.hipdnn.descriptors.editing import set_in_list, sort_list
 
 PATH = ("rankers", "default")
 LISTS = st.sampled_from([[], ["old"], ["a", "OLD", "b"], ["a"], "a", "old"])
@@ -35,6 +35,17 @@ def test_only_the_list_changes(others, rankers, indent, newline, first):
     assert kept >= len(text) - len('"old"')
     assert edited.count("\n") == edited.count(newline)
     assert set_in_list(edited, PATH, "new", "new") == edited
+
+
+@pytest.mark.parametrize("indent", [2, None])
+def test_a_list_inside_a_slot_is_extended_and_sorted_in_the_files_style(indent):
+    def document(*ids):
+        return json.dumps({"slots": [{"name": "a"}, {"rankers": {"default": ids}}]}, indent=indent)
+
+    path = ("slots", 1, *PATH)
+    assert sort_list(set_in_list(document("ccc", "a"), path, "bb", None), path, str) == document(
+        "a", "bb", "ccc"
+    )
 
 
 @pytest.mark.parametrize("indent", [2, 4, "\t", None])

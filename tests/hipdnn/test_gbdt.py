@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 
 from helpers.hipdnn_models import ensemble, model_bin, nodes, stump, union
 from kernelrank.core.errors import InputError
+from kernelrank.core.records.trees import concatenate
 from kernelrank.hipdnn.rankers import gbdt
+from kernelrank.training.ranker import boosting
+from kernelrank.training.ranker.cost import in_single_precision
 
 TABLE = union(13, 2, [1.5, 10.0], "f8")
 
@@ -33,6 +36,24 @@ def test_written_trees_read_back_bit_for_bit(stumps, base):
     model = gbdt.decode(gbdt.encode(trees, 3, "sha256:abc", ["gfx950"]))
     assert (model.feature_count, model.features_hash, model.arches) == (3, "sha256:abc", ["gfx950"])
     assert all(np.array_equal(value, getattr(model.trees, name)) for name, value in vars(trees).items())
+
+
+@pytest.mark.parametrize(("leaves", "single"), [(2, False), (63, False), (63, True), (300, True)])
+def test_the_compact_trees_that_we_write_score_alike_and_are_smaller(leaves, single):
+    rows = np.random.default_rng(0).integers(0, 2**26, (3000, 3)).astype(float)
+    settings = {"verbose": -1, "num_leaves": leaves, "num_threads": 1, "min_data_in_leaf": 2}
+    booster = lightgbm.train(settings, lightgbm.Dataset(rows, np.sin(rows).sum(axis=1)), 20)
+    trees = concatenate([boosting.to_ensemble(booster), boosting.constant(0.1)])
+    trees = in_single_precision(trees) if single else trees
+    plain, small = (gbdt.encode(trees, 3, "sha256:0", [], compact) for compact in (False, True))
+    rows[:500] = np.resize(trees.value[trees.feature >= 0], 500)[:, None]
+    assert predict(small, *rows) == predict(plain, *rows) == trees.predict(rows).tolist()
+    assert leaves == 2 or len(small) < len(plain) * (0.25 if single else 0.35)
+
+
+def test_a_lone_leaf_may_not_have_arrays_of_splits():
+    with pytest.raises(InputError, match="one leaf"):
+        gbdt.decode(model_bin([union(18, 2, [0.25], "f8") | union(7, 2, [], "u1")], 1))
 
 
 def test_compact_trees_with_narrow_types_and_a_lone_leaf():

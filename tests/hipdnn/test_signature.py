@@ -1,19 +1,26 @@
 import json
+from functools import cache
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import hipdnn_bench, hipdnn_reader
+from helpers.hipdnn_models import MI355X
 from helpers.hipdnn_problems import convolutions, gemms
 from helpers.hipdnn_tree import dgrad
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.expressions import evaluate
 from kernelrank.core.expr.infix import parse
+from kernelrank.core.expr.program import Program
+from kernelrank.core.expr.simplify import term_count
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.features.generate import generate
 from kernelrank.hipdnn.descriptors import uhd
 from kernelrank.hipdnn.descriptors.tree import describe
 from kernelrank.hipdnn.graphs.graph import problem_to_graph, problem_variables
-from kernelrank.hipdnn.rankers.signature import Translator, graph_expressions
+from kernelrank.hipdnn.rankers.signature import Translator, fixed_in_training, graph_expressions
 
 GENERAL = {op: graph_expressions(op) for op in ("conv_fwd", "conv_dgrad", "conv_wgrad", "gemm")}
 
@@ -85,6 +92,43 @@ def test_a_translated_feature_keeps_its_value_though_hipdnn_knows_more_of_the_de
     assert isinstance(entry, dict) or entry.startswith("$")
     shipped = hipdnn_reader.evaluate(entry, {**problem_variables(problem), **ours, "device.lds_size": 65536})
     assert shipped == evaluate(parse(text), {**problem.variables, **ours})
+
+
+@cache
+def translated(op, fixed):
+    tiles = [Instance(str(m), {"tile_m": m, "tile_n": 64, "tile_k": 32}) for m in (0, 128)]
+    some = [
+        dgrad(
+            op=op,
+            n=n,
+            input=[9] * n,
+            filter=[n] * n,
+            pad=[1] * n,
+            stride=[n] * n,
+            groups=4 ** (n - 1),
+            layout="NCHW",
+        )
+        for n in (1, 2, 3)
+    ]
+    roles = {name: name for name in tiles[0].knobs}
+    features = list(generate(Catalog("tiles", op, tuple(tiles)), some, [MI355X], roles).values())
+    kernels = [{**tile.variables, **MI355X.variables} for tile in tiles]
+    signature = Translator(op, dict(fixed), MI355X.variables, [tile.variables for tile in tiles])(features)
+    return Program(features), Program(signature), kernels, sum(map(term_count, signature))
+
+
+@settings(max_examples=30)
+@given(convolutions(), st.booleans())
+def test_generated_features_keep_their_values_in_their_short_forms(problem, fold):
+    ranges = {name: [value] * 2 for name, value in problem.variables.items()}
+    fixed = fixed_in_training(ranges, {"dtype": [problem.fields["dtype"]]}) if fold else {}
+    ours, theirs, kernels, terms = translated(problem.op, tuple(fixed.items()))
+    pairs = kernels, np.zeros(2, np.intp), np.arange(2)
+    wanted = ours.run([{**problem.variables, **MI355X.variables}], *pairs)
+    np.testing.assert_allclose(
+        theirs.run([{**problem_variables(problem), **MI355X.variables}], *pairs), wanted, 1e-15
+    )
+    assert not fold or terms < translated(problem.op, ())[3]
 
 
 def test_a_float_literal_becomes_a_quotient():

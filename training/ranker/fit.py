@@ -18,7 +18,7 @@ from kernelrank.features.roles import recognise
 from kernelrank.models.model import Model
 from kernelrank.training.data import preparation, splits
 from kernelrank.training.data.dataset import Dataset
-from kernelrank.training.ranker import boosting, calibration, teacher, warm
+from kernelrank.training.ranker import boosting, calibration, cost, teacher, warm
 from kernelrank.training.ranker.hyperparameters import Hyperparameters, hyperparameters_for
 from kernelrank.training.ranker.neighbours import Neighbourhood
 from kernelrank.training.ranker.roofline import fit_roofline
@@ -46,7 +46,7 @@ def _validating(data: Dataset) -> np.typing.NDArray[np.bool_]:
 class _Fit:
     """The ranking trees. `record` collects what was measured and chosen on the way.
 
-    `alone` has the hyperparameters of trees that have no teacher.
+    `alone` has the hyperparameters of trees that have no teacher. The trees read only the features `kept`.
     """
 
     def __init__(
@@ -57,12 +57,13 @@ class _Fit:
         alone: Hyperparameters,
         seed: int,
         older: Ensemble | None,
+        kept: Mapping[str, Expr],
     ) -> None:
         validating = _validating(data)
         self.data, self.early = data, data.cases(~validating)
         self.validation = Validation(data.cases(validating)) if validating.any() else None
         self.random = np.random.default_rng([seed, 0])
-        self.student, self.plain = Student(features, hyper, seed), Student(features, alone, seed)
+        self.student, self.plain = Student(kept, hyper, seed), Student(features, alone, seed)
         self.record: dict[str, Any] = {"validation_problems": int(validating.sum())}
         self.networks = (
             Networks(self.early, list(features.values()), hyper.networks, seed, hyper.neurons)
@@ -166,12 +167,16 @@ def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict
 
 
 def _hyperparameters(
-    data: Dataset, quick: bool, max_nodes: int | None, older: Ensemble | None
+    data: Dataset, quick: bool, max_nodes: int | None, older: Ensemble | None, limits: cost.Limits | None
 ) -> Hyperparameters:
     hyper = hyperparameters_for(len(data), len(data.case), quick)
     if older is not None:  # short steps, so that a few problems do not undo what was learned from many
         hyper = replace(hyper, learning_rate=hyper.learning_rate / 3)
-    return hyper if max_nodes is None else hyper.within(max_nodes - (len(older.feature) if older else 0))
+    if max_nodes is not None:
+        hyper = hyper.within(max_nodes - (len(older.feature) if older else 0))
+    if limits and limits.trees:
+        hyper = cost.within_trees(hyper, limits.trees - (len(older.roots) if older else 0), max_nodes is None)
+    return hyper
 
 
 def fit(
@@ -180,25 +185,32 @@ def fit(
     quick: bool = False,
     max_nodes: int | None = None,
     warm_from: Model | None = None,
+    limits: cost.Limits | None = None,
 ) -> Model:
     """Learn from every case of `data`, partial ones included. The same arguments give the same model.
 
-    `quick` leaves out the teacher, which takes most of the time.
+    `quick` leaves out the teacher, which takes most of the time. `limits` are on what the model costs hipDNN.
     """
-    seen = data.provenance()
+    seen, limits = data.provenance(), cost.limits_for(data.catalog, limits or cost.Limits())
     data = preparation.within_memory(preparation.with_twins(data), np.random.default_rng(seed))
     roles, roofline, older = recognise(data.catalog), fit_roofline(data), None
     if warm_from is not None:
         warm.check(warm_from, data)
         roofline = warm.roofline(warm_from) or roofline
     features, roles = choose_features(data, roles, roofline, seed)
-    if warm_from is not None:
-        features, older = warm.inherit(warm_from, features)
+    source = cost.inheritable(warm_from, data, limits) if warm_from and limits else warm_from
+    kept = (
+        cost.affordable(data, features, limits.terms, seed, source) if limits and limits.terms else features
+    )
+    if warm_from is not None and source is not None:
+        kept, older = warm.inherit(source, kept)
+        features = kept
         seen["trained_on"] = (
             None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
         )
-    hyper, alone = (_hyperparameters(data, plain, max_nodes, older) for plain in (quick, True))
-    run = _Fit(data, features, hyper, alone, seed, older)
+    hyper, alone = (_hyperparameters(data, plain, max_nodes, older, limits) for plain in (quick, True))
+    run = _Fit(data, features, hyper, alone, seed, older, kept)
+    features = kept
     run.validated_stages()
     gap, scale = None, 1 / ODDS_PER_LOG_SPEED
     calibrated = bool((data.variable("flops") > 0).all())
@@ -218,7 +230,7 @@ def fit(
         level = calibration.level_trees(data, run.student.scores(data, trees), features, hyper, seed)
         trees = concatenate([trees, level])
     importance = {n: round(float(g / gains.sum()), 5) for n, g in zip(features, gains, strict=True) if g > 0}
-    features, trees = _without_unread(features, trees)
+    features, trees = _without_unread(features, cost.in_single_precision(trees) if limits else trees)
     return Model(
         data.catalog,
         features,
@@ -240,6 +252,7 @@ def fit(
             "plan": asdict(run.student.hyper),
             "ranking_trees": ranking_trees,
             "importance": importance,
+            **({"limits": limits._asdict()} if limits else {}),
             **run.record,
         },
         **seen,

@@ -23,6 +23,7 @@ def configure(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--descriptors", metavar="DIR", type=Path, help="the tree to ship into: --to hipdnn --out DIR")
     add("--engine", metavar="NAME", help="where the tree has several")
+    add("--slot", metavar="NAME", help="of a slotted engine; default: the model's, or with --check every one")
     add("--arch", help="the engine's key for the model; default: `default` where it covers all")
     add(
         "--metric",
@@ -68,16 +69,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
-    from kernelrank.hipdnn.descriptors.tree import Tree
-    from kernelrank.hipdnn.rankers.shipped import open_engine
     from kernelrank.hipdnn.shipping import oracle, report
-    from kernelrank.hipdnn.shipping.check import check
+    from kernelrank.hipdnn.shipping.check import check_tree
 
-    engine = open_engine(Tree(args.descriptors), None, args.engine)
-    result = check(engine, problems, oracle.semantics(args.semantics_revision))
-    options.emit(args, report.check_json(result), report.check_text(result))
-    if result.faults:
-        raise KernelrankError(result.faults[0])
+    semantics = oracle.semantics(args.semantics_revision)
+    checks = check_tree(args.descriptors, args.engine, args.slot, problems, semantics)
+    result = report.check_json(*checks)
+    options.emit(args, result, "\n\n".join(map(report.check_text, checks)))
+    if result["faults"]:
+        raise KernelrankError(result["faults"][0])
 
 
 def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
@@ -96,6 +96,7 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         args.engine,
         args.arch,
         problems,
+        slot=args.slot,
         metrics=sorted(set(args.metric or ())),
         compact=args.compact,
         semantics_revision=args.semantics_revision,
@@ -131,7 +132,7 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         "replaces": shipment.promotion.replaces,
         "arch": shipment.ranker.arch,
         **report.cost(shipment.ranker),
-        "rankers": {ranker.metric: ranker.id for ranker in shipment.rankers},
+        "rankers": [{"uhd": ranker.id, "metric": ranker.metric or None} for ranker in shipment.rankers],
         "predict_engine": report.estimators_json(shipment),
         "compact": args.compact,
         "semantics_revision": shipment.form.semantics,

@@ -102,8 +102,10 @@ class _Writer:
 
     def compact(self, tree: Ensemble, thresholds: NDArray[np.float64]) -> int:
         split = tree.feature >= 0
-        child = np.where(split, np.cumsum(split) - 1, -np.cumsum(~split))  # split c is c, and leaf c is ~c
-        arrays = {
+        child = np.where(
+            split, np.cumsum(split) - 1, -np.cumsum(~split, dtype=np.int64)
+        )  # split c is c, and leaf c is ~c
+        arrays: dict[int, NDArray[Any]] = {
             _TreeSlot.SPLIT_LEAVES: tree.value[~split],
             _TreeSlot.SPLIT_FEATURES: tree.feature[split],
             _TreeSlot.SPLIT_THRESHOLDS: np.searchsorted(thresholds, tree.value[split]),
@@ -111,7 +113,7 @@ class _Writer:
             _TreeSlot.SPLIT_RIGHT: child[tree.right[split]],
         }
         # hipDNN refuses a lone leaf that has arrays of splits, even empty ones.
-        unions = {int(slot): self.union(values) for slot, values in arrays.items() if len(values)}
+        unions = {slot: self.union(values) for slot, values in arrays.items() if len(values)}
         tags = {slot: tag for slot, (tag, _) in unions.items()}
         return self.table({slot + 1: offset for slot, (_, offset) in unions.items()}, tags)
 

@@ -39,6 +39,7 @@ class Cause(StrEnum):
     KNOB = "knob"
     METRIC = "metric"
     ARCH = "arch"
+    SLOT = "slot"
     SELECTOR = "selector"
 
 
@@ -89,6 +90,9 @@ def load_rankers(
                     f"another ranker for {arch} has the same metric ({ranker.metric or 'none'}): unlist one"
                 )
                 ranker = replace(ranker, faults=(*ranker.faults, Fault(Cause.METRIC, text)))
+            if engine.slot and role == RANKER_ROLE and ranker.metric:
+                text = "it names a metric, which in a slot makes hipDNN drop the whole engine: ship again"
+                ranker = replace(ranker, faults=(*ranker.faults, Fault(Cause.SLOT, text)))
             rankers.append(ranker)
     return rankers
 
@@ -124,6 +128,8 @@ def decide(rankers: list[Ranker], arch: str, metric: str = TFLOPS) -> tuple[Rank
     """The ranker that orders a request, or None for declared order, and why."""
     tried = candidates(rankers, arch, metric)
     chosen = next((ranker for ranker in tried if not ranker.faults), None)
+    if not metric:  # as in a slot
+        return chosen, "it passes every rule" if chosen else "no ranker is listed that loads"
     if chosen is not None and chosen.metric == metric:
         return chosen, f"it has the requested metric, {metric}, and passes every rule"
     state = (
@@ -141,6 +147,7 @@ def trained_against(engine: Engine, arch: str, semantics: int) -> dict[str, Any]
     return {
         "ued": link(engine.ued),
         "kmd": link(engine.kmd),
+        **({"slot": engine.slot} if engine.slot else {}),
         "umd": [link(matcher) for _, matcher in sorted(engine.matchers(arch).items())],
         "feature_semantics_revision": semantics,
     }
@@ -164,9 +171,18 @@ def _link_faults(link: Mapping[str, str], current: Descriptor) -> Iterator[Fault
         yield Fault(Cause.REVISION, text + ": ship again")
 
 
-def _binding_faults(engine: Engine, uhd: Uhd, arch: str, semantics: int | None) -> Iterator[Fault]:
+def _slot_faults(engine: Engine, uhd: Uhd) -> Iterator[Fault]:
+    if (slot := uhd.trained_against.get("slot", "")) != engine.slot:
+        yield Fault(
+            Cause.SLOT, f"it was trained for {f'the slot {brief(slot)}' if slot else 'no slot'}: ship again"
+        )
+    if engine.slot and any(name.startswith("ws.") for name in references(list(uhd.signature))):
+        yield Fault(Cause.SLOT, "it reads $ws values, which a slot's ranker may not: train without them")
+
+
+def _catalog_faults(engine: Engine, uhd: Uhd, arch: str) -> Iterator[Fault]:
     against, used = uhd.trained_against, engine.matchers()
-    yield from _link_faults(against["ued"], engine.ued)
+    yield from _slot_faults(engine, uhd)
     yield from _link_faults(against["kmd"], engine.kmd)
     recorded = {link["id"].lower(): link for link in against["umd"]}
     for matcher, link in recorded.items():
@@ -176,6 +192,13 @@ def _binding_faults(engine: Engine, uhd: Uhd, arch: str, semantics: int | None) 
             yield Fault(Cause.MATCHERS, f"it names the matcher {matcher}, which no pack uses: ship again")
     for matcher in sorted(engine.matchers(arch).keys() - recorded.keys()):
         yield Fault(Cause.MATCHERS, f"it does not name the matcher {matcher}, which a pack uses: ship again")
+
+
+def _binding_faults(engine: Engine, uhd: Uhd, arch: str, semantics: int | None) -> Iterator[Fault]:
+    against = uhd.trained_against
+    yield from _link_faults(against["ued"], engine.ued)
+    if "kmds" not in against:  # which a model of a whole slotted engine has, and one slot cannot judge
+        yield from _catalog_faults(engine, uhd, arch)
     stamped = against.get("feature_semantics_revision", 1)
     if type(stamped) is not int or semantics not in (stamped, None):
         text = (

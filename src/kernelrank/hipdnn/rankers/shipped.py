@@ -202,11 +202,13 @@ def load_shipped(
     )
 
 
-def open_engine(tree: Tree, catalog: Catalog | None, name: str | None = None) -> Engine:
+def open_engine(
+    tree: Tree, catalog: Catalog | None, name: str | None = None, slot: str | None = None
+) -> Engine:
     """The engine of that name, else the tree's only one, else the catalog's. Its models must be pulled."""
     if name is None and catalog is not None and len({ued.id for ued in tree.all("ued")}) > 1:
         name = catalog.engine.get("name")
-    engine = load_engine(tree, name)
+    engine = load_engine(tree, name, slot or (catalog.engine.get("slot") if catalog else None))
     require_pulled(engine.ued.path.parent)
     return engine
 

@@ -165,7 +165,7 @@ def _over_all_axes(x: str, w: str, y: str) -> dict[str, str]:
         for key, tensor in zip("xwy", (x, w, y), strict=True)
     }
     theirs["s"] = [f"{NODE}stride[{i}]" for i in range(3)]
-    texts = {}
+    texts: dict[str, str] = {}
     for form in ("{x}", "{y}", "{w}", "{s}", "ceil_div({x}, {s})", "ceil_div({w}, {s})"):
         own, (first, *rest) = (
             [form.format(**{key: axes[i] for key, axes in names.items()}) for i in range(3)]

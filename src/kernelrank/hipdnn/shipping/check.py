@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.program import Indices
 from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.descriptors.catalog import labelled
-from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel
-from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE
+from kernelrank.hipdnn.descriptors.dvc import require_pulled
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, choose_slot, load_slots
+from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Tree
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS
 from kernelrank.hipdnn.rankers.provenance import rankers_estimated
 from kernelrank.hipdnn.rankers.runtime import (
@@ -75,8 +77,11 @@ class Check:
             *(f"hipDNN disables {r}: {fault.text}" for r in models for fault in r.faults),
         ]
         faults += [fault for decision in self.decisions for fault in decision.faults]
-        if not any(v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.decisions):
-            faults.append(f"no trained model decides for {self.engine.name}: ship one")
+        has_choice = not self.engine.slot or (self.engine.knobs and len(self.engine.selectable()) > 1)
+        if has_choice and not any(
+            v.ranker and v.ranker.uhd and v.ranker.uhd.signature for v in self.decisions
+        ):
+            faults.append(f"no trained model decides for {self.engine}: ship one")
         return faults
 
 
@@ -91,7 +96,9 @@ def check(engine: Engine, problems: Sequence[Problem] = (), semantics: Semantics
     named = sorted(key for key in keys if not is_generic(key))
     anywhere = any(not k.arches or any(map(is_generic, k.arches)) for k in engine.selectable())
     decisions = []
-    for metric in [TFLOPS, *[TIME] * any(ranker.metric == TIME for ranker in rankers)]:
+    for metric in (
+        [""] if engine.slot else [TFLOPS, *[TIME] * any(ranker.metric == TIME for ranker in rankers)]
+    ):
         for arch in [*named, *[DEFAULT_ARCH] * anywhere]:
             decisions.append(decision := Decision(arch, metric, *decide(rankers, arch, metric)))
             if decision.ranker and decision.ranker.model and engine.selectable(arch):
@@ -99,6 +106,15 @@ def check(engine: Engine, problems: Sequence[Problem] = (), semantics: Semantics
                 _score(decision, decision.model, labelled(engine.selectable(arch)), problems, semantics)
     refusals = [*loader.engine_faults(engine), *loader.source_faults(engine)]
     return Check(engine, rankers, decisions, load_estimators(engine, semantics), semantics, refusals)
+
+
+def check_tree(
+    root: Path, name: str | None, slot: str | None, problems: Sequence[Problem], semantics: Semantics
+) -> list[Check]:
+    """Of the engine, or if it has slots, of `slot` or else of each."""
+    slots = load_slots(Tree(root), name)
+    require_pulled(slots[0].ued.path.parent)
+    return [check(engine, problems, semantics) for engine in ([choose_slot(slots, slot)] if slot else slots)]
 
 
 def load_estimators(engine: Engine, semantics: Semantics) -> list[Ranker]:

@@ -80,7 +80,7 @@ def with_estimators(
     its compiled kernels. `selector_revision` gives that of the tree with this shipment in it, if it is known.
     """
     metrics = [] if wanted is False else shipment.estimated_metrics(every=bool(wanted))
-    if not metrics:
+    if not metrics and not wanted:
         return shipment
 
     def without(cause: str) -> Shipment:
@@ -89,6 +89,8 @@ def with_estimators(
         log.warning("no predict_engine model is shipped, because %s", cause)
         return shipment
 
+    if shipment.engine.slot:
+        return without("one slot's timings do not give the speed of the whole engine: train it with uhd_gen")
     if data is None or not len(picks := _picks(shipment, data)):
         return without("the timings are not at hand: name them with --store or --revision")
     flops = picks.variable("flops")

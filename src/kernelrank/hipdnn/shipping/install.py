@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,7 +31,7 @@ _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.uhd")
 
 @dataclass(frozen=True)
 class Entry:
-    """One model, for the UED's list of `role` under the key `arch`. Its trees give the logarithm of `metric`."""
+    """One model, for the UED's list of `role` under the key `arch`. A slot's ranker has no `metric`."""
 
     role: str
     arch: str
@@ -77,13 +77,23 @@ def prepare(engine: Engine, entries: Sequence[Entry], form: Form) -> Promotion:
     for entry in entries:
         artifact, content = _documents(engine, entry, form)
         new, old = str(uuid.uuid5(_NAMESPACE, canonical_json(content))), _replaced(engine, entry)
-        folder = engine.ued.path.parent / HEURISTICS / engine.ued.id / entry.role / entry.arch / entry.metric
+        folder = (
+            engine.ued.path.parent
+            / HEURISTICS
+            / engine.ued.id
+            / engine.slot
+            / entry.role
+            / entry.arch
+            / entry.metric
+        )
         _refuse_sharing(engine, entry, folder, old)
         ids[new], metrics[new] = old, entry.metric
         files[folder / MODEL_FILE] = artifact
-        files[folder / UHD_FILE] = uhd.render({"version": "1.0", "id": new, **content})
+        files[folder / UHD_FILE] = uhd.render(
+            {"version": "1.1" if engine.slot else "1.0", "id": new, **content}
+        )
         # Upstream's generators compare their output with the UED, and they list no metric first, then by name.
-        path = (entry.role, entry.arch)
+        path = (*engine.list_path(entry.role), entry.arch)
         text = sort_list(set_in_list(text, path, new, old), path, lambda listed: metrics[listed.lower()])
     return Promotion(ids, files | {engine.ued.path: text.encode()})
 
@@ -94,7 +104,8 @@ def _documents(engine: Engine, entry: Entry, form: Form) -> tuple[bytes, dict[st
     artifact = gbdt.encode(
         entry.trees, len(entry.signature), features_hash, form.trained_on_arches, form.compact
     )
-    kind = "" if entry.role == RANKER_ROLE else f"{entry.role}, "
+    kind = f"{entry.role}, " * (entry.role != RANKER_ROLE) + f"{engine.slot}, " * bool(engine.slot)
+    metric = {"metric": entry.metric} if entry.metric else {}
     return artifact, {
         "name": f"{engine.name} ({kind}{entry.arch}, kernelrank)",
         "adapter": "tree_data",
@@ -103,7 +114,7 @@ def _documents(engine: Engine, entry: Entry, form: Form) -> tuple[bytes, dict[st
         "trained_against": {**trained_against(engine, entry.arch, form.semantics), **entry.also_against},
         "objective": "min" if entry.metric == TIME else "max",
         # Always the logarithm: under `identity`, every score of 0 or less would tie for last.
-        "score": {"metric": entry.metric, "calibrated": entry.calibrated, "transform": "log"},
+        "score": {**metric, "calibrated": entry.calibrated, "transform": "log"},
         "tree_data": {"artifact": MODEL_FILE, "hash": hashlib.sha256(artifact).hexdigest()},
         "provenance": entry.provenance,
     }
@@ -114,7 +125,7 @@ def _replaced(engine: Engine, entry: Entry) -> str | None:
     same = [descriptor.id for descriptor in listed if uhd.stated_metric(descriptor) == entry.metric]
     if len(same) > 1:
         raise InputError(
-            f"{engine.ued.path} lists {len(same)} {entry.metric} models under {entry.role}.{entry.arch}, "
+            f"{engine.ued.path} lists {len(same)} models of one metric under {entry.role}.{entry.arch}, "
             "which hipDNN then disables: leave one"
         )
     return same[0] if same else None
@@ -136,16 +147,28 @@ def _refuse_sharing(engine: Engine, entry: Entry, folder: Path, old: str | None)
         )
     overwritten = {descriptor.id for descriptor in engine.tree.all("uhd") if _uses(descriptor, folder)}
     for ued in engine.tree.all("ued"):
+        for slot, role, key, bound in _lists(ued):
+            ours = (ued.id, slot, role, key) == (engine.ued.id, engine.slot, entry.role, entry.arch)
+            if shared := sorted((bound & overwritten) - ({old} if ours else set())):
+                raise InputError(
+                    f"the files in {folder} are ranker {shared[0]}, which {ued.path} also lists under "
+                    f"{role}.{key}: give that entry files and an id of its own, or unlist it"
+                )
+
+
+def _lists(ued: Descriptor) -> Iterator[tuple[str, str, str, set[str]]]:
+    """Each slot, role, arch key and the ids there. It may be another engine's, so nothing is taken for granted."""
+    slots = ued.data.get("slots")
+    for holder in (
+        [ued.data, *(slot for slot in slots if isinstance(slot, dict))]
+        if isinstance(slots, list)
+        else [ued.data]
+    ):
         for role in ROLES:
-            lists = ued.data.get(role)
+            lists = holder.get(role)
             for key, ids in lists.items() if isinstance(lists, dict) else ():
                 bound = {str(item).lower() for item in (ids if isinstance(ids, list) else [ids])}
-                ours = (ued.id, role, key) == (engine.ued.id, entry.role, entry.arch)
-                if shared := sorted((bound & overwritten) - ({old} if ours else set())):
-                    raise InputError(
-                        f"the files in {folder} are ranker {shared[0]}, which {ued.path} also lists under "
-                        f"{role}.{key}: give that entry files and an id of its own, or unlist it"
-                    )
+                yield "" if holder is ued.data else str(holder.get("name")), role, key, bound
 
 
 def changes(tree: Tree, files: Mapping[Path, bytes]) -> dict[Path, bytes]:

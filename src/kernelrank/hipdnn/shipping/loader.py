@@ -28,7 +28,7 @@ def engine_faults(engine: Engine) -> list[str]:
         found += [(launcher, cause) for cause in _blank(launcher.data, ["dispatch_symbol"])]
     faults = [f"hipDNN refuses {descriptor.path}: {cause}" for descriptor, cause in found]
     for kernel in (kernel for kernel in engine.kernels if kernel.arches != kernel.pack.arches):
-        causes = [*_arches(sorted(kernel.arches))]
+        causes = [*_arches(sorted(kernel.targets))]
         if kernel.pack.arches and (beyond := sorted(kernel.arches - kernel.pack.arches)):
             causes.append(f"its arch {brief(beyond[0])} is not among its pack's: add it there")
         faults += [f"hipDNN refuses kernel {brief(kernel.name, 100)} in {kernel.path}: {c}" for c in causes]

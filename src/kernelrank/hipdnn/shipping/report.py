@@ -107,25 +107,32 @@ def _decision_json(decision: Decision) -> dict[str, Any]:
     }
 
 
-def check_json(check: Check) -> dict[str, Any]:
+def check_json(*checks: Check) -> dict[str, Any]:
+    """Of an engine, or of several of its slots."""
+    first, faults = checks[0], list(dict.fromkeys(fault for check in checks for fault in check.faults))
+    decisions = [(v.metric, _decision_json(v) | _slot(check)) for check in checks for v in check.decisions]
     return {
-        "engine": check.engine.name,
-        "ok": not check.faults,
-        "faults": check.faults,
-        "semantics_revision": check.semantics.revision,
-        "semantics_source": check.semantics.source or None,
-        "rankers": [*map(_model_json, check.rankers)],
-        "predict_engine": [*map(_model_json, check.estimators)],
-        "decisions": [_decision_json(v) for v in check.decisions if v.metric != TIME],
-        "time_decisions": [_decision_json(v) for v in check.decisions if v.metric == TIME],
+        "engine": first.engine.name,
+        "ok": not faults,
+        "faults": faults,
+        "semantics_revision": first.semantics.revision,
+        "semantics_source": first.semantics.source or None,
+        "rankers": [_model_json(ranker) | _slot(check) for check in checks for ranker in check.rankers],
+        "predict_engine": [*map(_model_json, first.estimators)],
+        "decisions": [decision for metric, decision in decisions if metric != TIME],
+        "time_decisions": [decision for metric, decision in decisions if metric == TIME],
     }
+
+
+def _slot(check: Check) -> dict[str, str]:
+    return {"slot": check.engine.slot} if check.engine.slot else {}
 
 
 def check_text(check: Check) -> str:
     engine = check.engine
     helpers = len(engine.kernels) - len(engine.selectable())
     lines = [
-        f"{engine.name} (kernels: {len(engine.selectable()):,}, helpers: {helpers}, knobs: {len(engine.knobs)})"
+        f"{engine} (kernels: {len(engine.selectable()):,}, helpers: {helpers}, knobs: {len(engine.knobs)})"
     ]
     lines += [f"  {check.semantics}", *(f"  FAULT: {refusal}" for refusal in check.refusals)]
     for ranker in (*check.rankers, *check.estimators):
@@ -225,7 +232,7 @@ def pull_request(shipment: Shipment, evidence: Mapping[str, Any]) -> str:
     calibrated = shipment.ranker.uhd is not None and shipment.ranker.uhd.calibrated
     units = " and ".join("ms" if ranker.metric == TIME else "TFLOPS" for ranker in shipment.rankers)
     lines = [
-        f"Update the kernel ranker of {engine.name}",
+        f"Update the kernel ranker of {engine}",
         "",
         *(
             f"- UHD `{r.id}` for `{r.arch}`{f' ({TIME})' * (r.metric == TIME)}{replaces[r.id]}"

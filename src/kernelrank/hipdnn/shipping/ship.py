@@ -132,6 +132,7 @@ def prepare(
     arch: str | None = None,
     problems: Sequence[Problem] = (),
     *,
+    slot: str | None = None,
     metrics: Sequence[str] = (),
     compact: bool = False,
     semantics_revision: int | None = None,
@@ -142,7 +143,9 @@ def prepare(
     """
     if isinstance(model, ShippedModel):
         raise InputError("ship takes a model file, not a descriptor tree: name the file that train wrote")
-    engine = open_engine(Tree(root), model.catalog, engine_name)
+    engine = open_engine(Tree(root), model.catalog, engine_name, slot)
+    if engine.slot and metrics:
+        raise InputError(f"the ranker of {engine} may name no metric: leave --metric out")
     _require_no_fault(loader.engine_faults(engine))
     arch = arch or _arch(model, engine)
     if not re.fullmatch(r"\w[\w-]*", arch) or is_generic(arch) or not engine.selectable(arch):
@@ -196,7 +199,7 @@ def _warn(shipment: Shipment) -> None:
 
 
 def _loaded(engine: Engine, promotion: Promotion) -> Engine:
-    return load_engine(Tree(engine.tree.root, promotion.files), engine.ued.id)
+    return load_engine(Tree(engine.tree.root, promotion.files), engine.ued.id, engine.slot)
 
 
 def _arch(model: Model, engine: Engine, role: str = RANKER_ROLE) -> str:
@@ -210,6 +213,8 @@ def _arch(model: Model, engine: Engine, role: str = RANKER_ROLE) -> str:
 
 
 def _default_metrics(engine: Engine, arch: str) -> list[str]:
+    if engine.slot:
+        return [""]
     ours = (r for r in load_rankers(engine) if r.arch == arch and r.uhd and remembered(r.uhd))
     return [TFLOPS, *[TIME] * any(ranker.metric == TIME for ranker in ours)]
 
@@ -297,7 +302,7 @@ def _for_metric(model: Model, metric: str) -> Model:
     """The same order, by a raw score that is ln(TFLOPS) or -ln(ms) if calibrated, and whose exponential is finite."""
     calibrated = model.calibrated and model.transform == "log"
     if calibrated:
-        return per_millisecond(model) if metric == TIME else model
+        return per_millisecond(model) if metric == TIME else replace(model, calibrated=bool(metric))
     if (halvings := math.ceil(math.log2(max(reach(model.trees) / LARGEST_RAW, 1)))) == 0:
         return replace(model, calibrated=False)
     return replace(model, trees=scaled(model.trees, 2.0**-halvings), calibrated=False, shortlist_gap=None)
