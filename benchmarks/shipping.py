@@ -1,10 +1,10 @@
 """Ship a model of the H100 table into descriptors for its 256 instances, and rank from the files alone.
 
-    python benchmarks/shipping.py [--max-nodes N...] [--problems N] [--keep DIR]
+    python benchmarks/shipping.py [--limits TERMS:TREES...] [--problems N] [--keep DIR]
 
 The tests' reader, which shares no code with kernelrank, ranks every held-out problem. Each model is trained
-anew, and with the reader takes about ten minutes of one core. The exit status is 1 if an order differs from
-`sort`'s or the default model's mean regret is over the limit.
+anew, and with the reader takes about five minutes of one core. The exit status is 1 if an order differs from
+`sort`'s or the default model is over its limit of terms, trees or mean regret.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from kernelrank.training.data.loading import load_dataset
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"
-REGRET_LIMIT = 0.009
+LIMITS = {"feature_terms": 4000, "trees": 500, "regret": 0.008}
 # hipDNN would bind all of these, though the table states only the first.
 H100 = {"cu_count": 132, "warp_size": 32, "lds_size": 49152, "memory_bus_width": 5120}
 
@@ -51,17 +51,18 @@ def ranked_from_files(model, tree, data):
     return np.array(regrets), differing
 
 
-def measure(folder, max_nodes, most_problems, table=TABLE):
-    """Train, ship and rank. What `folder` already holds is used again."""
-    source, model_file, tree = (folder / name for name in ("source", f"{max_nodes}.krm", f"tree-{max_nodes}"))
+def measure(folder, limits, most_problems, table=TABLE):
+    """Train, ship and rank. `limits` is TERMS:TREES or empty. What `folder` already holds is used again."""
+    source, model_file, tree = (folder / name for name in ("source", f"model{limits}.krm", f"tree{limits}"))
     if not source.exists():
         (imported,) = read_timings(table)
         runpy.run_path(ROOT / "examples/hipdnn/describe.py")["describe"](imported.revision.catalog, source)
     revision = kernelrank(folder, "import", table, "--descriptors", source)["revision"]
     if not model_file.exists():
-        limit = ["--max-nodes", max_nodes] if max_nodes else []
+        limit = ["--max-terms", limits.split(":")[0], "--max-trees", limits.split(":")[1]] if limits else []
         kernelrank(folder, "train", "--revision", revision, "--out", model_file, "--no-mlflow", *limit)
     shutil.copytree(source, tree, dirs_exist_ok=True)
+    compact = kernelrank(folder, "ship", model_file, "--descriptors", tree, "--compact", "--dry-run")
     shipped = kernelrank(folder, "ship", model_file, "--descriptors", tree)
     model, data = load(model_file), load_dataset(Store(folder / "store"), [revision])
     held_out = data.testable & ~data.among(model.trained_on)
@@ -69,6 +70,7 @@ def measure(folder, max_nodes, most_problems, table=TABLE):
         model, tree, data.cases(held_out & (held_out.cumsum() <= most_problems))
     )
     return shipped | {
+        "compact_bytes": compact["bytes"],
         "problems": len(regrets),
         "differing": differing,
         "regret": regrets.mean(),
@@ -78,22 +80,24 @@ def measure(folder, max_nodes, most_problems, table=TABLE):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--max-nodes", type=int, nargs="+", default=[], help="also train to these sizes")
+    parser.add_argument("--limits", nargs="+", default=[], metavar="TERMS:TREES", help="also train to these")
     parser.add_argument("--problems", type=int, default=sys.maxsize, help="rank only so many")
     parser.add_argument("--keep", type=Path, help="keep the store, models and trees here, and reuse them")
     args, missed = parser.parse_args(), False
     print(
-        "| Model | Trees | Nodes | Bytes | Problems | Orders unlike `sort`'s | Mean regret | p95 |\n"
-        + "|---" * 8
+        "| Limits | Terms | Trees | Bytes | Compact | Problems | Orders unlike `sort`'s | Mean regret | p95 |\n"
+        + "|---" * 9
         + "|"
     )
     with tempfile.TemporaryDirectory() as scratch:
-        for max_nodes in [0, *args.max_nodes]:
-            result = measure(args.keep or Path(scratch), max_nodes, args.problems)
-            name = f"`--max-nodes {max_nodes}`" if max_nodes else "default"
-            row = "{trees:,} | {nodes:,} | {bytes:,} | {problems:,} | {differing} | {regret:.4f} | {p95:.3f}"
-            print(f"| {name} | {row.format(**result)} |", flush=True)
-            missed |= bool(result["differing"]) or (not max_nodes and result["regret"] > REGRET_LIMIT)
+        for limits in ["", *args.limits]:
+            result = measure(args.keep or Path(scratch), limits, args.problems)
+            size = "{feature_terms:,} | {trees:,} | {bytes:,} | {compact_bytes:,}"
+            row = size + " | {problems:,} | {differing} | {regret:.4f} | {p95:.3f}"
+            print(f"| {limits or 'default'} | {row.format(**result)} |", flush=True)
+            missed |= bool(result["differing"]) or (
+                not limits and any(result[k] > most for k, most in LIMITS.items())
+            )
     return int(missed)
 
 

@@ -69,7 +69,7 @@ def test_an_intact_model_decides(tree):
         ("ranker", lambda d: d.update(features_signature=[{"floor": [1]}]), Cause.FILE),
         ("ranker", lambda d: d.update(features_signature=[{"+": [1] * 40_000}] * 2), Cause.FILE),
         ("ranker", lambda d: d.update(provenance=[0] * 140_000), Cause.FILE),
-        ("ranker", lambda d: d.update(version="1.1"), Cause.FILE),
+        ("ranker", lambda d: d.update(version="1.3"), Cause.FILE),
         ("ranker", lambda d: d.pop("trained_against"), Cause.FILE),
     ],
 )
