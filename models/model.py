@@ -80,19 +80,21 @@ class Model:
     def _native(self) -> tuple[str, "Machine | None"]:
         if not self.lowers:
             return scorer.NUMPY, None
-        return scorer.build(self.catalog, list(self.features.values()), self.trees, self.transform == "log")
+        return scorer.build(self)
 
     @cached_property
-    def _presuming(self) -> "Model":
-        """This model with the inferred rules in force."""
-        return replace(self, catalog=self.catalog.presumed) if self.catalog.inferred else self
+    def _unchecked(self) -> list[Notice]:
+        """The warnings of any request that names no candidates."""
+        return [ranking.UNCHECKED] * (not self.catalog.checked) + [ranking.INFERRED] * bool(
+            self.catalog.inferred
+        )
 
     @cached_property
     def _ranges(self) -> list[tuple[str, float, float]]:
         return [(name, low, high) for name, (low, high) in self.ranges.items()]
 
     @cached_property
-    def _index(self) -> dict[str, int]:
+    def candidate_index(self) -> dict[str, int]:
         """A candidate is named by its label, or by hipDNN's id for it."""
         ids = {it.kernel_id: i for i, it in enumerate(self.catalog.instances) if it.kernel_id}
         return ids | self.catalog.index
@@ -103,7 +105,7 @@ class Model:
         return {i: reason for i, instance in enumerate(self.catalog.instances) if not instance.deterministic}
 
     @cached_property
-    def _stand_ins(self) -> list[tuple[str, str, str]]:
+    def stand_ins(self) -> list[tuple[str, str, str]]:
         """Each field, FNUZ type and OCP type where the model knows only the last.
 
         Files used to be read with both forms as one type, so such a model may have learned from either.
@@ -117,7 +119,7 @@ class Model:
         ]
 
     def _as_trained(self, problem: Problem) -> Problem:
-        changes = {name: ocp for name, fnuz, ocp in self._stand_ins if problem.fields.get(name) == fnuz}
+        changes = {name: ocp for name, fnuz, ocp in self.stand_ins if problem.fields.get(name) == fnuz}
         return parse_problem({**problem.fields, **changes}) if changes else problem
 
     def has_seen(self, problem: Problem) -> bool:
@@ -141,7 +143,7 @@ class Model:
     @property
     def scorer(self) -> str:
         """The path that scores this model here, such as `avx2`. Asking prepares it."""
-        return self._presuming._native[0] and self._native[0]
+        return self._native[0]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model's file, which `kernelrank.load` and every command read."""
@@ -241,18 +243,22 @@ class Model:
         Inferred rules apply only where there are no `candidates`.
         `workspace_limit` is in bytes. Each kind of warning is also logged, the first time that it occurs.
         """
-        asked, catalog = (
-            graph_to_problem(problem) if is_graph(problem) else parse_problem(problem),
-            self.catalog,
-        )
+        machine = self._native[1]
+        # With cold caches the Python below takes as long as the trees, so the usual request never reaches it.
+        plain = workspace_limit is device is policy is None and deterministic is False
+        if plain and machine and (usual := machine.sort_usual(problem, candidates, limit)):
+            return usual if candidates is not None else self._warned(usual, list(self._unchecked))
+
+        catalog = self.catalog
+        asked = graph_to_problem(problem) if is_graph(problem) else parse_problem(problem)
         if asked.graph or asked.op != catalog.op:
             asked = as_ranked(asked, catalog)
-        parsed = self._as_trained(asked) if self._stand_ins else asked
+        parsed = self._as_trained(asked) if self.stand_ins else asked
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
         most, room = ranking.check_options(limit, workspace_limit, deterministic)
         card, card_values, mismatch = targets.resolve(targets.parse_device(device), self.devices)
-        named, unknown = ranking.find_candidates(candidates, self._index)
+        named, unknown = ranking.find_candidates(candidates, self.candidate_index)
 
         barred = self._unrepeatable if deterministic else {}
         pins: Sequence[int] = ()
@@ -269,11 +275,9 @@ class Model:
         if unknown_options and catalog.checked:
             allowed = []
 
-        ruled = self._presuming if candidates is None else self
-        machine = ruled._native[1]
-        query = allowed, room, sys.maxsize if pins else most, self.shortlist_gap or 0
+        query = allowed, candidates is None, room, sys.maxsize if pins else most
         native = machine and machine.sort(parsed.variables, card_values, *query)
-        ranked, served, near, declared = native or ruled._sort_with_numpy(parsed, card, *query)
+        ranked, served, near, declared = native or self._sort_with_numpy(parsed, card, *query)
 
         result, warnings = Ranking(ranked), []
         if declared:
@@ -295,14 +299,15 @@ class Model:
         if unknown:
             result.unknown = unknown
             warnings.append(ranking.unknown_notice(unknown))
-        if not catalog.checked and candidates is None:
-            warnings.append(ranking.UNCHECKED)
-        if ruled is not self:
-            warnings.append(ranking.INFERRED)
+        if candidates is None:
+            warnings += self._unchecked
         if not catalog.checked and (deterministic or workspace_limit is not None):
             warnings.append(ranking.UNCHECKED_CONSTRAINTS)
         if not served:
-            result.reason = ruled._why_none(parsed, named, barred, room)
+            result.reason = self._why_none(parsed, named, barred, room)
+        return self._warned(result, warnings)
+
+    def _warned(self, result: Ranking, warnings: list[Notice]) -> Ranking:
         result.warnings = warnings
         for code, message in warnings:
             if code not in self._logged:
@@ -320,13 +325,13 @@ class Model:
         problem: Problem,
         device: DeviceInfo,
         allowed: list[int] | None,
+        presume: bool,
         room: float,
         limit: int,
-        gap: float,
     ) -> tuple[list[Ranked], int, int, bool]:
         """What `Machine.sort` does: the records, how many are served, how many are near, and any null."""
         indices = self.catalog.declared_order
-        keep = self.catalog.serves([problem])[0][indices]
+        keep = (self.catalog.presumed if presume else self.catalog).serves([problem])[0][indices]
         indices = indices[keep if allowed is None else keep & np.isin(indices, allowed)]
         if room < math.inf:
             indices = np.array([i for i in indices if self._fits(problem, i, room)], dtype=np.intp)
@@ -340,21 +345,22 @@ class Model:
         ranked = [
             Ranked(self.catalog.labels[i], score) for i, score in zip(indices[order], scores, strict=True)
         ]
-        return ranked, len(indices), int((raw.max() - raw <= gap).sum()), declared
+        return ranked, len(indices), int((raw.max() - raw <= (self.shortlist_gap or 0)).sum()), declared
 
     def _why_none(
         self, problem: Problem, named: list[int] | None, barred: Mapping[int, str], room: float
     ) -> str:
         if named == []:
             return "the request names no candidate that the model's catalog has"
-        indices = np.flatnonzero(self.catalog.serves([problem])[0]).tolist()
+        catalog = self.catalog.presumed if named is None else self.catalog
+        indices = np.flatnonzero(catalog.serves([problem])[0]).tolist()
         if named is not None:
             indices = sorted(set(indices) & set(named))
         if not indices:
             # Rules are slow to explain one instance at a time, and a sample finds the common reasons.
             pool = self.catalog.labels if named is None else [self.catalog.labels[i] for i in named]
             sample = pool[:: len(pool) // 32 + 1]
-            return f"no instance serves this problem: {self.catalog.why_none(problem, sample)}"
+            return f"no instance serves this problem: {catalog.why_none(problem, sample)}"
         reasons = dict.fromkeys(
             barred.get(i, f"it needs more than {room} bytes of workspace") for i in indices
         )

@@ -119,9 +119,15 @@ def options_notice(unknown: Sequence[str]) -> Notice:
     )
 
 
-def _within_margin(value: float, low: float, high: float) -> bool:
+def accepted_range(low: float, high: float) -> tuple[float, float]:
     """A value that never varied in training has no margin: nothing shows what a change in it does."""
-    return low < high and low - _RANGE_MARGIN * abs(low) <= value <= high + _RANGE_MARGIN * abs(high)
+    margin = _RANGE_MARGIN * (low < high)
+    return low - margin * abs(low), high + margin * abs(high)
+
+
+def _within_margin(value: float, low: float, high: float) -> bool:
+    least, most = accepted_range(low, high)
+    return least <= value <= most
 
 
 def range_notice(

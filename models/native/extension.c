@@ -3,81 +3,134 @@
 #include <Python.h>
 #include <float.h>
 #include <math.h>
+#include <sys/mman.h>
 
 #include "machine.h"
 
 #define IDLE_SCRATCHES 8
+#define HUGE_PAGE (2 << 20)
+#define FIRST_FETCH (128 << 10) /* bytes */
+#define MAX_EXTENT 2147483647
 
 /* A value's kind, as in lowering.py. Text has a code above these, one for each distinct string. */
 #define KIND_NUMBER 0
 #define KIND_BOOLEAN 1
 
+/* A key of a problem, as in signature.py. `places` are the scalars of its axes, or of its one value. */
+typedef struct {
+    enum { WHOLE, FLAG, TEXT, ANYTHING } kind;
+    int32_t least, axes, places[3];
+} Field;
+
+#define OBJECTS(X) X(names) X(texts) X(labels) X(index) X(record) X(ranking) X(op) X(field_index) X(field_texts) X(fields)
+#define SCORER_INTEGERS(X) X(usual_scalar) X(limit_scalar) X(exponential) X(has_shortlist)
+#define MACHINE_INTEGERS(X) \
+    X(register_count) X(column_count) X(label_rows) X(problem_start) X(problem_end) X(features_end)
+
 typedef struct {
     PyObject_HEAD
     Machine machine;
     const Path *path;
-    PyObject *arrays; /* the bytes that `machine` points into */
-    PyObject *names, *texts, *labels, *record;
-    int plain_rules, all_rules, limit_scalar, exponential;
-    Scratch *idle[IDLE_SCRATCHES]; /* taken and returned under the GIL */
-    int idle_count;
+#define AS_OBJECT(name) PyObject *name;
+    OBJECTS(AS_OBJECT)
+#define AS_INTEGER(name) int name;
+    SCORER_INTEGERS(AS_INTEGER)
+    char *memory; /* the arrays that `machine` points into, and `resident` */
+    Scratch *resident, *idle[IDLE_SCRATCHES]; /* taken and returned under the GIL */
+    int idle_count, resident_busy;
 } Scorer;
+
+static PyObject *shortlist_name, *warnings_name, *op_name;
 
 static void scorer_dealloc(Scorer *self)
 {
     while (self->idle_count) free(self->idle[--self->idle_count]);
-    Py_XDECREF(self->arrays);
-    Py_XDECREF(self->names);
-    Py_XDECREF(self->texts);
-    Py_XDECREF(self->labels);
-    Py_XDECREF(self->record);
+    free(self->memory);
+#define RELEASE(name) Py_XDECREF(self->name);
+    OBJECTS(RELEASE)
     Py_TYPE(self)->tp_free(self);
+}
+
+static size_t round_up(size_t size, size_t step) { return (size + step - 1) / step * step; }
+
+/* A borrowed keyword argument. After an error it is None, so that the caller may check once. */
+static PyObject *keyword(PyObject *keywords, const char *name)
+{
+    PyObject *value = keywords && !PyErr_Occurred() ? PyDict_GetItemString(keywords, name) : NULL;
+    if (!value && !PyErr_Occurred()) PyErr_Format(PyExc_TypeError, "missing %s", name);
+    return value ? value : Py_None;
 }
 
 static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {
-        "path", "scalars", "tables", "cuts", "leaves", "code", "rules", "chunks", "members", "declared", "pages",
-        "names", "texts", "labels", "record", "register_count", "column_count", "label_rows",
-        "problem_end", "features_end",
-        "plain_rules", "limit_scalar", "exponential", "base", NULL};
-    PyObject *a[10], *variables, *texts, *labels, *record;
     const char *path;
+    if (!PyArg_ParseTuple(args, "s", &path)) return NULL;
     Scorer *self = (Scorer *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Machine *m = &self->machine;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "sSSSSSSSSSSO!O!O!O!iiiiiiipd", names, &path, a, a + 1, a + 2, a + 3, a + 4, a + 5, a + 6,
-            a + 7, a + 8, a + 9, &PyTuple_Type, &variables, &PyDict_Type, &texts, &PyTuple_Type, &labels, &PyType_Type,
-            &record, &m->register_count, &m->column_count, &m->label_rows, &m->problem_end, &m->features_end,
-            &self->plain_rules, &self->limit_scalar, &self->exponential, &m->base) ||
-        !(self->arrays = PyTuple_Pack(10, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])))
-        goto failed;
-    self->names = Py_NewRef(variables);
-    self->texts = Py_NewRef(texts);
-    self->labels = Py_NewRef(labels);
-    self->record = Py_NewRef(record);
-#define DATA(i) (const void *)PyBytes_AS_STRING(a[i])
-#define COUNT(i, field) (int)(PyBytes_GET_SIZE(a[i]) / sizeof *m->field)
-    m->scalars = DATA(0), m->tables = DATA(1), m->cuts = DATA(2), m->leaves = DATA(3), m->code = DATA(4);
-    m->rules = DATA(5), m->chunks = DATA(6), m->members = DATA(7), m->declared = DATA(8), m->pages = DATA(9);
-    m->scalar_count = COUNT(0, scalars), self->all_rules = COUNT(5, rules);
-    m->instance_count = COUNT(8, declared), m->page_count = COUNT(9, pages);
+#define TAKE_OBJECT(name) self->name = Py_NewRef(keyword(keywords, #name));
+#define TAKE_SCORER_INTEGER(name) self->name = PyLong_AsLong(keyword(keywords, #name));
+#define TAKE_MACHINE_INTEGER(name) m->name = PyLong_AsLong(keyword(keywords, #name));
+#define BYTES(name) (size_t)PyBytes_Size(keyword(keywords, #name))
+#define COUNT(name) (int)(BYTES(name) / sizeof *m->name)
+#define ADD_SIZE(type, name) size += round_up(BYTES(name), WIDEST);
+    OBJECTS(TAKE_OBJECT) SCORER_INTEGERS(TAKE_SCORER_INTEGER) MACHINE_INTEGERS(TAKE_MACHINE_INTEGER)
+    m->base = PyFloat_AsDouble(keyword(keywords, "base")), m->gap = PyFloat_AsDouble(keyword(keywords, "gap"));
+    m->scalar_count = COUNT(scalars), m->rule_count = COUNT(rules);
+    m->instance_count = COUNT(declared), m->page_count = COUNT(pages);
     m->tracked_count = m->column_count < TRACKED ? m->column_count : TRACKED;
+    if (!m->tracked_count) m->tracked_count = 1;
+    size_t size = machine_scratch_size(m);
+    ARRAYS(ADD_SIZE)
 
     const Path *paths[4];
     for (int i = machine_paths(paths); i--;)
         if (!strcmp(paths[i]->name, path)) self->path = paths[i];
-    if (self->path) return (PyObject *)self;
-    PyErr_Format(PyExc_ValueError, "this CPU has no path %s", path);
-failed:
-    Py_DECREF(self);
-    return NULL;
+    if (!self->path && !PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "this CPU has no path %s", path);
+    /* After other work the TLB is cold too, and in a virtual machine each miss costs as much as several trees. */
+    const size_t alignment = size > HUGE_PAGE / 8 ? HUGE_PAGE : WIDEST;
+    if (!PyErr_Occurred() && !(self->memory = aligned_alloc(alignment, round_up(size, alignment)))) PyErr_NoMemory();
+    if (PyErr_Occurred()) {
+        Py_DECREF(self);
+        return NULL;
+    }
+#ifdef MADV_HUGEPAGE
+    if (alignment == HUGE_PAGE) {
+        madvise(self->memory, round_up(size, alignment), MADV_HUGEPAGE);
+        madvise(self->memory, round_up(size, alignment), MADV_DONTNEED); /* or it keeps the small pages that it had */
+    }
+#endif
+    char *next = self->memory;
+#define COPY(type, name) \
+    m->name = memcpy(next, PyBytes_AsString(keyword(keywords, #name)), BYTES(name)); \
+    next += round_up(BYTES(name), WIDEST);
+    ARRAYS(COPY)
+    self->resident = machine_scratch(m, next);
+    return (PyObject *)self;
+}
+
+static Scratch *acquire(Scorer *self)
+{
+    Scratch *s = self->resident;
+    if (!self->resident_busy) {
+        self->resident_busy = 1;
+    } else if (self->idle_count) {
+        s = self->idle[--self->idle_count];
+    } else {
+        void *memory = aligned_alloc(WIDEST, machine_scratch_size(&self->machine));
+        if (!memory) return (Scratch *)PyErr_NoMemory();
+        s = machine_scratch(&self->machine, memory);
+    }
+    s->saw_null = s->gave_up = 0;
+    const size_t small = (const char *)self->machine.cuts - (const char *)self->machine.code;
+    prefetch(self->machine.code, small < FIRST_FETCH ? small : FIRST_FETCH);
+    return s;
 }
 
 static void release(Scorer *self, Scratch *s)
 {
-    if (self->idle_count < IDLE_SCRATCHES) self->idle[self->idle_count++] = s;
+    if (s == self->resident) self->resident_busy = 0;
+    else if (self->idle_count < IDLE_SCRATCHES) self->idle[self->idle_count++] = s;
     else free(s);
 }
 
@@ -99,11 +152,13 @@ static int text_code(Scorer *self, PyObject *text, PyObject **unseen, double *ki
 /* Working memory with each name's number and kind in its first scalars. */
 static Scratch *bind(Scorer *self, PyObject *variables, PyObject *device, double workspace_limit)
 {
-    Scratch *s = self->idle_count ? self->idle[--self->idle_count] : machine_scratch(&self->machine);
-    if (!s) return (Scratch *)PyErr_NoMemory();
+    Scratch *s = acquire(self);
+    if (!s) return NULL;
     PyObject *unseen = NULL;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->names) && !PyErr_Occurred(); i++) {
-        PyObject *name = PyTuple_GET_ITEM(self->names, i), *value = PyDict_GetItemWithError(variables, name);
+        PyObject *name = PyTuple_GET_ITEM(self->names, i);
+        if (name == Py_None) continue; /* a field, from which only sort_usual derives the variables */
+        PyObject *value = PyDict_GetItemWithError(variables, name);
         if (!value && !PyErr_Occurred()) value = PyDict_GetItemWithError(device, name);
         double *number = s->scalars + 2 * i, *kind = number + 1;
         *number = *kind = NAN;
@@ -153,44 +208,164 @@ static PyObject *new_record(Scorer *self, Scored entry)
     return record;
 }
 
-static PyObject *scorer_sort(Scorer *self, PyObject *args)
-{
-    PyObject *variables, *device, *candidates, *result = NULL;
-    double workspace_limit, gap;
-    Py_ssize_t limit;
-    if (!PyArg_ParseTuple(args, "O!O!Odnd", &PyDict_Type, &variables, &PyDict_Type, &device, &candidates,
-                          &workspace_limit, &limit, &gap))
-        return NULL;
-    Scratch *s = bind(self, variables, device, workspace_limit);
-    if (!s) return NULL;
-    if (allow(self, s, candidates) < 0) goto done;
-
-    const Machine *m = &self->machine;
+typedef struct {
     const Scored *sorted;
-    int count, near = 0;
-    Py_BEGIN_ALLOW_THREADS
-    machine_begin(m, s);
-    count = machine_select(m, self->path, s, isinf(workspace_limit) ? self->plain_rules : self->all_rules);
-    machine_score(m, self->path, s, s->selected, count, s->scores);
-    if (s->saw_null) memset(s->scores, 0, count * sizeof(double));
-    sorted = machine_sort(s, count);
-    while (near < count && sorted[0].score - sorted[near].score <= gap) near++;
-    Py_END_ALLOW_THREADS
+    int served, near, returned;
+} Outcome;
 
-    if (s->gave_up) {
-        result = Py_NewRef(Py_None);
-        goto done;
-    }
-    PyObject *ranked = PyList_New(limit < count ? limit : count);
-    for (Py_ssize_t i = 0; ranked && i < PyList_GET_SIZE(ranked); i++) {
-        Scored entry = sorted[i];
-        if (self->exponential && !s->saw_null) entry.score = fmin(exp(entry.score), DBL_MAX);
+/* Rank the `allowed` instances, without the GIL. */
+static Outcome rank(Scorer *self, Scratch *s, int request, Py_ssize_t limit)
+{
+    const Machine *m = &self->machine;
+    Outcome out = {0};
+    Py_BEGIN_ALLOW_THREADS
+    machine_compute(m, s, m->problem_start, m->problem_end);
+    int scored = out.served = machine_select(m, self->path, s, request);
+    machine_score(m, self->path, s, s->selected, scored, limit, s->scores);
+    if (s->saw_null) memset(s->scores, 0, scored * sizeof(double));
+    out.sorted = machine_sort(s, &scored);
+    while (out.near < scored && out.sorted[0].score - out.sorted[out.near].score <= m->gap) out.near++;
+    out.returned = limit < scored ? (int)limit : scored;
+    Py_END_ALLOW_THREADS
+    return out;
+}
+
+static PyObject *new_records(Scorer *self, const Scratch *s, Outcome out)
+{
+    PyObject *ranked = PyList_New(out.returned);
+    for (int i = 0; i < out.returned; i++) __builtin_prefetch(PyTuple_GET_ITEM(self->labels, out.sorted[i].instance));
+    for (int i = 0; ranked && i < out.returned; i++) {
+        Scored entry = out.sorted[i];
+        if (self->exponential && !s->saw_null) entry.score = exp(entry.score);
+        if (entry.score > DBL_MAX && self->exponential) entry.score = DBL_MAX;
         PyObject *record = new_record(self, entry);
         if (record) PyList_SET_ITEM(ranked, i, record);
         else Py_CLEAR(ranked);
     }
-    if (ranked) result = Py_BuildValue("NiiO", ranked, count, near, s->saw_null ? Py_True : Py_False);
-done:
+    return ranked;
+}
+
+static PyObject *scorer_sort(Scorer *self, PyObject *args)
+{
+    PyObject *variables, *device, *candidates, *result = NULL;
+    double workspace_limit;
+    Py_ssize_t limit;
+    int presume;
+    if (!PyArg_ParseTuple(args, "O!O!Opdn", &PyDict_Type, &variables, &PyDict_Type, &device, &candidates, &presume,
+                          &workspace_limit, &limit))
+        return NULL;
+    if (limit < 1) return PyErr_Format(PyExc_ValueError, "limit must be positive");
+    Scratch *s = bind(self, variables, device, workspace_limit);
+    if (!s) return NULL;
+    if (allow(self, s, candidates) == 0) {
+        const Outcome out = rank(self, s, presume * NO_CANDIDATES | !isinf(workspace_limit) * LIMITED_WORKSPACE, limit);
+        if (s->gave_up) result = Py_NewRef(Py_None);
+        else result = Py_BuildValue("NiiO", new_records(self, s, out), out.served, out.near, s->saw_null ? Py_True : Py_False);
+    }
+    release(self, s);
+    return result;
+}
+
+/* The functions up to sort_usual take only exact types, so they run no Python code. They return 0 on anything
+ * that the parser might refuse or change. */
+static int bind_value(const Field *field, PyObject *texts, PyObject *value, double *number)
+{
+    double *kind = number + 1;
+    if (PyUnicode_CheckExact(value)) {
+        PyObject *code = PyDict_GetItem(texts, value);
+        if (code) *kind = PyFloat_AS_DOUBLE(code);
+        return code != NULL;
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        const long long whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+        *number = (double)whole, *kind = KIND_NUMBER;
+        return !overflow && (field->kind == WHOLE ? whole >= field->least && whole <= MAX_EXTENT : field->kind == ANYTHING);
+    }
+    if (PyBool_Check(value)) {
+        *number = value == Py_True, *kind = KIND_BOOLEAN;
+        return field->kind == FLAG || field->kind == ANYTHING;
+    }
+    if (field->kind != ANYTHING || !PyFloat_CheckExact(value)) return 0;
+    *number = PyFloat_AS_DOUBLE(value), *kind = KIND_NUMBER;
+    return fabs(*number) < 1e300;
+}
+
+static int bind_fields(Scorer *self, Scratch *s, PyObject *problem)
+{
+    PyObject *key, *value;
+    int named = 0;
+    memcpy(s->scalars, self->machine.scalars, self->limit_scalar * sizeof(double));
+    for (Py_ssize_t position = 0; PyDict_Next(problem, &position, &key, &value);) {
+        if (!PyUnicode_CheckExact(key)) return 0;
+        PyObject *number = PyDict_GetItem(self->field_index, key);
+        if (!number) {
+            named = !PyUnicode_Compare(key, op_name) && PyUnicode_CheckExact(value) && !PyUnicode_Compare(value, self->op);
+            if (!named) return 0;
+            continue;
+        }
+        const Py_ssize_t i = PyLong_AsSsize_t(number);
+        const Field *field = (const Field *)PyBytes_AS_STRING(self->fields) + i;
+        PyObject *texts = PyTuple_GET_ITEM(self->field_texts, i), **items = &value;
+        Py_ssize_t count = 1;
+        if (field->axes) {
+            if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return 0;
+            items = PySequence_Fast_ITEMS(value), count = PySequence_Fast_GET_SIZE(value);
+            if (count < 1 || count > field->axes) return 0;
+        }
+        for (Py_ssize_t axis = 0; axis < count; axis++)
+            if (!bind_value(field, texts, items[axis], s->scalars + field->places[axis])) return 0;
+    }
+    return named;
+}
+
+static int allow_labels(Scorer *self, Scratch *s, PyObject *candidates)
+{
+    memset(s->allowed, candidates == Py_None, self->machine.instance_count);
+    if (candidates == Py_None) return 1;
+    PyObject **labels = PySequence_Fast_ITEMS(candidates);
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(candidates); i++) {
+        PyObject *index = PyUnicode_CheckExact(labels[i]) ? PyDict_GetItem(self->index, labels[i]) : NULL;
+        if (!index) return 0;
+        s->allowed[PyLong_AsSsize_t(index)] = 1;
+    }
+    return 1;
+}
+
+static PyObject *new_ranking(Scorer *self, const Scratch *s, Outcome out)
+{
+    PyTypeObject *type = (PyTypeObject *)self->ranking;
+    PyObject *result = type->tp_alloc(type, 0), *records = new_records(self, s, out), *warnings = PyList_New(0);
+    PyObject *shortlist = self->has_shortlist || out.served == 1 ? PyLong_FromLong(out.near) : Py_NewRef(Py_None);
+    if (!result || !records || !warnings || !shortlist || PyList_SetSlice(result, 0, 0, records) < 0 ||
+        PyObject_SetAttr(result, shortlist_name, shortlist) < 0 || PyObject_SetAttr(result, warnings_name, warnings) < 0)
+        Py_CLEAR(result);
+    Py_XDECREF(records);
+    Py_XDECREF(warnings);
+    Py_XDECREF(shortlist);
+    return result;
+}
+
+static PyObject *scorer_sort_usual(Scorer *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a problem, candidates and a limit");
+    PyObject *problem = args[0], *candidates = args[1], *result;
+    int overflow;
+    const long limit = args[2] == Py_None ? LONG_MAX : PyLong_CheckExact(args[2]) ? PyLong_AsLongAndOverflow(args[2], &overflow) : 0;
+    const int listed = PyList_CheckExact(candidates) || PyTuple_CheckExact(candidates);
+    if (limit < 1 || !PyDict_CheckExact(problem) || !(listed || candidates == Py_None)) Py_RETURN_NONE;
+    for (Py_ssize_t i = 0; listed && i < PySequence_Fast_GET_SIZE(candidates); i++)
+        __builtin_prefetch(PySequence_Fast_GET_ITEM(candidates, i));
+
+    Scratch *s = acquire(self);
+    if (!s) return NULL;
+    Outcome out = {0};
+    if (bind_fields(self, s, problem)) {
+        machine_compute(&self->machine, s, 0, self->machine.problem_start);
+        if (s->scalars[self->usual_scalar] == 1 && allow_labels(self, s, candidates))
+            out = rank(self, s, listed ? 0 : NO_CANDIDATES, limit);
+    }
+    result = out.served && !s->saw_null && !s->gave_up ? new_ranking(self, s, out) : Py_NewRef(Py_None);
     release(self, s);
     return result;
 }
@@ -210,8 +385,8 @@ static PyObject *scorer_score(Scorer *self, PyObject *args)
     else s = bind(self, variables, device, INFINITY);
     if (s) {
         Py_BEGIN_ALLOW_THREADS
-        machine_begin(&self->machine, s);
-        machine_score(&self->machine, self->path, s, indices, count, scores.buf);
+        machine_compute(&self->machine, s, self->machine.problem_start, self->machine.problem_end);
+        machine_score(&self->machine, self->path, s, indices, count, count, scores.buf);
         Py_END_ALLOW_THREADS
         result = PyBool_FromLong(!s->gave_up);
         release(self, s);
@@ -223,6 +398,7 @@ static PyObject *scorer_score(Scorer *self, PyObject *args)
 
 static PyMethodDef scorer_methods[] = {
     {"sort", (PyCFunction)scorer_sort, METH_VARARGS, NULL},
+    {"sort_usual", (PyCFunction)(void (*)(void))scorer_sort_usual, METH_FASTCALL, NULL},
     {"score", (PyCFunction)scorer_score, METH_VARARGS, NULL},
     {NULL},
 };
@@ -259,9 +435,12 @@ PyMODINIT_FUNC PyInit_extension(void)
     const int path_count = machine_paths(paths);
     for (int i = 0; i < path_count; i++) path_names[i] = paths[i]->name;
 
+    if (!(shortlist_name = PyUnicode_InternFromString("shortlist")) || !(op_name = PyUnicode_InternFromString("op")) ||
+        !(warnings_name = PyUnicode_InternFromString("warnings")))
+        return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &scorer_type) < 0 || PyModule_AddIntMacro(module, BATCH) < 0 ||
-                   PyModule_AddIntMacro(module, CHUNK) < 0 || PyModule_AddIntMacro(module, TRACKED) < 0 ||
+                   PyModule_AddIntMacro(module, SLOTS) < 0 || PyModule_AddIntMacro(module, TRACKED) < 0 ||
                    add_names(module, "PATHS", path_names, path_count) < 0 ||
                    add_names(module, "OPS", ops, sizeof ops / sizeof *ops) < 0))
         Py_CLEAR(module);

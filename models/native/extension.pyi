@@ -4,8 +4,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelrank.models.ranking import Ranking
+
 BATCH: int
-CHUNK: int
+SLOTS: int
 TRACKED: int
 OPS: tuple[str, ...]
 PATHS: tuple[str, ...]
@@ -17,11 +19,13 @@ class Machine:
         variables: Mapping[str, object],
         device: Mapping[str, object],
         candidates: list[int] | None,
+        presume: bool,
         workspace_limit: float,
         limit: int,
-        gap: float,
         /,
     ) -> tuple[list[Any], int, int, bool] | None: ...
+    def sort_usual(self, problem: object, candidates: object, limit: object, /) -> Ranking | None:
+        """`Model.sort`, but for the warnings that no request escapes. None unless the request is valid and plain."""
     def score(
         self,
         variables: Mapping[str, object],

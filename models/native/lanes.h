@@ -4,12 +4,6 @@
  * core/expr/operators.py: a result that is not finite is null, and null spreads.
  */
 
-#define DOUBLES (WIDTH / 8)
-typedef double NAME(Doubles) __attribute__((vector_size(WIDTH)));
-typedef int64_t NAME(Counts) __attribute__((vector_size(WIDTH)));
-#define Doubles NAME(Doubles)
-#define Counts NAME(Counts)
-
 #define EACH(value) \
     for (int i = 0; i < padded; i++) to[i] = (value); \
     break
@@ -39,47 +33,65 @@ TARGET static inline void NAME(compute)(int op, double *restrict to, const doubl
     }
 }
 
-/* How many of the `size` cuts lie below each value: whole runs of 16 in vector lanes, then the rest by halves. */
-TARGET static inline void NAME(rank)(double *restrict to, const double *restrict a, const double *cuts, int size,
+#if STEP > 1
+/* How many of the `size` cuts lie below each value. Eight searches go in step, so that none waits for a load. */
+TARGET static inline void NAME(rank)(Scratch *s, const double *restrict values, const int64_t *cuts, int size,
                                      int padded)
 {
-    int64_t below[LANES];
-    for (int i = 0; i < padded; i += STEP) {
-        Doubles values[STEP / DOUBLES];
-        Counts runs[STEP / DOUBLES] = {{0}};
-        memcpy(values, a + i, sizeof values);
-        for (int last = 15; last < size - 1; last += 16)
-            for (int v = 0; v < STEP / DOUBLES; v++) runs[v] -= cuts[last] < values[v];
-        for (int v = 0; v < STEP / DOUBLES; v++) runs[v] *= 16;
-        memcpy(below + i, runs, sizeof runs);
+    int64_t keys[LANES], nulls = 0;
+    prefetch(cuts + CUTS_AHEAD, size * sizeof *cuts);
+    for (int i = 0; i < padded; i++) keys[i] = ordered(values[i]);
+    for (int i = 0; i < padded; i++) nulls |= keys[i] == INT64_MAX ? 1 : 0;
+    s->saw_null |= (int)nulls;
+    for (int i = 0; i < padded; i += 8) {
+#define EIGHT(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
+#define START(k) const int64_t *at##k = cuts;
+#define HALVE(k) at##k = past_if_below(at##k, half, keys[i + k]);
+#define FINISH(k) s->ranks[i + k] = (int32_t)(at##k - cuts);
+        EIGHT(START)
+        for (size_t left = size + 1, half; (half = left / 2); left -= half) { EIGHT(HALVE) }
+        EIGHT(FINISH)
     }
-    for (int i = 0; i < padded; i++) {
-        Counts more = {0};
-        for (int j = 0; j < 16; j += DOUBLES) {
-            Doubles run;
-            memcpy(&run, cuts + below[i] + j, sizeof run);
-            more -= run < a[i];
-        }
-        int64_t total = below[i];
-        for (int j = 0; j < DOUBLES; j++) total += more[j];
-        to[i] = (int32_t)total;
-    }
-    for (int i = 0; i < padded; i++) to[i] = unless_null(a[i], a[i], to[i]);
 }
 
-TARGET static inline void NAME(store)(Scratch *s, int column, const double *restrict ranks, int first, int padded)
+TARGET static inline void NAME(store)(Scratch *s, int column, int first, int padded)
 {
-    int8_t *restrict bytes = s->columns + (size_t)column * LANES, least = INT8_MAX, greatest = INT8_MIN;
-    int64_t nulls = 0;
-    for (int i = 0; i < padded; i++) bytes[i] = as_byte(ranks[i], first);
-    for (int i = 0; i < padded; i++) nulls |= isnan(ranks[i]) ? 1 : 0;
-    for (int i = 0; i < padded; i++) {
-        least = bytes[i] < least ? bytes[i] : least;
-        greatest = bytes[i] > greatest ? bytes[i] : greatest;
-    }
-    track(s, column, least, greatest);
-    s->saw_null |= nulls != 0;
+    int8_t *restrict bytes = s->columns + (size_t)column * LANES;
+    const int32_t *restrict ranks = s->ranks;
+    const int whole = (padded + 31) / 32 * 32; /* so that the loop has no remainder */
+    for (int i = 0; i < whole; i++) bytes[i] = as_byte(ranks[i], first);
+    track(s, column, as_byte(s->least_rank, first), as_byte(s->greatest_rank, first));
 }
+
+TARGET static inline void NAME(fill_columns)(const Machine *m, Scratch *s, const Instruction *in,
+                                             const int32_t *instances, int count, int padded)
+{
+    switch (in->op) {
+    case OP_RANK: NAME(rank)(s, s->registers + (size_t)in->a * LANES, m->cuts + in->b, in->c, padded); break;
+    case OP_RECALL: {
+        const int32_t *known = m->known_ranks + (size_t)in->a * m->instance_count;
+        for (int i = 0; i < count; i++) s->ranks[i] = known[instances[i]];
+        break;
+    }
+    case OP_STORE: NAME(store)(s, in->to, in->a, padded); return;
+    case OP_RANK_SCALAR: s->least_rank = rank_one(s, s->scalars[in->a], m->cuts + in->b, in->c); return;
+    case OP_FILL: {
+        const int8_t byte = as_byte(s->least_rank, in->a);
+        /* No split on a tracked column that is all one byte is ever run. */
+        if (in->to >= TRACKED - 1) memset(s->columns + (size_t)in->to * LANES, byte, padded);
+        track(s, in->to, byte, byte);
+        return;
+    }
+    }
+    int32_t least = INT32_MAX, greatest = 0;
+    for (int i = count; i < padded; i++) s->ranks[i] = s->ranks[0]; /* spare lanes must not widen a bound */
+    for (int i = 0; i < padded; i++) {
+        least = s->ranks[i] < least ? s->ranks[i] : least;
+        greatest = s->ranks[i] > greatest ? s->ranks[i] : greatest;
+    }
+    s->least_rank = least, s->greatest_rank = greatest;
+}
+#endif
 
 TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, const int32_t *instances, int count)
 {
@@ -87,7 +99,13 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
     const size_t stride = STEP == 1 ? 1 : LANES;
     const int padded = STEP == 1 ? 1 : (count + STEP - 1) / STEP * STEP;
     for (const Instruction *in = m->code + start; in < m->code + end; in++) {
-        double *to = in->op == OP_STORE || in->op == OP_FILL ? NULL : file + in->to * stride;
+#if STEP > 1
+        if (in->op >= OP_RANK) {
+            NAME(fill_columns)(m, s, in, instances, count, padded);
+            continue;
+        }
+#endif
+        double *to = file + in->to * stride;
         switch (in->op) {
         case OP_SPREAD: {
             const double value = s->scalars[in->a];
@@ -96,7 +114,7 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
         case OP_GATHER: {
             const double *table = m->tables + (size_t)in->a * m->instance_count;
             for (int i = 0; i < count; i++) to[i] = table[instances[i]];
-            /* Spare lanes must not widen a bound or invent a null. */
+            /* Spare lanes must not invent a null. */
             for (int i = count; i < padded; i++) to[i] = to[0];
             break;
         }
@@ -106,18 +124,12 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
                 to[i] = file[in->b * stride + i];
             }
             break;
-        case OP_RANK:
-            NAME(rank)(to, file + in->a * stride, m->cuts + in->b, in->c, padded);
-            break;
-        case OP_STORE:
-            NAME(store)(s, in->to, file + in->a * stride, in->b, padded);
-            break;
-        case OP_FILL: {
-            const int8_t byte = as_byte(s->scalars[in->a], in->b);
-            memset(s->columns + (size_t)in->to * LANES, byte, padded);
-            track(s, in->to, byte, byte);
-            s->saw_null |= isnan(s->scalars[in->a]) != 0;
-            break;
+        case OP_TEXT_NUMBER:
+        case OP_TEXT_LT:
+        case OP_TEXT_IN: {
+            const double *a = file + in->a * stride, *b = in->op == OP_TEXT_NUMBER ? a : file + in->b * stride;
+            for (int i = 0; i < padded; i++) s->gave_up |= a[i] > 1 && b[i] > 1;
+            EACH(NAN);
         }
         default:
             NAME(compute)(in->op, to, file + in->a * stride, file + in->b * stride, file + in->c * stride, padded);
@@ -126,6 +138,3 @@ TARGET static void NAME(run)(const Machine *m, Scratch *s, int start, int end, c
 }
 
 #undef EACH
-#undef DOUBLES
-#undef Doubles
-#undef Counts

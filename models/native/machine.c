@@ -2,7 +2,6 @@
 #include "machine.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -24,11 +23,40 @@ static inline double modulo(double a, double b)
     return fmod(a, b);
 }
 
-/* A column holds 255 of a feature's cuts, from number `first` on. Null is above them all, so it goes right. */
-static inline int8_t as_byte(double rank, int first)
+/* An integer that sorts as `x` does. Null is above every number, so it goes right. */
+static inline int64_t ordered(double x)
 {
-    const double over = rank - first, capped = over < 255 ? over : 255;
-    return (int8_t)((int32_t)(capped > 0 ? capped : 0) - 128);
+    const double no_minus_zero = x + 0.0;
+    int64_t bits;
+    memcpy(&bits, &no_minus_zero, sizeof bits);
+    return isnan(x) ? INT64_MAX : bits < 0 ? bits ^ INT64_MAX : bits;
+}
+
+/* A step of a binary search. Compilers would make it a branch, which is mispredicted half the time. */
+static inline const int64_t *past_if_below(const int64_t *at, size_t half, int64_t key)
+{
+#ifdef __x86_64__
+    __asm__("cmp %2, -8(%1); cmovl %1, %0" : "+r"(at) : "r"(at + half), "r"(key) : "cc");
+    return at;
+#else
+    return at + (half & -(size_t)(at[half - 1] < key));
+#endif
+}
+
+static inline int32_t rank_one(Scratch *s, double value, const int64_t *cuts, int size)
+{
+    const int64_t key = ordered(value), *at = cuts;
+    prefetch(cuts + CUTS_AHEAD, size * sizeof *cuts);
+    for (size_t left = size + 1, half; (half = left / 2); left -= half) at = past_if_below(at, half, key);
+    s->saw_null |= key == INT64_MAX;
+    return (int32_t)(at - cuts);
+}
+
+/* A column holds 255 of a feature's cuts, from number `first` on. */
+static inline int8_t as_byte(int32_t rank, int first)
+{
+    const int32_t over = rank - first, raised = over > 0 ? over : 0;
+    return (int8_t)((raised < 255 ? raised : 255) ^ 0x80);
 }
 
 static inline void track(Scratch *s, int column, int8_t least, int8_t greatest)
@@ -41,42 +69,81 @@ static inline uint8_t *label_row(const Machine *m, const Scratch *s, int page)
     return s->labels + (size_t)(page & (m->label_rows - 1)) * LANES;
 }
 
+static void make_steps(Scratch *s)
+{
+    for (int side = 0; side < 2 * TRACKED; side += TRACKED) {
+        memcpy(s->steps + side, s->bounds + side, 16);
+        for (int i = side + 16; i < side + TRACKED; i++) s->steps[i] = s->bounds[i] ^ s->bounds[i - 16];
+    }
+}
+
 /* In float64 and in tree order, so that the sum has the very bits of LightGBM's. */
-__attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t *restrict labels, const Page *pages,
+__attribute__((noinline)) static void add_leaves(const double *restrict leaves, const uint8_t *restrict labels,
                                                  size_t page_count, size_t count, double *restrict sums)
 {
     typedef double Pair __attribute__((vector_size(16), aligned(8), may_alias));
     if (page_count < BATCH) {
         for (size_t p = 0; p < page_count; p++)
-            for (size_t i = 0; i < count; i++) sums[i] += m->leaves[pages[p].first_leaf + labels[p * LANES + i]];
+            for (size_t i = 0; i < count; i++) sums[i] += leaves[p * SLOTS + labels[p * LANES + i]];
         return;
-    }
-    const double *leaves[BATCH];
-    for (int p = 0; p < BATCH; p++) {
-        leaves[p] = m->leaves + pages[p].first_leaf;
-        __asm__("" : "+r"(leaves[p])); /* or GCC adds first_leaf again at every use */
     }
     /* Loads are the limit, so one load fetches four labels; a gather is slower on most CPUs. The last four may
      * pass `count`, which is safe: spare lanes walk the trees too, and `sums` has a whole block. */
     for (size_t i = 0; i < count; i += 4) {
         Pair *pairs = (Pair *)(sums + i), low = pairs[0], high = pairs[1];
         for (size_t p = 0; p < BATCH; p++) {
+            const double *own = leaves + p * SLOTS;
             uint32_t four;
             memcpy(&four, labels + p * LANES + i, sizeof four);
-            low += (Pair){leaves[p][four & 255], leaves[p][four >> 8 & 255]};
-            high += (Pair){leaves[p][four >> 16 & 255], leaves[p][four >> 24]};
+            low += (Pair){own[four & 255], own[four >> 8 & 255]};
+            high += (Pair){own[four >> 16 & 255], own[four >> 24]};
         }
         pairs[0] = low, pairs[1] = high;
     }
 }
 
+/* The sum below which a candidate is behind the first `limit`, and more than `gap` behind the first. */
+static double least_wanted(const double *sums, int count, int limit, double gap)
+{
+    double best[LANES];
+    int held = 0;
+    for (int i = 0; i < count; i++) {
+        if (held == limit && sums[i] <= best[limit - 1]) continue;
+        int place = held < limit ? held++ : limit - 1;
+        for (; place && best[place - 1] < sums[i]; place--) best[place] = best[place - 1];
+        best[place] = sums[i];
+    }
+    return fmin(best[limit - 1], best[0] - gap * (1 + 0x1p-40));
+}
+
+/* Drop those who are over `slack` short of that, if a quarter at most are left. Returns how many there now are. */
+static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *origins, int count, int limit,
+                           double slack)
+{
+    const double least = least_wanted(sums, count, limit, m->gap) - slack;
+    uint8_t kept[LANES];
+    int left = 0;
+    for (int i = 0; i < count; i++) kept[left] = i, left += sums[i] >= least;
+    if (left > count / 4) return count;
+    for (int i = 0; i < left; i++) sums[i] = sums[kept[i]], origins[i] = origins[kept[i]];
+    for (int column = 0; column < m->column_count; column++) {
+        if (column < TRACKED && s->bounds[column] == s->bounds[TRACKED + column]) continue;
+        int8_t *bytes = s->columns + (size_t)column * LANES, low = INT8_MAX, high = INT8_MIN;
+        for (int i = 0; i < left; i++) {
+            const int8_t byte = bytes[i] = bytes[kept[i]];
+            low = byte < low ? byte : low, high = byte > high ? byte : high;
+        }
+        track(s, column, low, high);
+    }
+    make_steps(s);
+    return left;
+}
+
 #define NAME(name) name##_scalar
 #define TARGET
 #define STEP 1
-#define WIDTH 8
 #include "lanes.h"
 #undef NAME
-#undef WIDTH
 #undef STEP
 #define STEP 8
 
@@ -102,9 +169,10 @@ __attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t
 #define TARGET __attribute__((target("avx2,bmi,bmi2")))
 #define WIDTH 32
 #define PRUNE prune_avx2
-#define MOVE(labels, from, to, column, threshold) \
+#define MOVE(labels, before, to, column, threshold) \
     (Bytes) _mm256_blendv_epi8((__m256i)(labels), (__m256i)(to), \
-                               (__m256i)(((labels) == (from)) & ((column) > (threshold))))
+                               _mm256_and_si256(_mm256_cmpgt_epi8((__m256i)(labels), (__m256i)(before)), \
+                                                _mm256_cmpgt_epi8((__m256i)(column), (__m256i)(threshold))))
 #include "lanes.h"
 #include "walk.h"
 
@@ -112,12 +180,12 @@ __attribute__((noinline)) static void add_leaves(const Machine *m, const uint8_t
 #define LABEL "avx512"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2")))
 #define WIDTH 64
-#define PRUNE prune_avx2
-#define MOVE(labels, from, to, column, threshold) \
+#define PRUNE prune_avx512
+#define MOVE(labels, before, to, column, threshold) \
     (Bytes) _mm512_mask_mov_epi8( \
         (__m512i)(labels), \
-        _mm512_mask_cmpeq_epi8_mask(_mm512_cmpgt_epi8_mask((__m512i)(column), (__m512i)(threshold)), \
-                                    (__m512i)(labels), (__m512i)(from)), \
+        _mm512_mask_cmpgt_epi8_mask(_mm512_cmpgt_epi8_mask((__m512i)(column), (__m512i)(threshold)), \
+                                    (__m512i)(labels), (__m512i)(before)), \
         (__m512i)(to))
 #include "lanes.h"
 #include "walk.h"
@@ -157,10 +225,15 @@ static size_t lay_out(const Machine *m, Scratch *s, uintptr_t base)
     return used;
 }
 
-Scratch *machine_scratch(const Machine *m)
+size_t machine_scratch_size(const Machine *m)
 {
-    Scratch sizing, *s = aligned_alloc(WIDEST, lay_out(m, &sizing, 0));
-    if (!s) return NULL;
+    Scratch sizing;
+    return lay_out(m, &sizing, 0);
+}
+
+Scratch *machine_scratch(const Machine *m, void *memory)
+{
+    Scratch *s = memory;
     lay_out(m, s, (uintptr_t)s);
     memcpy(s->scalars, m->scalars, m->scalar_count * sizeof(double));
     memset(s->columns, 0, (size_t)m->column_count * LANES);
@@ -169,11 +242,7 @@ Scratch *machine_scratch(const Machine *m)
     return s;
 }
 
-void machine_begin(const Machine *m, Scratch *s)
-{
-    s->saw_null = s->gave_up = 0;
-    run_scalar(m, s, 0, m->problem_end, NULL, 1);
-}
+void machine_compute(const Machine *m, Scratch *s, int start, int end) { run_scalar(m, s, start, end, NULL, 1); }
 
 static void apply_rule(const Machine *m, const Path *path, Scratch *s, const Rule *rule)
 {
@@ -195,9 +264,10 @@ static void apply_rule(const Machine *m, const Path *path, Scratch *s, const Rul
     }
 }
 
-int machine_select(const Machine *m, const Path *path, Scratch *s, int rule_count)
+int machine_select(const Machine *m, const Path *path, Scratch *s, int request)
 {
-    for (int r = 0; r < rule_count; r++) apply_rule(m, path, s, m->rules + r);
+    for (int r = 0; r < m->rule_count; r++)
+        if (!(m->rules[r].when & ~request)) apply_rule(m, path, s, m->rules + r);
     int count = 0;
     for (int i = 0; i < m->instance_count; i++) {
         s->selected[count] = m->declared[i];
@@ -207,20 +277,26 @@ int machine_select(const Machine *m, const Path *path, Scratch *s, int rule_coun
 }
 
 void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t *instances, size_t count,
-                   double *scores)
+                   size_t limit, double *scores)
 {
     for (size_t done = 0; done < count; done += path->block) {
         const int some = count - done < (size_t)path->block ? (int)(count - done) : path->block;
+        prefetch(m->cuts, CUTS_AHEAD * sizeof *m->cuts);
         path->run(m, s, m->problem_end, m->features_end, instances + done, some);
-        for (int i = 0; i < 2 * TRACKED; i++) s->steps[i] = s->bounds[i] ^ (i % TRACKED < 16 ? 0 : s->bounds[i - 16]);
-        path->walk(m, s, some, scores + done);
+        make_steps(s);
+        path->walk(m, s, some, limit < (size_t)some ? (int)limit : some, scores + done);
     }
 }
 
-const Scored *machine_sort(Scratch *s, int count)
+const Scored *machine_sort(Scratch *s, int *scored)
 {
     Scored *from = s->sorted, *to = s->spare;
-    for (int i = 0; i < count; i++) from[i] = (Scored){s->scores[i], s->selected[i]};
+    int count = 0;
+    for (int i = 0; i < *scored; i++) {
+        from[count] = (Scored){s->scores[i], s->selected[i]};
+        count += s->scores[i] != -INFINITY;
+    }
+    *scored = count;
     for (int run = 1; run < count; run *= 2) {
         for (int start = 0; start < count; start += 2 * run) {
             const int middle = start + run < count ? start + run : count;

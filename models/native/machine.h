@@ -10,14 +10,15 @@
 
 #define LANES 256     /* candidates in a block */
 #define BATCH 8       /* pages whose leaves are added in one pass */
-#define CHUNK 64      /* splits in a chunk: one for each bit of a word */
-#define PAGE_CHUNKS 4 /* so a page has under 256 leaves */
+#define SLOTS 64      /* leaves in a page: one for each bit of a word */
 #define TRACKED 128   /* columns whose bounds prune. The last stands for all further ones, and never prunes */
+#define CUTS_AHEAD 1024 /* thresholds are searched in the order of `cuts`, and fetched this far ahead */
 #define WIDEST 64     /* bytes in the widest vector */
 
 #define OPS(X) \
     X(ADD) X(SUB) X(MUL) X(DIV) X(MOD) X(CEIL) X(MIN) X(MAX) X(ABS) X(POW) X(LOG2) X(SQRT) X(LT) X(LE) X(EQ) \
-    X(IS_NULL) X(DEFAULT) X(SELECT) X(GIVE_UP) X(SPREAD) X(GATHER) X(RANK) X(STORE) X(FILL)
+    X(IS_NULL) X(DEFAULT) X(SELECT) X(GIVE_UP) X(TEXT_NUMBER) X(TEXT_LT) X(TEXT_IN) X(SPREAD) X(GATHER) \
+    X(RANK) X(RANK_SCALAR) X(RECALL) X(STORE) X(FILL)
 #define AS_ENUM(name) OP_##name,
 enum { OPS(AS_ENUM) };
 
@@ -25,41 +26,55 @@ typedef struct {
     int32_t op, to, a, b, c;
 } Instruction;
 
+/* What a request must be for a rule to apply. */
+enum { NO_CANDIDATES = 1, LIMITED_WORKSPACE = 2 };
+
 /* `result` is a scalar if the rule has no code. It binds the instances members[first..last). */
 typedef struct {
-    int32_t start, end, result, first, last;
+    int32_t start, end, result, first, last, when;
 } Rule;
 
-/* A tree, or a part of a large one that candidates enter from the leaf `entry` of the page `parent`. */
+/* A tree, or a part of a large one. Its leaves are numbered from 1, and leaf 0 is for those who never enter it.
+ * Slot j holds the split between leaves j - 1 and j, whose own leaves lie between `before` and `end`. */
 typedef struct {
-    int32_t splits, first_chunk, first_leaf, parent, entry;
+    uint8_t tracked[SLOTS];
+    int8_t threshold[SLOTS];
+    uint8_t before[SLOTS], end[SLOTS];
+    uint16_t column[SLOTS];
 } Page;
 
-/* `branch` leads to the split: its parent's tracked column, plus TRACKED if it is the right one. */
+/* Candidates enter a page from the leaf `entry` of the page `parent`, unless that is negative. */
 typedef struct {
-    uint8_t tracked[CHUNK];
-    int8_t threshold[CHUNK];
-    uint8_t branch[CHUNK];
-    int8_t branch_threshold[CHUNK];
-    uint8_t end[CHUNK]; /* the place after the last split under this one */
-    int8_t from[CHUNK], to[CHUNK];
-    uint16_t column[CHUNK];
-} Chunk;
+    int32_t parent, entry;
+} Link;
+
+/* The splits of a page that can part a block's candidates, and the leaves that they can reach: one more. */
+typedef struct {
+    uint64_t splits, leaves;
+} Alive;
+
+#define ARRAYS(X) \
+    X(Page, pages) \
+    X(Link, links) \
+    X(double, leaves)       /* SLOTS for each page */ \
+    X(double, slack)        /* for each batch: how much a candidate can gain on another from there on */ \
+    X(Instruction, code)    /* this and the rest, up to `cuts`, are fetched as a call starts */ \
+    X(double, scalars)      /* the constants and the first device's values, among the scalar registers */ \
+    X(Rule, rules) \
+    X(int32_t, declared) \
+    X(int32_t, members) \
+    X(int32_t, known_ranks) /* knob-only features: a row each, with a rank for each instance */ \
+    X(double, tables)       /* the same for the values of knob-only terms */ \
+    X(int64_t, cuts)        /* each feature's thresholds, sorted, as `ordered` gives them */
 
 typedef struct {
-    const double *scalars; /* the constants, in their places among the scalar registers */
-    const double *tables;  /* knob-only terms: a row each, with a value for each instance */
-    const double *cuts;    /* each feature's thresholds, sorted, and padded with infinity to a multiple of 16 */
-    const double *leaves;
-    const Instruction *code;
-    const Rule *rules;
-    const Page *pages;
-    const Chunk *chunks;
-    const int32_t *members, *declared;
-    int scalar_count, register_count, column_count, tracked_count, instance_count, page_count;
-    int label_rows;                /* a power of two: a page's labels are kept until its last child has run */
-    int problem_end, features_end; /* code[0..problem_end) runs once a query, the rest once a block */
-    double base;
+#define AS_MEMBER(type, name) const type *name;
+    ARRAYS(AS_MEMBER)
+    int scalar_count, register_count, column_count, tracked_count, instance_count, page_count, rule_count;
+    int label_rows; /* a power of two: a page's labels are kept until its last child has run */
+    /* The code derives a problem's variables from its fields, then has the problem-only terms, then a block's. */
+    int problem_start, problem_end, features_end;
+    double base, gap;
 } Machine;
 
 typedef struct {
@@ -70,7 +85,9 @@ typedef struct {
 /* One call's working memory. */
 typedef struct {
     int8_t bounds[2 * TRACKED]; /* each tracked column's least byte in this block, then its greatest */
-    int8_t steps[2 * TRACKED];  /* the same, in the form that prune_avx2 reads */
+    int8_t steps[2 * TRACKED];  /* the same, in the form that vector shuffles read */
+    int32_t ranks[LANES];       /* of the feature that is being stored */
+    int32_t least_rank, greatest_rank;
     double *scalars, *registers, *scores;
     int8_t *columns; /* each feature's rank among its cuts, less 128, for each candidate */
     uint8_t *labels, *allowed;
@@ -83,24 +100,34 @@ typedef struct {
     const char *name;
     int block;
     void (*run)(const Machine *, Scratch *, int start, int end, const int32_t *instances, int count);
-    void (*walk)(const Machine *, Scratch *, int count, double *scores);
+    void (*walk)(const Machine *, Scratch *, int count, int limit, double *scores);
 } Path;
+
+/* Other work between two calls leaves the caches cold, so every table is asked for before it is needed. */
+static inline void prefetch(const void *start, size_t size)
+{
+    for (size_t i = 0; i < size; i += 64) __builtin_prefetch((const char *)start + i);
+}
 
 /* The paths that this CPU can run, fastest first. Returns how many. */
 int machine_paths(const Path *paths[4]);
 
-/* Release it with free(). */
-Scratch *machine_scratch(const Machine *);
+size_t machine_scratch_size(const Machine *);
 
-/* Compute the problem-only terms from the inputs in `scalars`. */
-void machine_begin(const Machine *, Scratch *);
+/* Working memory in `memory`, which is aligned to WIDEST. */
+Scratch *machine_scratch(const Machine *, void *memory);
 
-/* Put in `selected`, in declared order, the `allowed` instances that pass the first `rule_count` rules. */
-int machine_select(const Machine *, const Path *, Scratch *, int rule_count);
+/* Run code[start..end) on the scalars. */
+void machine_compute(const Machine *, Scratch *, int start, int end);
 
-void machine_score(const Machine *, const Path *, Scratch *, const int32_t *instances, size_t count, double *scores);
+/* Put in `selected`, in declared order, the `allowed` instances that pass the rules of such a `request`. */
+int machine_select(const Machine *, const Path *, Scratch *, int request);
 
-/* `selected` with its `scores`, best first. Ties keep their order. */
-const Scored *machine_sort(Scratch *, int count);
+/* An instance may get minus infinity if it is neither among the first `limit` nor within `gap` of the first. */
+void machine_score(const Machine *, const Path *, Scratch *, const int32_t *instances, size_t count, size_t limit,
+                   double *scores);
+
+/* `selected` with its `scores`, best first, but for those at minus infinity. Ties keep their order. */
+const Scored *machine_sort(Scratch *, int *count);
 
 #endif

@@ -6,60 +6,61 @@ from typing import Any
 
 import numpy as np
 
-from kernelrank.core.expr.expressions import DEVICE, Expr, references, substitute
-from kernelrank.core.expr.program import Floats, Indices, Program
-from kernelrank.core.files import canonical_json
-from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.expr.program import Floats, Indices
+from kernelrank.core.records.signature import GIVEN
 from kernelrank.core.records.trees import Ensemble
+from kernelrank.models.model import Model
 from kernelrank.models.native import extension
-from kernelrank.models.native.lowering import Graph, Lowering, Unsupported
+from kernelrank.models.native.lowered import LoweredModel, When, ranks, thresholds
+from kernelrank.models.native.lowering import Graph, Unsupported
 from kernelrank.models.native.paging import paginate
+from kernelrank.models.native.scorer import Ranked
+from kernelrank.models.ranking import Ranking
 
 _CUTS_PER_COLUMN = 255  # a byte tells 256 ranks apart
-_UNBOUND = f"${DEVICE}unbound"
+_KINDS = ("whole", "flag", "text", "anything")  # of a Field of extension.c
+
+Code = list[tuple[int, ...]]
 
 
 class _Assembler:
     """Turns graph nodes into instructions: scalar ones that run once a query, and routines over lanes."""
 
-    def __init__(self, graph: Graph, inputs: int) -> None:
-        self._graph = graph
-        self.scalars = [np.nan] * inputs
-        self.scalar_code: list[tuple[int, ...]] = []
-        self.lane_code: list[tuple[int, ...]] = []
+    def __init__(
+        self, graph: Graph, inputs: Sequence[float], cuts: Sequence[Floats], columns: Sequence[Sequence[int]]
+    ) -> None:
+        self._graph, self._cuts, self._columns = graph, cuts, columns
+        self.cuts: list[float] = []
+        self.scalars = list(inputs)
+        self.scalar_code: Code = []
+        self.lane_code: Code = []
         self.tables: dict[int, int] = {}
         self.register_count = 1
         self._scalar_of: dict[int, int] = {}
 
-    def _needed(self, root: int, done: Any, per_lane: bool) -> list[int]:
-        """The nodes under `root` that are not `done`, in order. A routine stops at the scalars it reads."""
-        found, pending = set(), [root]
-        while pending:
-            index = pending.pop()
-            if index not in found and index not in done:
-                found.add(index)
-                if self._graph.nodes[index].per_lane == per_lane:
-                    pending += self._graph.nodes[index].args
-        return sorted(found)
-
     def scalar(self, root: int) -> int:
         """The scalar register that will hold a problem-only node."""
-        for index in self._needed(root, self._scalar_of, per_lane=False):
+        for index in self._graph.under([root], self._scalar_of):
             node = self._graph.nodes[index]
             self._scalar_of[index] = node.extra[0] if node.op == "input" else len(self.scalars)
             if node.op != "input":
                 self.scalars.append(self._graph.constants.get(index, np.nan))
             if node.args:
                 operands = [self._scalar_of[arg] for arg in node.args]
-                self.scalar_code.append(_instruction(node.op, self._scalar_of[index], *operands, *node.extra))
+                self.scalar_code.append(_instruction(node.op, self._scalar_of[index], *operands))
         return self._scalar_of[root]
+
+    def close_section(self) -> Code:
+        """The scalar code so far. No later code relies on its having run."""
+        code, self.scalar_code, self._scalar_of = self.scalar_code, [], {}
+        return code
 
     def routine(self, roots: Iterable[int]) -> int:
         """Append the code for `roots`, and return the register of the last. Registers are reused early."""
         nodes = self._graph.nodes
         order: dict[int, None] = {}
         for root in roots:
-            order |= dict.fromkeys(self._needed(root, order, per_lane=True))
+            order |= dict.fromkeys(self._graph.under([root], order, lanes_only=True))
         last_use = {arg: index for index in order if nodes[index].per_lane for arg in nodes[index].args}
         register_of: dict[int, int] = {}
         free: list[int] = []
@@ -68,12 +69,8 @@ class _Assembler:
             node = nodes[index]
             args = node.args if node.per_lane else ()
             operands = [register_of[arg] for arg in args]
-            if node.op == "STORE":
-                column, first = node.extra
-                source = operands[0] if node.per_lane else self.scalar(node.args[0])
-                self.lane_code.append(
-                    _instruction("STORE" if node.per_lane else "FILL", column, source, first)
-                )
+            if node.op == "RANK":
+                self.rank("RANK", operands[0], *node.extra)
             else:
                 register_of[index] = register = free.pop() if free else used
                 used = max(used, register + 1)
@@ -82,34 +79,49 @@ class _Assembler:
                 elif node.op == "table":
                     step = _instruction("GATHER", register, self.tables.setdefault(index, len(self.tables)))
                 else:
-                    step = _instruction(node.op, register, *operands, *node.extra)
+                    step = _instruction(node.op, register, *operands)
                 self.lane_code.append(step)
             free += {register_of[arg] for arg in args if last_use[arg] == index}
         self.register_count = max(self.register_count, used)
         return register
+
+    def rank(self, op: str, source: int, feature: int) -> None:
+        """Find a feature's ranks, and write them into its columns."""
+        cuts = [] if op == "RECALL" else self._cuts[feature].tolist()
+        self.lane_code.append(_instruction(op, 0, source, len(self.cuts), len(cuts)))
+        self.cuts += cuts
+        store = "FILL" if op == "RANK_SCALAR" else "STORE"
+        for i, column in enumerate(self._columns[feature]):
+            self.lane_code.append(_instruction(store, column, i * _CUTS_PER_COLUMN))
+
+    def features(self, nodes: Sequence[int]) -> list[Indices]:
+        """Append the code that fills the columns, and return the ranks of the knob-only features.
+
+        A feature that no tree reads is computed all the same: its being null decides the order.
+        """
+        graph, known, roots = self._graph, list[Indices](), []
+        for feature, node in enumerate(nodes):
+            if (values := graph.tables.get(node)) is not None and not np.isnan(values).any():
+                self.rank("RECALL", len(known), feature)
+                known.append(ranks(self._cuts[feature], values))
+            elif graph.nodes[node].per_lane:
+                roots.append(graph("RANK", node, extra=(feature,)))
+            else:
+                self.rank("RANK_SCALAR", self.scalar(node), feature)
+        self.routine(roots)
+        return known
 
 
 def _instruction(op: str, *operands: int) -> tuple[int, ...]:
     return (extension.OPS.index(op), *operands, *[0] * (4 - len(operands)))
 
 
-def _cuts(trees: Ensemble, feature_count: int) -> tuple[list[Floats], Indices]:
-    """Each feature's distinct thresholds in order, and each node's place among those of its feature."""
-    by_feature = np.argsort(trees.feature, kind="stable")
-    bounds = np.searchsorted(trees.feature[by_feature], np.arange(feature_count + 1))
-    cuts, places = [], np.zeros(len(trees.feature), dtype=np.intp)
-    for feature in range(feature_count):
-        nodes = by_feature[bounds[feature] : bounds[feature + 1]]
-        distinct, places[nodes] = np.unique(trees.value[nodes], return_inverse=True)
-        cuts.append(distinct)
-    return cuts, places
-
-
 def _columns(trees: Ensemble, cuts: Sequence[Floats], places: Indices) -> tuple[list[list[int]], Indices]:
     """Each feature's byte columns, and each node's. The most used come first, since only the first ones prune."""
-    # A feature that no tree reads still gets a column: its being null decides the order.
-    counts = [max(1, -(-len(some) // _CUTS_PER_COLUMN)) for some in cuts]
+    counts = [-(-len(some) // _CUTS_PER_COLUMN) for some in cuts]
     firsts, splits = np.cumsum([0, *counts]), trees.feature >= 0
+    if firsts[-1] > 2**16:
+        raise Unsupported("more features than the native scorer can number")
     of_split = firsts[trees.feature[splits]] + places[splits] // _CUTS_PER_COLUMN
     renumbered = np.argsort(np.argsort(-np.bincount(of_split, minlength=firsts[-1]), kind="stable"))
     of_node = np.zeros_like(places)
@@ -117,87 +129,96 @@ def _columns(trees: Ensemble, cuts: Sequence[Floats], places: Indices) -> tuple[
     return [renumbered[start:end].tolist() for start, end in pairwise(firsts)], of_node
 
 
-def _stores(
-    graph: Graph, outputs: Sequence[int], cuts: Sequence[Floats], columns: Sequence[Sequence[int]]
-) -> tuple[list[int], list[float]]:
-    """The nodes that write each feature's rank among its cuts into its columns, and all the cuts end to end."""
-    stores: list[int] = []
-    padded: list[float] = []
-    for output, some, own in zip(outputs, cuts, columns, strict=True):
-        if (values := graph.tables.get(output)) is not None:
-            rank = graph.table(np.where(np.isnan(values), np.nan, np.searchsorted(some, values)))
-        else:
-            size = len(some) // 16 * 16 + 16
-            rank = graph("RANK", output, extra=(len(padded), size))
-            padded += [*some.tolist(), *[np.inf] * (size - len(some))]
-        stores += [graph("STORE", rank, extra=(column, i * _CUTS_PER_COLUMN)) for i, column in enumerate(own)]
-    return stores, padded
+def _keys(cuts: Sequence[float]) -> bytes:
+    """The thresholds as integers in the same order, as `ordered` in machine.c makes them."""
+    bits = (np.array(cuts, np.float64) + 0.0).view(np.int64)
+    return _bytes(bits ^ (bits >> 63 & 2**63 - 1), np.int64)
 
 
-def _conditions(catalog: Catalog) -> tuple[list[Expr], list[list[int]]]:
-    """The distinct rules and then the distinct workspace sizes, each with the instances that it binds."""
-    exprs: list[Expr] = [{"!!": [rule.require]} for rule in catalog.rules]
-    members: list[list[int]] = [[] for _ in exprs]
-    sizes: dict[str, int] = {}
-    for i, (instance, rules) in enumerate(zip(catalog.instances, catalog.rule_indices, strict=True)):
-        for rule in rules:
-            members[rule].append(i)
-        if instance.workspace != 0:
-            place = sizes.setdefault(canonical_json(instance.workspace), len(exprs))
-            if place == len(exprs):
-                exprs.append(instance.workspace)
-                members.append([])
-            members[place].append(i)
-    # Which problems an instance serves never depends on the device that a request names.
-    hidden = {name: _UNBOUND for expr in exprs for name in references(expr) if name.startswith(DEVICE)}
-    return [substitute(expr, hidden) for expr in exprs], members
+def _fields(model: Model, lowered: LoweredModel) -> dict[str, Any]:
+    """How `Machine.sort_usual` reads a problem. It leaves text that is not `usual` to the parser."""
+    signature, lowering, rows, texts = lowered.signature, lowered.lowering, [], []
+    replaced = {(name, fnuz) for name, fnuz, _ in model.stand_ins}
+    for field in signature.fields:
+        for name in field.inputs:
+            lowering.name(name)
+        places = [2 * lowering.names.index(name) for name in field.inputs]
+        kind = _KINDS.index(field.kind if signature.built_in else "anything")
+        rows.append((kind, field.least or 0, field.axes, *places, *[0] * (3 - len(places))))
+        texts.append(
+            {text: float(lowering.kind(text)) for text in field.usual if (field.name, text) not in replaced}
+        )
+    return {
+        "op": signature.op,
+        "field_index": {field.name: i for i, field in enumerate(signature.fields)},
+        "field_texts": tuple(texts),
+        "fields": _bytes(rows, np.int32),
+    }
 
 
-def pack(catalog: Catalog, features: Sequence[Expr], trees: Ensemble) -> dict[str, object]:
+def pack(model: Model) -> dict[str, object]:
     """The keyword arguments of `native.Machine` that describe the model."""
-    conditions, members = _conditions(catalog)
-    program = Program([*features, *conditions])
-    lowering = Lowering(program, [instance.variables for instance in catalog.instances])
-    outputs = [lowering.term(index).number for index in program.outputs]
-    graph, limit_scalar = lowering.graph, 2 * len(lowering.names)
-
-    cuts, places = _cuts(trees, len(features))
+    lowered, catalog, trees = LoweredModel(model), model.catalog, model.trees
+    graph, names, device = lowered.graph, lowered.lowering.names, model.devices[0].variables
+    variables = [name for name in names if not name.startswith(GIVEN)]
+    derivations = {
+        2 * names.index(name): lowered.derivation(name) for name in variables if name not in device
+    }
+    fields = _fields(model, lowered)
+    limit_scalar = 2 * len(names)
+    inputs = [x for name in names for x in ((device[name], 0) if name in device else (np.nan, np.nan))]
+    cuts, places = thresholds(trees, len(model.features))
     feature_columns, node_columns = _columns(trees, cuts, places)
-    stores, padded_cuts = _stores(graph, outputs[: len(features)], cuts, feature_columns)
-    if len(stores) > 2**16:
-        raise Unsupported("more features than the native scorer can number")
-    assembler = _Assembler(graph, limit_scalar + 1)
-    assembler.routine(stores)
+    assembler = _Assembler(graph, [*inputs, np.nan], cuts, feature_columns)
+
+    for place, derivation in derivations.items():
+        for target, source in enumerate(map(assembler.scalar, derivation), place):
+            assembler.scalar_code.append(_instruction("DEFAULT", target, source, source))
+    usual_scalar = assembler.scalar(graph("MUL", lowered.valid, lowered.familiar))
+    deriving = assembler.close_section()
+
+    known_ranks = assembler.features(lowered.features)
     features_end = len(assembler.lane_code)
 
     rules, first = [], 0
-    for number, (output, bound) in enumerate(zip(outputs[len(features) :], members, strict=True)):
-        holds = output if number < len(catalog.rules) else graph("LE", output, graph.input(limit_scalar))
+    for node, members, when in lowered.conditions:
+        holds = graph("LE", node, graph.input(limit_scalar)) if when == When.LIMITED_WORKSPACE else node
         start = len(assembler.lane_code)
         result = assembler.routine([holds]) if graph.nodes[holds].per_lane else assembler.scalar(holds)
-        rules.append((start, len(assembler.lane_code), result, first, first + len(bound)))
-        first += len(bound)
+        rules.append((start, len(assembler.lane_code), result, first, first + len(members), when))
+        first += len(members)
     # Rules that read only the problem go first: they cost nothing, and leave the others fewer lanes.
-    rules[: len(catalog.rules)] = sorted(rules[: len(catalog.rules)], key=lambda rule: rule[0] != rule[1])
-    shift = len(assembler.scalar_code)
+    rules.sort(key=lambda rule: rule[0] != rule[1])
+    shift = len(deriving) + len(assembler.scalar_code)
 
-    return paginate(trees, node_columns, places % _CUTS_PER_COLUMN) | {
+    shared = np.array([not graph.nodes[node].per_lane for node in lowered.features], dtype=bool)
+    return {
+        **paginate(trees, node_columns, places % _CUTS_PER_COLUMN, shared),
+        **fields,
         "scalars": _bytes(assembler.scalars, np.float64),
         "tables": _bytes([graph.tables[index] for index in assembler.tables], np.float64),
-        "cuts": _bytes(padded_cuts, np.float64),
-        "code": _bytes(assembler.scalar_code + assembler.lane_code, np.int32),
+        "known_ranks": _bytes(known_ranks, np.int32),
+        "cuts": _keys(assembler.cuts),
+        "code": _bytes(deriving + assembler.scalar_code + assembler.lane_code, np.int32),
         "rules": _bytes([(start + shift, end + shift, *rest) for start, end, *rest in rules], np.int32),
-        "members": _bytes([i for bound in members for i in bound], np.int32),
+        "members": _bytes([i for condition in lowered.conditions for i in condition.members], np.int32),
         "declared": _bytes(catalog.declared_order, np.int32),
-        "names": tuple(lowering.names),
-        "texts": lowering.texts,
+        "names": tuple(None if name.startswith(GIVEN) else name for name in names),
+        "texts": lowered.lowering.texts,
         "labels": catalog.labels,
+        "index": model.candidate_index,
+        "record": Ranked,
+        "ranking": Ranking,
         "register_count": assembler.register_count,
-        "column_count": len(stores),
+        "column_count": sum(map(len, feature_columns)),
+        "problem_start": len(deriving),
         "problem_end": shift,
         "features_end": shift + features_end,
-        "plain_rules": len(catalog.rules),
+        "usual_scalar": usual_scalar,
         "limit_scalar": limit_scalar,
+        "exponential": model.transform == "log",
+        "has_shortlist": model.shortlist_gap is not None,
+        "gap": model.shortlist_gap or 0,
         "base": trees.base,
     }
 

@@ -2,16 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelrank.core.errors import InputError, brief
-from kernelrank.core.expr.expressions import Expr
-from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.native.lowering import Unsupported
 
 if TYPE_CHECKING:
+    from kernelrank.models.model import Model
     from kernelrank.models.native.extension import Machine
 
 PATH_VARIABLE = "KERNELRANK_SCORER"
@@ -34,9 +31,7 @@ def available_paths() -> tuple[str, ...]:
     return (*PATHS, NUMPY)
 
 
-def build(
-    catalog: Catalog, features: Sequence[Expr], trees: Ensemble, exponential: bool
-) -> tuple[str, "Machine | None"]:
+def build(model: "Model") -> tuple[str, "Machine | None"]:
     """The path's name, and the model in native form unless the path is NumPy."""
     paths, asked = available_paths(), os.environ.get(PATH_VARIABLE)
     if asked and asked not in paths:
@@ -53,9 +48,9 @@ def build(
     from kernelrank.models.native.extension import Machine
     from kernelrank.models.native.packing import pack
 
-    trees.validate(len(features))  # the C code trusts every index
+    model.trees.validate(len(model.features))  # the C code trusts every index
     try:
-        return path, Machine(path, record=Ranked, exponential=exponential, **pack(catalog, features, trees))
+        return path, Machine(path, **pack(model))
     except Unsupported as error:
         log.warning("this model has %s, so sorting uses NumPy and is about 100 times slower", error)
         return NUMPY, None

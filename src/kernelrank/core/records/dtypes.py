@@ -27,12 +27,12 @@ _SPELLINGS = {
     "int8": "i8 i8_r",
     "int4": "i4",
 }
-_CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in (name, *others.split())}
+CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in (name, *others.split())}
 
 
 def canonical_dtype(spelling: str) -> str | None:
     """Our name for a type as other tools spell it (`torch.bfloat16`, `half`, `f16_r`), or None."""
-    return _CANONICAL.get(spelling.strip().lower().removeprefix("torch."))
+    return CANONICAL.get(spelling.strip().lower().removeprefix("torch."))
 
 
 def element_bytes(dtype: str) -> int | float:
@@ -47,7 +47,7 @@ def size_in_bytes(dtype: str, count: int) -> int:
 def spellings_by_bits() -> dict[int, list[str]]:
     """For expressions, which compare text as it is: each spelling, PyTorch's, and our names in capitals."""
     found: dict[int, list[str]] = {}
-    for spelling, name in _CANONICAL.items():
+    for spelling, name in CANONICAL.items():
         in_torch = spelling.startswith(("float", "bfloat", "int", "half"))
         forms = [spelling, *[f"torch.{spelling}"] * in_torch, *[name.upper()] * (spelling == name)]
         found.setdefault(ELEMENT_BITS[name], []).extend(forms)

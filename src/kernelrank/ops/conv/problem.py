@@ -16,8 +16,8 @@ _CONV_KEYS = ("op", "dtype", "layout", "n", "c", "k", "input", "filter")
 _CONV_OPTIONS = ("groups", "stride", "pad", "pad_end", "dilation")
 _CONV_KNOWN = frozenset(_CONV_KEYS + _CONV_OPTIONS)
 _SEQUENCES = (list, tuple)
-_CHANNELS_LAST = ("NWC", "NHWC", "NDHWC")
-_CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
+CHANNELS_LAST = ("NWC", "NHWC", "NDHWC")
+CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
 
 
 def parse(raw: Mapping[str, Any]) -> Problem:
@@ -60,11 +60,11 @@ def _per_axis(value: Any, name: str, rank: int, least: int = 1) -> list[int]:
 
 def _layout(raw: Mapping[str, Any], rank: int) -> str:
     layout = text(raw, "layout").upper()
-    for family in (_CHANNELS_LAST, _CHANNELS_FIRST):
+    for family in (CHANNELS_LAST, CHANNELS_FIRST):
         if layout in family:
             return family[rank - 1]
-    if sorted(layout) != sorted(_CHANNELS_FIRST[rank - 1]):
-        usual = f"{_CHANNELS_LAST[rank - 1]} or {_CHANNELS_FIRST[rank - 1]}"
+    if sorted(layout) != sorted(CHANNELS_FIRST[rank - 1]):
+        usual = f"{CHANNELS_LAST[rank - 1]} or {CHANNELS_FIRST[rank - 1]}"
         raise InputError(f"unknown layout {brief(layout)}: use {usual}", "layout")
     return layout
 
@@ -152,7 +152,7 @@ def _conv_variables(conv: Mapping[str, Any]) -> dict[str, Scalar]:
         "pad_end_d": pad_end[0], "pad_end_h": pad_end[1], "pad_end_w": pad_end[2],
         "dilation_d": dilation[0], "dilation_h": dilation[1], "dilation_w": dilation[2],
         "spatial_dims": rank,
-        "channels_last": conv["layout"] in _CHANNELS_LAST,
+        "channels_last": conv["layout"] in CHANNELS_LAST,
         "element_bytes": size,
         "flops": 2 * outputs * per_output,
         "bytes": math.ceil(size * (n * c * di * hi * wi + outputs + k * per_output)),

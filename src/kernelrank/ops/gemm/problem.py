@@ -19,10 +19,10 @@ OPTION_DEFAULTS: dict[str, Expr] = {
     "bias": False,
     "activation": "none",
 }
-_ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "clamp")
-_SCALE = re.compile(r"none|tensor|row|[1-9]\d{0,5}x[1-9]\d{0,5}")
-_LEADING_DIMENSIONS = ("lda", "ldb", "ldc", "ldd")
-_PLAIN_KEYS = ("op", "dtype", "m", "n", "k", "batch", "trans", *_LEADING_DIMENSIONS)
+ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "clamp")
+SCALE = re.compile(r"none|tensor|row|[1-9]\d{0,5}x[1-9]\d{0,5}")
+LEADING_DIMENSIONS = ("lda", "ldb", "ldc", "ldd")
+_PLAIN_KEYS = ("op", "dtype", "m", "n", "k", "batch", "trans", *LEADING_DIMENSIONS)
 _PLAIN = frozenset(_PLAIN_KEYS)
 
 
@@ -36,7 +36,7 @@ def parse(raw: Mapping[str, Any]) -> Problem:
     m, n, k = (whole(required(raw, name), name) for name in "mnk")
     batch = whole(raw.get("batch", 1), "batch")
     refuse_oversized("m", batch * m * n, batch * m * k, batch * n * k)
-    strides = {name: whole(raw[name], name) for name in _LEADING_DIMENSIONS if name in raw}
+    strides = {name: whole(raw[name], name) for name in LEADING_DIMENSIONS if name in raw}
     dtype = dtype_of(raw, "dtype" if raw.get("dtype_a") is None else "dtype_a")
     options = {} if plain else _options({name: v for name, v in raw.items() if v is not None}, dtype)
     fields = {"op": "gemm", "dtype": dtype, "m": m, "n": n, "k": k, "batch": batch, "trans": trans.upper()}
@@ -58,8 +58,8 @@ def _options(raw: Mapping[str, Any], dtype_a: str) -> dict[str, Scalar]:
         options["bias"] = True
     if "activation" in raw:
         activation = text(raw, "activation").lower().replace("swish", "silu")
-        if activation not in _ACTIVATIONS:
-            known = ", ".join(_ACTIVATIONS)
+        if activation not in ACTIVATIONS:
+            known = ", ".join(ACTIVATIONS)
             raise InputError(f"unknown activation {brief(activation)}: use one of {known}", "activation")
         if activation != "none":
             options["activation"] = activation
@@ -69,7 +69,7 @@ def _options(raw: Mapping[str, Any], dtype_a: str) -> dict[str, Scalar]:
 def _scaling(spelling: str) -> str:
     """What shares one scale in A, then a slash and the same for B, unless they agree."""
     sides = spelling.lower().replace(" ", "").split("/")
-    if len(sides) > 2 or not all(map(_SCALE.fullmatch, sides)):
+    if len(sides) > 2 or not all(map(SCALE.fullmatch, sides)):
         raise InputError(
             f"unknown scaling {brief(spelling)}: use none, tensor, row or a block such as 1x128, "
             "or one for A and one for B, as in 1x128/128x128",
