@@ -15,6 +15,7 @@ from kernelrank.core.records.operation import Formulas
 from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks
+from kernelrank.features.launch import knob_value
 from kernelrank.ops import lookup, tiling
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
@@ -91,28 +92,25 @@ def _distinct(features: Mapping[str, Expr], rows: Sequence[Mapping[str, Scalar]]
     return {name: expr for name, expr in features.items() if name not in idle} or {"constant": guarded(0)}
 
 
-def generate(
+def cross_features(
     catalog: Catalog,
     problems: Sequence[Problem],
     devices: Sequence[DeviceInfo],
     roles: Mapping[str, str],
     roofline: Roofline | None = None,
+    view: Mapping[str, Expr] | None = None,
 ) -> dict[str, Expr]:
-    """Problem, device and knob values, then every cross feature that the knobs in `roles` allow."""
-    rows = problem_values(catalog, problems)
-    cards = [device.variables for device in devices]
-    # Kernels without a tile or a split often state 0 for it.
-    knobs: dict[str, Expr] = {
-        role: {"max": [guarded(f"${KERNEL}{knob}"), 1]} for role, knob in sorted(roles.items())
-    }
-    names = definitions(catalog, rows, knobs)
-    names.known |= {
-        name: f"${name}" for name in [*numeric_names(cards), *(KERNEL + k for k in catalog.knob_names)]
-    }
-    features = plain_features(rows) | plain_features(cards)
-    features |= plain_features(instance.variables for instance in catalog.instances)
+    """The operation's features, and those of tiled kernels that the knobs in `roles` allow.
+
+    The names in `view` replace any others, and `cus` is among the result.
+    """
+    knobs = {role: knob_value(knob) for role, knob in sorted(roles.items())}
+    names = definitions(catalog, problem_values(catalog, problems), knobs)
+    cards = numeric_names([device.variables for device in devices])
+    names.known |= {name: f"${name}" for name in [*cards, *(KERNEL + k for k in catalog.knob_names)]}
     own = dict(catalog.operation.expressions if catalog.operation else {})
-    own |= names.define(lookup.feature_formulas(catalog))
+    own |= names.define(lookup.feature_formulas(catalog)) | dict(view or {})
+    names.known |= view or {}
 
     def define(formulas: Formulas) -> dict[str, Expr]:
         return names.define({name: text for name, text in formulas.items() if name not in own})
@@ -125,7 +123,23 @@ def generate(
     derived = own | define({"roofline_ns": (time, "1"), **tiling.PROBLEM, **tiling.TILE, **tiling.GRID})
     if (blocks := launched_blocks(catalog, problems, derived.get("blocks"))) is not None:
         derived["blocks"] = names.known["blocks"] = blocks
-    derived |= define(tiling.PAIR)
-    features |= {name: guarded(expr) for name, expr in derived.items()}
+    return derived | define(tiling.PAIR) | {"cus": names.known["cus"]}
+
+
+def generate(
+    catalog: Catalog,
+    problems: Sequence[Problem],
+    devices: Sequence[DeviceInfo],
+    roles: Mapping[str, str],
+    roofline: Roofline | None = None,
+    view: Mapping[str, Expr] | None = None,
+) -> dict[str, Expr]:
+    """Problem, device and knob values, then the cross features."""
+    rows, cards = problem_values(catalog, problems), [device.variables for device in devices]
+    features = plain_features(rows) | plain_features(cards)
+    features |= plain_features(instance.variables for instance in catalog.instances)
+    for name, expr in cross_features(catalog, problems, devices, roles, roofline, view).items():
+        # A field may have the name of a cross feature, such as `blocks`, and mean something else.
+        features[f"{name} (derived)" if name in features else name] = guarded(expr)
     # Many say the same on these problems, such as both paddings, and would crowd out the others.
     return _distinct(features, [{**row, **card} for row in rows for card in cards])

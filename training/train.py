@@ -19,6 +19,7 @@ from kernelrank.training.evaluation.evaluation import NoTestProblems, evaluate
 from kernelrank.training.evaluation.inputs import select
 from kernelrank.training.ranker.baseline import fit_baseline
 from kernelrank.training.ranker.fit import fit
+from kernelrank.training.ranker.recorded import with_launches
 from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
@@ -113,6 +114,8 @@ def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) ->
     if settings.warm_from is not None and settings.recipe != "uhd_gen":
         held = data.ids[_held_out(data, holdout, settings)].tolist()
         older = _older_model(store, settings.warm_from, settings, holdout, held)
+    if settings.recipe != "uhd_gen":
+        data = with_launches(data, store)
     model = fit_model(data, holdout, settings, older)
     model.save(path := model_store.model_path(store, model.id))
     return model, path

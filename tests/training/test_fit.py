@@ -104,7 +104,7 @@ def test_an_unknown_operation_gets_quotients_and_no_tflops():
         return dataset(catalog, listed(times))
 
     model = fit(timed(range(20, 300, 2)), quick=True)
-    assert "fill(length, p)" in model.features
+    assert model.training["launch"]["steps a block"]["expression"] == "ceil_div(length, p)"
     assert not model.calibrated
     assert regret(model, timed(range(21, 300, 2))) < 0.005
 
@@ -217,7 +217,7 @@ def test_trees_score_as_lightgbm_does():
 
 
 def test_the_network_descends_its_loss(learning):
-    features = ["$kernel.tile_m", "$kernel.tile_n", "$m", "$n", "$k"]
+    features = {name: f"${name}" for name in ("kernel.tile_m", "kernel.tile_n", "m", "n", "k")}
     networks = teacher.Networks(learning, features, 1, 0)
     before = np.corrcoef(networks(learning), network.log_speed(learning))[0, 1]
     networks.learn(learning, 200)

@@ -16,11 +16,10 @@ from threadpoolctl import threadpool_limits
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.problem import Problem
-from kernelrank.features.generate import generate
 from kernelrank.features.roles import recognise
 from kernelrank.training.data.dataset import Dataset, Singles
 from kernelrank.training.ranker.network import Network, Scaling
-from kernelrank.training.ranker.roofline import fit_roofline
+from kernelrank.training.ranker.roofline import efficiency, fit_roofline
 from kernelrank.training.ranker.search import choose_features
 
 _NETWORKS = 3
@@ -55,10 +54,9 @@ class Surrogate:
         self, data: Dataset, problems: Sequence[Problem], served: NDArray[np.bool_], seed: int
     ) -> None:
         self._problems, self._served, self._like = problems, served, data
-        roofline = fit_roofline(data)
-        found, roles = choose_features(data, recognise(data.catalog), roofline, seed)
         # The first few timed problems may all agree in a value that varies among the others.
-        features = generate(data.catalog, problems, data.devices, roles, roofline) | found
+        features = choose_features(data, recognise(data.catalog), fit_roofline(data), seed, problems).features
+        self._named = features
         self._features: list[Expr] = list(features.values())
         stride = served.sum() // _MOST_LISTED + 1
         case, instance = np.nonzero(served[::stride])
@@ -88,7 +86,7 @@ class Surrogate:
         steps = int(np.clip(len(data.case) / 40, 60, 1500))
         with threadpool_limits(1, "blas"):
             for network in self._networks:
-                network.learn(data, inputs, steps, lambda: True)
+                network.learn(data, inputs, efficiency(data, self._named), steps, lambda: True)
 
     def untimed(
         self, chosen: Indices, tried: NDArray[np.bool_], time_us: NDArray[np.float32]

@@ -15,6 +15,11 @@ TITLES = {
     "baseline": "uhd_gen's recipe",
     "fixed_order": "best fixed order",
 }
+_SOURCES = {
+    "declaration": "as the operation declares",
+    "grids": "exact, from the stated or recorded grids",
+    "times": "found from the times",
+}
 REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
 
 Rows = list[list[str]]
@@ -173,6 +178,8 @@ def training(result: Mapping[str, Any], problems: int) -> str:
     if roles := result["training"].get("roles"):
         named = (role if role == knob else f"{role}={knob}" for role, knob in sorted(roles.items()))
         lines.append(printable(f"Knob roles: {', '.join(named)}."))
+    for count, found in result["training"].get("launch", {}).items():
+        lines.append(printable(f"{count.capitalize()}: {found['expression']} ({_SOURCES[found['source']]})."))
     tested = (
         evaluation(result) if result["regret"] else "No problem was held out, so its regret is not known."
     )

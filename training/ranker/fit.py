@@ -66,9 +66,7 @@ class _Fit:
         self.student, self.plain = Student(kept, hyper, seed), Student(features, alone, seed)
         self.record: dict[str, Any] = {"validation_problems": int(validating.sum())}
         self.networks = (
-            Networks(self.early, list(features.values()), hyper.networks, seed, hyper.neurons)
-            if hyper.networks
-            else None
+            Networks(self.early, features, hyper.networks, seed, hyper.neurons) if hyper.networks else None
         )
         # Networks win where time is smooth in the features, and plain trees where it jumps or data is scant.
         self.share = hyper.networks_share if older is None and self.networks else 0.0
@@ -197,7 +195,7 @@ def fit(
     if warm_from is not None:
         warm.check(warm_from, data)
         roofline = warm.roofline(warm_from) or roofline
-    features, roles = choose_features(data, roles, roofline, seed)
+    features, roles, launch = choose_features(data, roles, roofline, seed)
     source = cost.inheritable(warm_from, data, limits) if warm_from and limits else warm_from
     kept = (
         cost.affordable(data, features, limits.terms, seed, source) if limits and limits.terms else features
@@ -248,6 +246,7 @@ def fit(
             "runs": list(data.runs),
             "warm_from": warm_from and warm_from.id,
             "roles": roles,
+            "launch": launch,
             "roofline": roofline and list(roofline),
             "plan": asdict(run.student.hyper),
             "ranking_trees": ranking_trees,

@@ -14,7 +14,7 @@ from kernelrank.features.definitions import guarded
 from kernelrank.models.model import Model
 from kernelrank.ops import lookup
 from kernelrank.ops.parse import parse_problem
-from kernelrank.ops.sampling import Sampler
+from kernelrank.ops.sampling import ObservedSampler, Sampler
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 
@@ -42,11 +42,16 @@ class Neighbourhood:
 
     def __init__(self, data: Dataset, random: np.random.Generator) -> None:
         self._data, self._random = data, random
-        self._sampler = lookup.sampler(lookup.describe(data.catalog.op, data.catalog.operation))
+        operation = lookup.describe(data.catalog.op, data.catalog.operation)
+        self._sampler = lookup.sampler(operation)
+        if not self._sampler.varies:
+            self._sampler = ObservedSampler(operation, data.problems)
         self._most = {name: _REACH * data.variable(name).max() for name in ("flops", "bytes")}
         self._timed = {data.catalog.labels[i]: i for i in np.unique(data.instance).tolist()}
         # A model without trees applies the rules natively, many times faster than the catalog does.
-        self._rules = Model(data.catalog, {"constant": guarded(0)}, boosting.constant(0), (), data.devices)
+        self._rules = Model(
+            data.catalog.presumed, {"constant": guarded(0)}, boosting.constant(0), (), data.devices
+        )
 
     def _near(self, parent: Problem) -> Problem:
         other = self._data.problems[self._random.integers(len(self._data))]
@@ -62,7 +67,7 @@ class Neighbourhood:
         data = self._data
         rows = slice(data.starts[parent], data.starts[parent] + data.sizes[parent])
         own, times = data.instance[rows], data.time_us[rows]
-        if not data.catalog.checked:
+        if not (data.catalog.checked or data.catalog.inferred):
             return own, times
         labels = (entry.instance for entry in self._rules.sort(problem))
         served = np.array(sorted(self._timed[label] for label in labels if label in self._timed), np.intp)

@@ -16,7 +16,6 @@ from scipy.sparse import csr_array
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.training.data.dataset import Dataset, Singles
 from kernelrank.training.ranker.optimizers import Adam, Soap
-from kernelrank.training.ranker.roofline import efficiency
 
 # Chosen by held-out regret on the tables in benchmarks/data.
 NARROW = 64
@@ -144,13 +143,19 @@ class Network:
         return [inputs.T @ back, *of_weights, back.sum(axis=0), *of_biases, owners.T @ back]
 
     def learn(
-        self, data: Dataset, inputs: Singles, steps: int, tick: Callable[[], bool], size: Batch = LEADERS
+        self,
+        data: Dataset,
+        inputs: Singles,
+        efficiency: Floats,
+        steps: int,
+        tick: Callable[[], bool],
+        size: Batch = LEADERS,
     ) -> None:
         """The rate falls to zero over the `steps`. `inputs` has a row for each row of `data`.
 
         `tick` is called after each step, and says whether to go on. A second call refines, at half the rate.
         """
-        target, level = log_speed(data).astype(np.float32), np.log(efficiency(data)).astype(np.float32)
+        target, level = log_speed(data).astype(np.float32), np.log(efficiency).astype(np.float32)
         parameters = [*self._weights, *self._biases, self._offsets]
         optimizers = [Soap(p) if i < len(self._weights) - 1 else Adam(p) for i, p in enumerate(parameters)]
         places = np.arange(min(size.rows, int(data.sizes.max())))

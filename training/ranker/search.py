@@ -1,22 +1,26 @@
 """Finding the features of a catalog whose knob names, or whose operation, are unknown."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import permutations
+from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
 
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.progress import Progress
+from kernelrank.core.records.problem import Problem
 from kernelrank.features import unnamed
-from kernelrank.features.generate import Roofline, generate, unknown_knobs
+from kernelrank.features.generate import Roofline, cross_features, generate, unknown_knobs
+from kernelrank.features.text import show
 from kernelrank.ops import lookup, tiling
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker import boosting
 from kernelrank.training.ranker.network import log_speed
 from kernelrank.training.ranker.validation import Validation
+from kernelrank.training.ranker.views import View, choose_view
 
 _FEWEST_CASES = 12
 _MOST_CASES = 2400
@@ -93,22 +97,51 @@ def _search_quotients(
     return best
 
 
+class Choice(NamedTuple):
+    """The features of a fit, the roles that they assume, and in words the launch that they count."""
+
+    features: dict[str, Expr]
+    roles: dict[str, str]
+    launch: dict[str, Any]
+
+
+def _described(data: Dataset, features: Mapping[str, Expr], view: View) -> dict[str, Any]:
+    source = "times" if view.found else "declaration"
+    grids = any(instance.blocks is not None for instance in data.catalog.instances)
+    counts = {"blocks": ("blocks", "grids" if grids else source), "steps a block": ("k_steps", source)}
+    return {
+        count: {"expression": show(features[name]), "source": origin}
+        for count, (name, origin) in counts.items()
+        if name in features
+    }
+
+
 def choose_features(
-    data: Dataset, roles: Mapping[str, str], roofline: Roofline | None, seed: int, search: bool = True
-) -> tuple[dict[str, Expr], dict[str, str]]:
-    """The features for `data`, and the roles that they assume. Nothing is searched where names suffice."""
-    roles, catalog = dict(roles), data.catalog
+    data: Dataset,
+    roles: Mapping[str, str],
+    roofline: Roofline | None,
+    seed: int,
+    problems: Sequence[Problem] = (),
+) -> Choice:
+    """They also suit the untimed `problems`. Nothing is searched where the names of a built-in operation suffice."""
+    catalog, everything = data.catalog, [*data.problems, *problems]
     for feature, knob in unknown_knobs(catalog).items():
         log.warning("the feature %s is left out, because the catalog has no %s", feature, knob)
-    sides = unnamed.extents(catalog, data.problems)
-    has_view = tuple(sides) == tiling.SIDES
+    view = choose_view(data, roles, seed)
+    roles, sides = view.roles, unnamed.extents(catalog, data.problems)
+    has_view = tuple(sides) == tiling.SIDES and not view.found
     has_tiles = {"tile_m", "tile_n"} <= {*roles, *lookup.feature_formulas(catalog)}
-    groups = unnamed.quotients(catalog, sides) if search and not (has_view and has_tiles) else []
-    if not groups or len(set(data.ids)) < _FEWEST_CASES:
-        return generate(catalog, data.problems, data.devices, roles, roofline), roles
-    trials = _Trials(data, seed)
+    groups = (
+        []
+        if (has_view and has_tiles) or len(set(data.ids)) < _FEWEST_CASES
+        else unnamed.quotients(catalog, sides)
+    )
+    trials = _Trials(data, seed) if groups else None
     with Progress("searching for features", len(unnamed.SEARCHED_ROLES), "steps") as bar:
-        if has_view:
+        if trials and has_view:
             roles = _search_roles(data, roles, roofline, trials, bar)
-        features = generate(catalog, data.problems, data.devices, roles, roofline)
-        return _search_quotients(features, groups, trials), roles
+        features = generate(catalog, everything, data.devices, roles, roofline, view.names)
+        counted = cross_features(catalog, data.problems[:200], data.devices, roles, roofline, view.names)
+        if trials:
+            features = _search_quotients(features, groups, trials)
+    return Choice(features, roles, _described(data, counted, view))

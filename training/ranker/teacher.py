@@ -1,6 +1,6 @@
 """The training examples of the trees: the timings, smoothed by a teacher, and the teacher's neighbours."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
@@ -14,6 +14,7 @@ from kernelrank.core.progress import Progress
 from kernelrank.training.data.dataset import Dataset, Mask
 from kernelrank.training.ranker.boosting import cores
 from kernelrank.training.ranker.network import LEADERS, NARROW, Batch, Network, Scaling, log_speed
+from kernelrank.training.ranker.roofline import efficiency
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,19 +41,20 @@ class Networks:
     """Several networks, averaged."""
 
     def __init__(
-        self, data: Dataset, features: Sequence[Expr], count: int, seed: int, width: int = NARROW
+        self, data: Dataset, features: Mapping[str, Expr], count: int, seed: int, width: int = NARROW
     ) -> None:
-        self._features = features
+        self._named, self._features = features, list(features.values())
         sample = data.rows(
             np.random.default_rng(seed).random(len(data.case)) * len(data.case) < _SCALING_ROWS
         )
-        self._scaling = Scaling(sample.matrix(features))
+        self._scaling = Scaling(sample.matrix(self._features))
         self._networks = [
             Network(len(features), len(data.catalog.instances), [seed, i], width) for i in range(count)
         ]
 
     def learn(self, data: Dataset, steps: int, batch: Batch = LEADERS) -> None:
         inputs, wanted = self._scaling(data.matrix(self._features)), True
+        level = efficiency(data, self._named)
 
         def tick() -> bool:
             bar.advance()
@@ -60,7 +62,9 @@ class Networks:
 
         try:
             with Progress("training the teacher", len(self._networks) * steps, "steps") as bar:
-                _in_parallel(lambda network: network.learn(data, inputs, steps, tick, batch), self._networks)
+                _in_parallel(
+                    lambda network: network.learn(data, inputs, level, steps, tick, batch), self._networks
+                )
         finally:
             wanted = False  # after Ctrl-C the threads would otherwise run to their end
 

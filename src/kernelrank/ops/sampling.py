@@ -6,12 +6,13 @@ Each draw is a problem's fields. A few draws are impossible, and the caller's pa
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from kernelrank.core.expr.expressions import evaluator
 from kernelrank.core.records.operation import Operation
-from kernelrank.core.records.problem import Problem
+from kernelrank.core.records.problem import MAX_EXTENT, Problem
 
 if TYPE_CHECKING:  # the dispatcher imports this module, and numpy.random is slow to load
     from numpy.random import Generator
@@ -20,6 +21,8 @@ Fields = dict[str, Any]
 
 FROM_OTHER = 0.6  # the chance for each extent of a blend that it comes from the other problem
 _WIDEST_VECTOR = 8
+_FEWEST_VALUES = 12  # of a field that is a size and not a kind of problem, as a head size is
+_MOST_OBSERVED = 16
 
 
 def between(random: Random, low: float, high: float) -> int:
@@ -170,6 +173,51 @@ class DeclaredSampler(Sampler):
 
     def allows(self, fields: Mapping[str, Any]) -> bool:
         return all(holds(fields) for holds in self._conditions)
+
+
+class ObservedSampler(DeclaredSampler):
+    """For an operation that does not say what may vary: its own `problems` show which fields are free sizes.
+
+    Those have many values, and neither divide another field nor are divided by one, as numbers of heads are.
+    A draw keeps every order between two fields that always held, and is not much larger than the largest problem.
+    """
+
+    def __init__(self, operation: Operation, problems: Sequence[Problem]) -> None:
+        rows = [problem.fields for problem in problems]
+        columns = {name: [row.get(name, 0) for row in rows] for name in rows[0]}
+        sizes = {
+            name: values
+            for name, values in columns.items()
+            if len({*values}) > 1 and all(type(x) is int and 0 < x <= MAX_EXTENT for x in values)
+        }
+        sizes = dict(sorted(sizes.items(), key=lambda item: (-len({*item[1]}), item[0]))[:_MOST_OBSERVED])
+        pairs = {(a, b): list(zip(sizes[a], sizes[b], strict=True)) for a, b in permutations(sizes, 2)}
+        self._ordered = [names for names, both in pairs.items() if all(x <= y for x, y in both)]
+        self._names, self._largest = (
+            list(sizes),
+            max(map(math.prod, zip(*sizes.values(), strict=True)), default=1),
+        )
+        linked = {
+            name
+            for (a, b), both in pairs.items()
+            if all(y % x == 0 for x, y in both) and math.gcd(*sizes[b]) % math.lcm(*sizes[a])
+            for name in (a, b)
+        }
+        vary: dict[str, dict[str, Any]] = {}
+        for name, values in sizes.items():
+            if name not in linked and len({*values}) >= min(_FEWEST_VALUES, max(len(rows) // 2, 4)):
+                equal = [
+                    other for other in vary if sum(x == y for x, y in pairs[name, other]) > len(rows) / 4
+                ]
+                vary[name] = {"max": MAX_EXTENT, "multiple": math.gcd(*values)}
+                vary[name] |= {"often": equal[0]} if equal else {}
+        super().__init__(Operation(operation.name, list(sizes), vary=vary))
+        self._declared = DeclaredSampler(operation)
+
+    def allows(self, fields: Mapping[str, Any]) -> bool:
+        ordered = all(fields[a] <= fields[b] for a, b in self._ordered)
+        small = math.prod(fields[name] for name in self._names) <= 2 * self._largest
+        return ordered and small and self._declared.allows(fields)
 
 
 def scalar_neighbour(random: Random, fields: Mapping[str, Any], examples: Sequence[Problem]) -> Fields:

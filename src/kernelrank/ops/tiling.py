@@ -8,6 +8,7 @@ is there where M can run along memory, as pixels never do. An operation's featur
 from kernelrank.core.records.operation import Formulas
 
 SIDES = ("gemm_m", "gemm_n", "gemm_k")
+PRODUCTS = (*SIDES, "gemm_count")
 
 # Spellings of Triton, Composable Kernel, rocKE, CUTLASS, Tensile and rocMLIR, in lower case and without
 # separators. Earlier ones win.
