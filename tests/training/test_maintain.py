@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from helpers.ranker import InProcess
 from kernelrank.api import maintain
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
+from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.maintenance import drift, records, traffic
 from kernelrank.training.registry import promotion
 from kernelrank.training.train import train_on
@@ -201,3 +203,16 @@ def test_it_stays_up_alone_on_its_store_and_survives_a_kill(loop):
     (done,) = records.rounds(loop.store)
     pairs = [(row["problem"], row["instance"]) for row in stored_rows(loop.store.root)]
     assert done.model == loop.model.id and len(pairs) == len(set(pairs))
+
+
+def test_stored_records_open(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 2e9)
+    store = Store(Path(__file__).parents[1] / "pipeline/stored/v2")
+    (done,) = records.rounds(store)
+    assert (done.state, done.model, done.timed) == ("promoted", "995c42f537c4b41f", 83)
+    shapes = done.read_shapes(store)
+    assert len(shapes) == 14 and sum(shapes.values()) == pytest.approx(1)
+    launches = traffic.recent_launches(store, done.name, {problem_from_key(key): 5 for key in shapes}, False)
+    assert all(
+        2 <= count < 5 for count in launches.values()
+    )  # two are new, and the three stored ones have faded

@@ -19,8 +19,9 @@ from kernelrank.training.evaluation import metrics, text
 from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
 
 # `python benchmarks/gate.py` shows how often these refuse a better model and pass a worse one.
-_SURE, _VERY_SURE = 0.9, 0.975  # one-sided, for the mean and for each further test
-_LARGE_LOSS = 0.05  # of mean regret, which is refused even where the problems are too few to be sure of it
+# The confidences are one-sided. That for means is low, since a worse model costs more than a delayed one.
+_SURE, _VERY_SURE = 0.85, 0.975
+_LARGE_LOSS = 0.03  # of mean regret, which is refused even where the problems are too few to be sure of it
 _P95_ALLOWANCE = 0.005
 _WORST_ALLOWANCE = 2.0  # the worst misses of two equally good models often differ by less
 _EARLIER_ALLOWANCE = 0.002

@@ -131,7 +131,7 @@ class _Maintenance:
         shares: dict[str, float] = {}
         for done in rounds:
             if done.revision == self._revision.id and (
-                done.state == "promoted" or done.settings == self._settings
+                self._current if done.state == "promoted" else done.settings == self._settings
             ):
                 shares |= done.read_shapes(self._store)
         return shares
