@@ -284,3 +284,13 @@ def test_a_budget_runs_its_rounds_on_slurm(cpu):
     instances = {f"k{i}": ("good", 20 + 30 * i) for i in range(8)}
     summary = cpu.collect(instances, "--slurm", "--gpus", "2", "--budget", "50%", shapes=40)
     assert 0 < summary["timed"] == len(set(pairs(cpu.store))) == len(cpu.rows()) < 8 * 40
+
+
+@pytest.mark.exhaustive
+def test_maintain_times_the_served_shapes_on_the_cluster(cpu):
+    arguments = ["--served" if word == "--shapes" else word for word in cpu.arguments(TWO, 6)[1:]]
+    flags = ("--slurm", "--gpus", "1", "--once", "--recipe", "quick", "--no-mlflow", "--budget", "100%")
+    result = cpu.run("maintain", *arguments, *flags)
+    assert result["promoted"] and result["timed"] == 12
+    assert list(cpu.store.glob("slurm/*")) and list(cpu.store.glob("promoted/*.krm"))
+    cpu.assert_whole(6)
