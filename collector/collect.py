@@ -22,6 +22,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
 from kernelrank.core.toml_table import suggestion
+from kernelrank.devices.cpu import CPU_ARCHES
 
 # The labels wanted for each problem, or None for all that serve it.
 Request = Mapping[Problem, Collection[str] | None]
@@ -161,6 +162,8 @@ class Collector:
         if request and not served.any():
             first = next(iter(request))
             cause = f"{catalog.why_none(first)} ({first})"
+            if self.revision.conditions.device.arch in CPU_ARCHES:
+                cause += ". The device is the CPU, for which `kernelrank corpus --arch cpu` makes shapes"
             raise InputError(f"catalog {catalog.name} serves none of the {len(request)} problems: {cause}")
         _wanted(catalog, request, served)
 
