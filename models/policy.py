@@ -17,7 +17,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Evaluator, evaluator, references
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.program import Floats, Indices
-from kernelrank.core.files import check_format, read_bytes
+from kernelrank.core.files import check_format, digest, read_bytes
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo, is_description, is_generic, names_product
 from kernelrank.core.records.problem import Problem
@@ -35,7 +35,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Entry:
-    """`patterns` are labels, kernel ids or shell patterns. `name` says where in the file the entry is."""
+    """`patterns` are labels, kernel ids or shell patterns. `name` says where in the file the entry is.
+
+    An entry is `quiet` in a dispatcher that has it from an endpoint, whose policy also covers other catalogs.
+    """
 
     name: str
     pins: bool
@@ -45,6 +48,7 @@ class Entry:
     device: DeviceInfo | None
     op: str
     reason: str
+    quiet: bool = False
 
 
 @lru_cache(maxsize=256)
@@ -74,12 +78,16 @@ class Effects(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Policy:
+    """`tables` are the file's own, by kind, and `id` is their hash."""
+
     entries: tuple[Entry, ...]
+    tables: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""
     _matched: dict[int, list[list[int]]] = field(default_factory=dict, repr=False)
     _warned: set[str] = field(default_factory=set, repr=False)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
+    def _warn_once(self, entry: Entry, fault: str) -> None:
+        if not entry.quiet and (message := f"{entry.name} {fault}") not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
 
@@ -88,7 +96,7 @@ class Policy:
             return True
         holds, guess = _covers(entry.device, device, entry.pins)
         if guess:
-            self._warn_once(f"{entry.name} {'is applied, though' if holds else 'has no effect:'} {guess}")
+            self._warn_once(entry, f"{'is applied, though' if holds else 'has no effect:'} {guess}")
         return holds
 
     def matches(self, catalog: Catalog) -> list[list[int]]:
@@ -97,9 +105,9 @@ class Policy:
             found = [_instances(entry, catalog) for entry in self.entries]
             for entry, indices in zip(self.entries, found, strict=True):
                 if not indices and entry.op in ("", catalog.op):
-                    self._warn_once(f"{entry.name} names no instance of {catalog.name}: check its spelling")
+                    self._warn_once(entry, f"names no instance of {catalog.name}: check its spelling")
                 elif _misspells(entry.op, catalog.op):
-                    self._warn_once(f"{entry.name} is for op {brief(entry.op)}: did you mean {catalog.op}?")
+                    self._warn_once(entry, f"is for op {brief(entry.op)}: did you mean {catalog.op}?")
             self._matched[id(catalog)] = found
             finalize(catalog, self._matched.pop, id(catalog))
         return self._matched[id(catalog)]
@@ -113,7 +121,7 @@ class Policy:
                 continue
             applies = entry.when(problem.variables)
             if applies is None and (unknown := sorted(entry.reads - problem.variables.keys())):
-                self._warn_once(f"{entry.name} has no effect: a {catalog.op} problem has no {unknown[0]}")
+                self._warn_once(entry, f"has no effect: a {catalog.op} problem has no {unknown[0]}")
             if applies and entry.pins:
                 pinned += indices
             elif applies:
@@ -193,10 +201,14 @@ def load_policy(path: str | PathLike[str]) -> Policy:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML ({error}): correct it") from error
     check_format({"format": FORMAT, "version": VERSION} | stored, FORMAT, VERSION, path)
+    return parse_policy(stored, path)
+
+
+def parse_policy(stored: Mapping[str, Any], path: str | PathLike[str], quiet: bool = False) -> Policy:
+    """From a file's tables. `path` names it in messages."""
+    kinds = {kind: tables for kind, tables in stored.items() if kind not in ("format", "version")}
     entries = []
-    for kind, tables in stored.items():
-        if kind in ("format", "version"):
-            continue
+    for kind, tables in kinds.items():
         if kind not in ("ban", "pin") or not (
             isinstance(tables, list) and all(type(t) is dict for t in tables)
         ):
@@ -204,7 +216,7 @@ def load_policy(path: str | PathLike[str]) -> Policy:
         for number, table in enumerate(tables, 1):
             name = f"{kind} {number} of {Path(path).name}"
             try:
-                entries.append(_entry(name, kind == "pin", table))
+                entries.append(replace(_entry(name, kind == "pin", table), quiet=quiet))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
-    return Policy(tuple(entries))
+    return Policy(tuple(entries), kinds, digest(kinds) if entries else "")

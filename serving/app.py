@@ -1,14 +1,16 @@
 """The endpoint as an ASGI application.
 
-The sort routes are answered before FastAPI sees them: its routing and validation cost as much as a sort.
+The routes that clients call are answered before FastAPI sees them: its routing and validation cost as much as a sort.
 """
 
 import asyncio
 import hmac
+import logging
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import parse_qsl
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -17,64 +19,89 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from kernelrank.core.errors import InputError, brief
+from kernelrank.core.errors import InputError, KernelrankError, brief
+from kernelrank.core.records.problem import Problem
 from kernelrank.serving import protocol
 from kernelrank.serving.metrics import Metrics
-from kernelrank.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, BatchReply, Refusal, SortReply
+from kernelrank.serving.protocol import (
+    MAX_BATCH,
+    MAX_BODY_BYTES,
+    MAX_DEPTH,
+    BatchReply,
+    NoModel,
+    Refusal,
+    Refused,
+    SortReply,
+    State,
+)
 from kernelrank.serving.registry import Registry, Served
 from kernelrank.serving.shape_log import ShapeLog
+from kernelrank.serving.traffic.intake import Intake
+from kernelrank.serving.traffic.journal import Journal
+from kernelrank.serving.traffic.schema import Batch, Receipt
 
-_SORT, _BATCH = "/v1/sort", "/v1/sort/batch"
+_SORT, _BATCH, _REPORTS, _STATE = "/v1/sort", "/v1/sort/batch", "/v1/reports", "/v1/state"
+_METHODS = {_SORT: "POST", _BATCH: "POST", _REPORTS: "POST", _STATE: "GET"}
 _OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")  # probes and browsers send no token
 _JSON = (b"content-type", b"application/json")
-_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 405: [(b"allow", b"POST")]}
 _REFUSALS = {
     400: "The body is not JSON",
     401: "The server has a token, and the request lacks it",
-    413: f"Over {MAX_BODY_BYTES:,} bytes or {MAX_BATCH:,} requests",
+    413: f"Over {MAX_BODY_BYTES:,} bytes or {MAX_BATCH:,} requests or shapes",
     422: f"A field is wrong, or the body nests over {MAX_DEPTH} deep",
     431: "The headers are too large or too many",
 }
 _MAX_BATCH_ENTRIES = 500_000  # ranked instances in one reply, which bounds its memory
+_MAX_LOGGED_OPS = 64
 
-
-class _Refused(InputError):
-    def __init__(self, status: int, message: str, field: str | None) -> None:
-        super().__init__(message, field)
-        self.status = status
+log = logging.getLogger(__name__)
 
 
 class Endpoint:
-    def __init__(self, registry: Registry, token: str | None = None, shapes: ShapeLog | None = None) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        token: str | None = None,
+        shapes: ShapeLog | None = None,
+        journal: Journal | None = None,
+    ) -> None:
         self._registry, self._shapes = registry, shapes
+        self._intake = Intake(journal) if journal else None
         self._token = token.encode() if token else None
-        self._metrics = Metrics(registry)
+        self._metrics = Metrics(registry, journal)
         self._other_routes = _other_routes(registry, self._metrics)
+        self._unranked_ops: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path")
-        sorts = scope["type"] == "http" and path in (_SORT, _BATCH)
-        if not sorts and (scope["type"] != "http" or path in _OPEN_PATHS or self._admits(scope)):
+        path = scope.get("path", "")
+        method = _METHODS.get(path) if scope["type"] == "http" else None
+        if not method and (scope["type"] != "http" or path in _OPEN_PATHS or self._admits(scope)):
             await self._other_routes(scope, receive, send)
             return
-        started = time.perf_counter()
-        reply: SortReply | BatchReply | Refusal
+        started, headers = time.perf_counter(), [_JSON]
+        reply: SortReply | BatchReply | Receipt | State | Refusal
         try:
             if not self._admits(scope):
-                raise _Refused(401, "send the server's token as `Authorization: Bearer TOKEN`", "token")
-            if scope["method"] != "POST":
-                raise _Refused(405, f"{path} takes POST, with a JSON body", None)
+                headers.append((b"www-authenticate", b"Bearer"))
+                raise Refused(401, "send the server's token as `Authorization: Bearer TOKEN`", "token")
+            if scope["method"] != method:
+                headers.append((b"allow", str(method).encode()))
+                raise Refused(405, f"{path} takes {method}" + ", with a JSON body" * (method == "POST"), None)
             body = await _read_body(scope, receive)
             if body is None:
                 return
-            started = time.perf_counter()
-            request = _parse(body)
-            status, reply = 200, self._sort(request) if path == _SORT else await self._sort_batch(request)
+            status, started = 200, time.perf_counter()
+            if path == _SORT:
+                reply = self._sort(_parse(body))
+            elif path == _BATCH:
+                reply = await self._sort_batch(_parse(body))
+            else:
+                reply = self._state(scope) if path == _STATE else await self._store(body)
         except InputError as error:
             status, reply = getattr(error, "status", 422), protocol.refusal(error)
         data = orjson.dumps(reply)
-        self._metrics.request(str(path) if sorts else "other", status, time.perf_counter() - started)
-        headers = [_JSON, (b"content-length", b"%d" % len(data)), *_EXTRA_HEADERS.get(status, ())]
+        self._metrics.request(path if method else "other", status, time.perf_counter() - started)
+        headers.append((b"content-length", b"%d" % len(data)))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": data})
 
@@ -85,18 +112,50 @@ class Endpoint:
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
 
     def _sort(self, request: object) -> SortReply:
-        reply, problem = protocol.answer(self._registry.models, request, self._registry.policy)
+        try:
+            reply, problem = protocol.answer(self._registry.models, request, self._registry.policy)
+        except NoModel as error:
+            self._log_unranked(error.problem)
+            raise
         self._metrics.sorted(reply)
         if self._shapes is not None:
             self._shapes.add(problem)
+        if self._intake is not None:
+            self._intake.remember(problem)
         return reply
+
+    def _log_unranked(self, problem: Problem) -> None:
+        self._metrics.unranked()
+        if self._shapes is not None:
+            self._shapes.add(problem)
+        if problem.op not in self._unranked_ops and len(self._unranked_ops) < _MAX_LOGGED_OPS:
+            self._unranked_ops.add(problem.op)
+            log.warning("clients ask for %s, which no model here ranks", brief(problem.op))
+
+    def _state(self, scope: Scope) -> State:
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+        device = query.get("device")
+        stated = _parse(device.encode()) if device and (device[0] == "{" or device == "null") else device
+        return protocol.state(self._registry.models, self._registry.policy, query.get("op"), stated)
+
+    async def _store(self, body: bytes) -> Receipt:
+        if self._intake is None:
+            raise Refused(404, "this server keeps no reports: start it with --reports STORE", "reports")
+        try:
+            return {
+                "stored": await asyncio.to_thread(self._intake.store, body)
+            }  # sorts need not wait for the disk
+        except KernelrankError as error:
+            if getattr(error, "field", None):  # the batch is at fault, and not the store
+                raise
+            raise Refused(503, str(error), "reports") from error
 
     async def _sort_batch(self, batch: object) -> BatchReply:
         if not (isinstance(batch, dict) and batch.keys() == {"requests"} and type(batch["requests"]) is list):
             raise InputError(f'a batch must be {{"requests": [...]}}, not {brief(batch)}', "requests")
         if len(batch["requests"]) > MAX_BATCH:
             message = f"a batch may hold {MAX_BATCH:,} requests, not {len(batch['requests']):,}: split it"
-            raise _Refused(413, message, "requests")
+            raise Refused(413, message, "requests")
         replies, entries = list[SortReply | Refusal](), 0
         for request in batch["requests"]:
             try:
@@ -108,7 +167,7 @@ class Endpoint:
                 message = (
                     f"the replies would list over {_MAX_BATCH_ENTRIES:,} instances: set limit, or split it"
                 )
-                raise _Refused(413, message, "requests")
+                raise Refused(413, message, "requests")
             if len(replies) % 8 == 0:
                 await asyncio.sleep(0)  # single sorts need not wait for the whole batch
         return {"replies": replies}
@@ -125,14 +184,14 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
         body += message.get("body", b"")
         if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
             return bytes(body)
-    raise _Refused(413, f"a body may have {MAX_BODY_BYTES:,} bytes: split the batch", "body")
+    raise Refused(413, f"a body may have {MAX_BODY_BYTES:,} bytes: split the batch", "body")
 
 
 def _parse(body: bytes) -> object:
     try:
         request = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
-        raise _Refused(400, f"the body is not JSON in UTF-8: {error}", "body") from error
+        raise Refused(400, f"the body is not JSON in UTF-8: {error}", "body") from error
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         protocol.check_depth(request)
     return request
@@ -142,7 +201,7 @@ def _describe(served: Served) -> dict[str, Any]:
     model = served.model
     return {
         "model": model.id,
-        "file": served.path.name,
+        "file": served.name,
         "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
         "op": model.catalog.op,
         "catalog": model.catalog.name,
@@ -164,7 +223,7 @@ def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="kernelrank", version="1", redoc_url=None)
     refusals: Any = {status: {"model": Refusal, "description": why} for status, why in _REFUSALS.items()}
 
-    # These two are here for the document alone: `Endpoint` answers them itself.
+    # These four are here for the document alone: `Endpoint` answers them itself.
     @app.post(_SORT, response_model=SortReply, responses=refusals)
     def sort(request: protocol.SortRequest) -> None:
         """The instances that serve a problem, best first."""
@@ -172,6 +231,14 @@ def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
     @app.post(_BATCH, response_model=BatchReply, responses=refusals)
     def sort_batch(batch: protocol.BatchRequest) -> None:
         """Many sorts in one call. A bad request gets a refusal in its place, and the rest are answered."""
+
+    @app.post(_REPORTS, response_model=Receipt, responses=refusals)
+    def reports(batch: Batch) -> None:
+        """Store launch counts and timings. A batch that is sent again is stored once."""
+
+    @app.get(_STATE, response_model=State)
+    def state(op: str | None = None, device: str | None = None) -> None:
+        """What dispatchers poll, to learn of a promotion, a rollback or a ban. `device` may be JSON."""
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str | int]:
@@ -186,7 +253,7 @@ def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
         return {"models": [*map(_describe, registry.served)], "errors": list(registry.errors.values())}
 
     @app.get("/metrics", response_class=Response)
-    async def prometheus() -> Response:
+    def prometheus() -> Response:
         """Prometheus metrics, summed over all workers."""
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 

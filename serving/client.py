@@ -1,5 +1,6 @@
 """The endpoint's client, on the standard library alone."""
 
+import copy
 import encodings.idna  # noqa: F401  (else the first look-up imports it, and a fork then would copy a held lock)
 import http.client
 import io
@@ -10,13 +11,14 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
 
 TOKEN_VARIABLE = "KERNELRANK_TOKEN"
 
 _IDLE_CONNECTIONS = 8
+_MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 
 
 class EndpointError(KernelrankError):
@@ -87,12 +89,23 @@ class Client:
             raise InputError(f"timeout_s must be above 0, not {brief(timeout_s)}", "timeout_s")
         self.url, self._timeout_s = url, timeout_s
         self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._path = parts.path.rstrip("/").removesuffix("/v1/sort") + "/v1/sort"
+        self._path = parts.path.rstrip("/").removesuffix("/v1/sort") + "/v1/"
         self._headers = {"Content-Type": "application/json"}
         if token := token or os.environ.get(TOKEN_VARIABLE):
             self._headers["Authorization"] = f"Bearer {check_token(token)}"
         self._idle: list[http.client.HTTPConnection] = []
         self._pid = os.getpid()
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Equal for clients of one endpoint with one token."""
+        return self.url, self._headers.get("Authorization", "")
+
+    def with_timeout(self, timeout_s: float) -> "Client":
+        """A copy with connections of its own."""
+        other = copy.copy(self)
+        other._timeout_s, other._idle = timeout_s, []
+        return other
 
     def __call__(self, problem: Mapping[str, Any], candidates: Iterable[str] | None = None) -> list[str]:
         """The labels that serve `problem`, best first. Candidates that the model does not know come last."""
@@ -110,29 +123,57 @@ class Client:
     ) -> dict[str, Any]:
         """The endpoint's whole reply. `options` are further keys of the request, such as `device`."""
         request = {"problem": problem, "candidates": candidates, "limit": limit, **options}
-        status, data = self._post(json.dumps(request, default=_plain).encode())
-        if status == 401:
-            raise EndpointError(f"{self.url} refused the token: pass its own, or set {TOKEN_VARIABLE}")
-        refusal = None
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
+        status, data = self._send("sort", json.dumps(request, default=_plain).encode())
+        with suppress(*_MALFORMED):
             reply: dict[str, Any] = json.loads(data)
             if status == 200 and all(type(entry["instance"]) is str for entry in reply["ranked"]):
                 return reply
-            refusal = InputError(str(reply["error"]), reply["field"])
-        if refusal and status in (400, 413, 422):
-            raise refusal
-        raise EndpointError(f"{self.url} answered {status} {brief(data)}: is it `kernelrank serve`?")
+        raise self._failure(status, data)
 
-    def _post(self, body: bytes) -> tuple[int, bytes]:
+    def report(self, batch: Mapping[str, Any]) -> bool:
+        """Send a batch of reports. False says that the endpoint had stored it before."""
+        status, data = self._send(
+            "reports", json.dumps(batch, default=_plain, separators=(",", ":")).encode()
+        )
+        with suppress(*_MALFORMED):
+            if status == 200:
+                return bool(json.loads(data)["stored"])
+        raise self._failure(status, data)
+
+    def state(self, op: str = "", device: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+        """The ids of the `models` that would answer, and the `policy`. None from a server without the route."""
+        query = {"op": op, "device": json.dumps(device)} if op else {}
+        status, data = self._send(f"state?{urlencode(query)}", None)
+        if status in (404, 405, 501):
+            return None
+        with suppress(*_MALFORMED):
+            reply: dict[str, Any] = json.loads(data)
+            if status == 200 and type(reply["models"]) is list and type(reply["policy"]) is dict:
+                return reply
+        raise self._failure(status, data)
+
+    def _failure(self, status: int, data: bytes) -> KernelrankError:
+        if status == 401:
+            return EndpointError(f"{self.url} refused the token: pass its own, or set {TOKEN_VARIABLE}")
+        with suppress(*_MALFORMED):
+            refusal = json.loads(data)
+            message, field = str(refusal["error"]), refusal["field"]
+            if status in (400, 413, 422):
+                return InputError(message, field)
+            if field == "reports":
+                return EndpointError(f"{self.url}: {message}")
+        return EndpointError(f"{self.url} answered {status} {brief(data)}: is it `kernelrank serve`?")
+
+    def _send(self, route: str, body: bytes | None) -> tuple[int, bytes]:
         deadline = time.monotonic() + self._timeout_s
         if self._pid != os.getpid():  # a forked child must not read its parent's replies
             self._idle, self._pid = [], os.getpid()
         try:
-            # The server may have closed an idle connection. A sort changes nothing, so asking again is safe.
+            # The server may have closed an idle connection. Every request is safe to repeat.
             with suppress(IndexError, ConnectionError):
-                return self._exchange(self._idle.pop(), body, deadline)
+                return self._exchange(self._idle.pop(), route, body, deadline)
             left_s = max(deadline - time.monotonic(), 0.001)
-            return self._exchange(self._kind(*self._address, timeout=left_s), body, deadline)
+            return self._exchange(self._kind(*self._address, timeout=left_s), route, body, deadline)
         except TimeoutError as error:
             raise EndpointError(f"{self.url} did not answer within {self._timeout_s:g} s") from error
         except (OSError, http.client.HTTPException) as error:
@@ -140,14 +181,14 @@ class Client:
             raise EndpointError(f"no answer from {self.url} ({cause}): is `kernelrank serve` up?") from error
 
     def _exchange(
-        self, connection: http.client.HTTPConnection, body: bytes, deadline: float
+        self, connection: http.client.HTTPConnection, route: str, body: bytes | None, deadline: float
     ) -> tuple[int, bytes]:
         def open_response(sock: socket.socket, method: str) -> http.client.HTTPResponse:
             return http.client.HTTPResponse(_UntilDeadline(sock, deadline), method=method)  # type: ignore[arg-type]
 
         connection.response_class = open_response  # type: ignore[assignment]
         try:
-            connection.request("POST", self._path, body, self._headers)
+            connection.request("GET" if body is None else "POST", self._path + route, body, self._headers)
             response = connection.getresponse()
             data = response.read()
         except BaseException:

@@ -1,39 +1,41 @@
 """Launches the best instance for each problem on the caller's buffers."""
 
 import marshal
-import math
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelrank.backends.compiled.built import BuiltCatalog
 from kernelrank.backends.compiled.timer import Runnable
 from kernelrank.backends.joining import AnyCatalog
-from kernelrank.backends.python.catalog import toolchain
-from kernelrank.core.errors import InputError, brief
+from kernelrank.core.errors import InputError
 from kernelrank.core.files import cache_dir
 from kernelrank.core.records.plan import WORKSPACE
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.devices.base import DeviceError
-from kernelrank.models import load
 from kernelrank.models.model import Model
-from kernelrank.models.policy import load_policy
-from kernelrank.models.ranking import Ranking, whole_number
+from kernelrank.models.ranking import whole_number
 from kernelrank.ops.parse import parse_problem
 from kernelrank.serving import forks
+from kernelrank.serving.choices import Choice, Choices
 from kernelrank.serving.client import Client
+from kernelrank.serving.following import REFRESH_S, check_seconds
 from kernelrank.serving.functions import Given
 from kernelrank.serving.members import Buffers, Members
-from kernelrank.serving.ranker import RETRY_S, RankedLabels, Ranker, Source
+from kernelrank.serving.ranker import Ranker, Source
 from kernelrank.serving.tensors import current_stream, stream_handle
+from kernelrank.serving.traffic import audits
+from kernelrank.serving.updates import Updates
 from kernelrank.serving.winners import Winners
 from kernelrank.serving.workspaces import Workspaces
+
+if TYPE_CHECKING:
+    from kernelrank.serving.traffic.reporter import Tally
+
+_PROTOCOL = "dispatcher-1"  # names how `tuning` and `functions` time a shortlist
 
 
 class Dispatch(NamedTuple):
@@ -51,28 +53,6 @@ class Dispatch(NamedTuple):
     warnings: tuple[str, ...]
 
 
-@dataclass
-class _Choice:
-    """A problem's ranking, shared by all threads. Instances that refuse move from `labels` to `skipped`.
-
-    A fallback whose cause may pass is reconsidered at `retry_at`. Once `stale`, it is made again on its next
-    launch, and waits twice as long should it fall back again.
-    """
-
-    problem: Problem
-    ranking: RankedLabels
-    labels: list[str]
-    timed: bool = False
-    skipped: tuple[tuple[str, str], ...] = ()
-    warnings: tuple[str, ...] = ()
-    retry_at: float = 0.0
-    retries: int = 0
-    stale: bool = False
-
-    def retry_later(self) -> None:
-        self.retry_at = time.monotonic() + RETRY_S * (1 if self.ranking.provisional else 2**self.retries)
-
-
 class _Ready(NamedTuple):
     """A choice, packed for one thread."""
 
@@ -80,7 +60,8 @@ class _Ready(NamedTuple):
     launch: Runnable
     workspace_bytes: int
     record: Dispatch
-    choice: _Choice
+    choice: Choice
+    tally: "Tally | None"
 
 
 class _PerThread(threading.local):
@@ -95,6 +76,9 @@ class Dispatcher:
     `device` is the calling thread's current card unless it numbers another. No call changes the current card.
     `tune` times each new shape's shortlist once, and keeps the winner in the folder `cache`.
     `capacity` bounds the shapes kept in memory, and the winners kept on disk.
+    Every `refresh_s`, a thread looks for a new model or policy, in the files and on the endpoint.
+    `report` sends launch counts and times every `report_s`, under the name `source`: to the endpoint if it is true,
+    or else to a URL or a store's folder. On the share `audit` of the shapes, more candidates are timed for it.
     """
 
     def __init__(
@@ -111,31 +95,43 @@ class Dispatcher:
         policy: str | PathLike[str] | None = None,
         cache: str | PathLike[str] | None = None,
         capacity: int = 4096,
+        refresh_s: float | None = REFRESH_S,
+        report: bool | str | PathLike[str] | Client | None = None,
+        report_s: float = audits.REPORT_S,
+        source: str | None = None,
+        audit: float = 0.0,
     ) -> None:
         self._capacity = whole_number(capacity, "capacity", 1)
         room = None if workspace_limit is None else whole_number(workspace_limit, "workspace_limit", 0)
         constraints = {"workspace_limit": room, "deterministic": bool(deterministic)}
-        local = model if model is None or isinstance(model, Model) else load(model)
-        rules = None if policy is None else load_policy(policy)
+        refresh_s = None if refresh_s is None else check_seconds(refresh_s, "refresh_s")
+        audit = audits.check_share(audit, bool(report))
         client = Client(endpoint, timeout_s=timeout_s) if isinstance(endpoint, str) else endpoint
-        members = self._members = Members(catalog, device, tune)
-        card, self.device, self._tunes = members.card, members.device, tune
-        self._ranker = Ranker(members.catalog, card.info, local, client, rules, constraints)
-        self._ranked = local is not None or client is not None
-        self._winners = None
+        members = self._members = Members(catalog, device, tune or bool(audit))
+        card, self.device, winners, self._reporter = members.card, members.device, None, None
         if tune or cache is not None:
-            compiler = members.built.compiler if members.built else toolchain()
-            revision = Revision(members.catalog, Conditions(card.info, compiler, card.runtime))
+            revision = Revision(members.catalog, Conditions(card.info, members.compiler, card.runtime))
             folder = cache_dir() / "winners" if cache is None else Path(cache)
-            self._winners = Winners(folder, revision.id, constraints, self._capacity)
+            winners = Winners(folder, revision.id, constraints, self._capacity)
+        if report:
+            from kernelrank.serving.traffic.reporter import Origin, reporter_for
+
+            if report is True and client is None:
+                raise InputError(
+                    "report=True needs an endpoint: give one, or name a store's folder", "report"
+                )
+            self._reporter = reporter_for(client if report is True else report, source, report_s)
+            self._origin = Origin(members.catalog.op, card.info, _PROTOCOL, (members.compiler, card.runtime))
+        updates = Updates(model, policy, client, members.catalog.op, card.info, winners)
+        if refresh_s:
+            updates.poll()  # so that no launch takes a winner that is banned, or is an earlier model's
+        self._client, self._ranker = client, Ranker(members.catalog, card.info, updates, constraints)
+        options: Any = {"tune": tune, "audit": audit, "capacity": self._capacity, "refresh_s": refresh_s}
+        self._choices = Choices(members, self._ranker, updates, winners, **options)
         self._workspaces = Workspaces(self.device)
-        self._lock = threading.Lock()  # a repeated shape never takes it
-        self._choices: OrderedDict[Problem, _Choice] = OrderedDict()
-        self._thread = _PerThread()
-        self._fell_back = False  # whether any choice may be waiting for the endpoint
-        self._asking = threading.Lock()  # held while the endpoint is asked in the background
-        self._lost_gpu = False
+        self._thread, self._paused = _PerThread(), True
         forks.watch(self, uses_gpu=card.kind != "cpu")
+        self._resume()
 
     @property
     def built(self) -> BuiltCatalog:
@@ -144,8 +140,18 @@ class Dispatcher:
         return self._members.built
 
     def _after_fork(self) -> None:
-        self._lock, self._asking = threading.Lock(), threading.Lock()
-        self._lost_gpu = self.device.card.kind != "cpu"
+        self._choices.lock = threading.Lock()
+        if self.device.card.kind != "cpu":
+            self._paused = True
+        elif not self._paused:
+            self._resume()
+
+    def _resume(self) -> None:
+        """A dispatcher is paused after `close`, and for good in a forked child that has lost its GPU."""
+        if self.device.card.kind != "cpu":
+            forks.refuse_inherited_gpu()
+        self._paused = False
+        self._choices.resume()
 
     def launch(
         self, problem: Mapping[str, Any] | Problem, /, *, stream: Any = None, **buffers: Any
@@ -184,8 +190,8 @@ class Dispatcher:
     def _launch(
         self, problem: Mapping[str, Any] | Problem, stream: Any, buffers: Mapping[str, Any]
     ) -> Dispatch:
-        if self._lost_gpu:
-            forks.refuse_inherited_gpu()
+        if self._paused:
+            self._resume()
         try:
             # Many times quicker than parsing, and it tells 1 from true.
             key: object = marshal.dumps(problem, 2)  # type: ignore[arg-type]
@@ -198,7 +204,9 @@ class Dispatcher:
         previous = self.device.activate()  # for the whole call: DLPack's producers use the current card too
         try:
             ready = self._thread.ready.get(key)
-            if ready is not None and (not ready.choice.retry_at or self._still_holds(ready.choice)):
+            if ready is not None and (
+                not (ready.choice.retry_at or ready.choice.stale) or self._choices.still_holds(ready.choice)
+            ):
                 try:
                     return self._run(ready, ready.tensors.addresses(buffers, stream), stream)
                 except DeviceError:
@@ -212,51 +220,27 @@ class Dispatcher:
         size = ready.workspace_bytes
         addresses[WORKSPACE] = self._workspaces.get(stream, size) if size else 0
         ready.launch.run(addresses, stream)
+        if ready.tally is not None:
+            ready.tally.count()
         return ready.record
-
-    def _launchable(self, problem: Problem) -> Ranking:
-        own = problem.op == self._members.catalog.op
-        return self._ranker.launchable(problem, self._members.serving(problem) if own else None)
-
-    def _still_holds(self, fallback: _Choice) -> bool:
-        """The endpoint is asked in another thread, so that a repeated shape never waits for it."""
-        if not fallback.stale and time.monotonic() >= fallback.retry_at:
-            if not fallback.ranking.provisional:
-                fallback.stale = True
-            elif not self._ranker.waiting and self._asking.acquire(blocking=False):
-                fallback.retry_later()
-                threading.Thread(target=self._ask_again, args=(fallback,), daemon=True).start()
-                return True
-        return not fallback.stale
-
-    def _ask_again(self, fallback: _Choice) -> None:
-        try:
-            with self._lock:
-                ranking = self._rank(fallback.problem, self._launchable(fallback.problem))
-                if not ranking.provisional:
-                    fallback.ranking, fallback.stale = ranking, True
-        except InputError:  # the endpoint bans them all, which the next launch will say
-            fallback.stale = True
-        finally:
-            self._asking.release()
 
     def _walk(self, key: object, problem: Problem, buffers: Mapping[str, Any], stream: int) -> Dispatch:
         """Go down the problem's ranking until an instance launches."""
-        allowed = self._launchable(problem)
+        allowed = self._choices.launchable(problem)
         tensors = self._members.buffers(problem)
         addresses = tensors.addresses(buffers, stream)
         choice, refused = None, []
         while True:
-            with self._lock:
+            with self._choices.lock:
                 if choice is None or not choice.labels:
-                    choice = self._choose(problem, allowed, choice, tensors, addresses, stream)
+                    choice = self._choices.choose(problem, allowed, choice, tensors, addresses, stream)
                 if not choice.labels:
-                    self._choices.pop(problem, None)  # the fault may be the caller's, or may pass
+                    self._choices.drop(choice)  # the fault may be the caller's, or may pass
                     label, reason = choice.skipped[0]
                     raise DeviceError(
                         f"all {len(choice.skipped)} instances refused {problem}. {label}: {reason}"
                     )
-                self._keep(problem, choice)
+                self._choices.keep(choice)
                 label, ranking = choice.labels[0], choice.ranking
                 record = Dispatch(
                     label,
@@ -267,14 +251,16 @@ class Dispatcher:
                     ranking.warnings + choice.warnings,
                 )
             try:
-                with self._lock:
+                with self._choices.lock:
                     launch, workspace_bytes = self._members.prepare(label, problem)
-                ready = _Ready(tensors, launch, workspace_bytes, record, choice)
+                    ready = _Ready(
+                        tensors, launch, workspace_bytes, record, choice, self._tally(choice, label)
+                    )
                 self._run(ready, addresses, stream)
                 break
             except (InputError, DeviceError) as error:
                 refused.append(f"{label} refused to launch, so the next instance was taken: {error}")
-                with self._lock:
+                with self._choices.lock:
                     if label in choice.labels:
                         choice.labels.remove(label)
                         choice.skipped += ((label, str(error)),)
@@ -287,103 +273,33 @@ class Dispatcher:
         packed[key] = ready
         return record
 
-    def _keep(self, problem: Problem, choice: _Choice) -> None:
-        self._choices[problem] = choice
-        self._choices.move_to_end(problem)
-        if len(self._choices) > self._capacity:
-            self._choices.popitem(last=False)
-
-    def _recall(self, problem: Problem, allowed: Ranking) -> _Choice | None:
-        winner = self._winners.get(problem) if self._winners and not allowed.pinned else None
-        if winner is None or (self._ranked and not winner.model):  # the best of a blind shortlist
-            return None
-        if all(entry.instance != winner.instance for entry in allowed):
-            self._ranker.warn(
-                f"{brief(winner.instance)} is a cached winner that may no longer run, and is skipped"
+    def _tally(self, choice: Choice, label: str) -> "Tally | None":
+        if self._reporter and not (choice.tally and choice.tally.shape["instance"] == label):
+            unsent = choice.new_times and not (choice.tally and choice.tally.launched)
+            choice.tally = self._reporter.tally(
+                *(self._origin, self._members.catalog, choice.problem, label),
+                model=choice.ranking.model,
+                out_of_range=choice.ranking.out_of_range,
+                times_us=choice.times_us,
+                new_times=unsent,
+                audited=choice.audited,
             )
-            return None
-        ranking = RankedLabels([winner.instance], "cache", model=winner.model)
-        return _Choice(problem, ranking, [winner.instance], winner.timed)
-
-    def _choose(
-        self,
-        problem: Problem,
-        allowed: Ranking,
-        exhausted: _Choice | None,
-        tensors: Buffers,
-        addresses: dict[str, int],
-        stream: int,
-    ) -> _Choice:
-        """The choice in memory, else the winner on disk, else a new one."""
-        earlier = exhausted or self._choices.get(problem)
-        if earlier and not earlier.stale and (earlier.labels or earlier.ranking.source != "cache"):
-            return earlier
-        retries = earlier.retries + earlier.stale if earlier else 0
-        skipped = earlier.skipped if earlier and not earlier.stale else ()
-        if not skipped and (winner := self._recall(problem, allowed)):
-            winner.retries = retries
-            return winner
-        if earlier and not earlier.ranking.provisional and earlier.ranking.source != "cache":
-            ranking = earlier.ranking
-        else:
-            ranking = self._rank(problem, allowed)
-        labels = [label for label in ranking.labels if label not in dict(skipped)]
-        choice = _Choice(problem, ranking, labels, skipped=skipped, retries=retries)
-        if ranking.provisional or skipped:
-            choice.retry_later()
-        if not allowed.pinned:
-            self._tune(choice, tensors, addresses, stream)
-        return choice
-
-    def _rank(self, problem: Problem, allowed: Ranking) -> RankedLabels:
-        """An answer of the endpoint's also ends the other shapes' fallbacks, and a new model all choices."""
-        epoch = self._ranker.epoch
-        ranking = self._ranker.rank(problem, allowed)
-        if self._ranker.epoch != epoch:
-            self._choices.clear()
-            self._thread = _PerThread()
-        if ranking.provisional:
-            self._fell_back = True
-        elif self._fell_back:
-            self._fell_back = False
-            for choice in self._choices.values():
-                choice.stale |= choice.ranking.provisional
-        return ranking
-
-    def _tune(self, choice: _Choice, tensors: Buffers, addresses: dict[str, int], stream: int) -> None:
-        """Put the shortlist in the order of its times. The winner of a fallback is not kept on disk."""
-        if not self._tunes or self._winners is None:
-            return
-        shortlist, times_us = choice.labels[: choice.ranking.shortlist], dict[str, float]()
-        if shortlist[1:]:
-            try:
-                times_us, rejected = self._members.time(choice.problem, shortlist, tensors, addresses, stream)
-            except DeviceError as error:
-                message = f"a shortlist could not be timed, so its first instance is used: {error}"
-                choice.warnings = (self._ranker.warn(message),)
-                choice.retry_later()
-                return
-            for label, reason in rejected.items():
-                self._ranker.warn(f"{label} is not launched: {reason}")
-                choice.labels.remove(label)
-                choice.skipped += ((label, reason),)
-        choice.labels.sort(key=lambda label: times_us.get(label, math.inf))
-        choice.timed = bool(times_us)
-        if choice.labels and not choice.retry_at:
-            self._winners.put(choice.problem, choice.labels[0], choice.ranking.model, times_us)
+            choice.new_times = unsent
+        return choice.tally
 
     def forget(self) -> None:
         """Rank every shape afresh from now on. This also removes this revision's winners from the disk."""
-        with self._lock:
-            self._choices.clear()
-            self._thread = _PerThread()
-            if self._winners is not None:
-                self._winners.clear()
+        self._choices.forget()
 
     def close(self) -> None:
-        """Free the workspaces and the connection. No other thread may be launching."""
+        """Send the last reports, and free the workspaces and the connection. No other thread may be launching."""
+        self._choices.pause()
+        self._paused = True
+        if self._reporter is not None:
+            self._reporter.flush()
         self._workspaces.close()
-        self._ranker.close()
+        if self._client is not None:
+            self._client.close()
 
     def __enter__(self) -> "Dispatcher":
         return self

@@ -10,6 +10,7 @@ from kernelrank.backends.compiled.launcher import Launcher
 from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.backends.compiled.timer import Runnable
 from kernelrank.backends.joining import AnyCatalog, joint
+from kernelrank.backends.python.catalog import toolchain
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.plan import Values
 from kernelrank.core.records.problem import Problem
@@ -68,6 +69,10 @@ class Members:
         ]
         whole, self._owners = joint(found, [*(b.catalog for b in builts), *(m.describe() for m in python)])
         self.catalog = replace(whole, checked=all(b.catalog.checked for b in builts))  # see `serving`
+
+    @property
+    def compiler(self) -> str:
+        return self.built.compiler if self.built else toolchain()
 
     def serving(self, problem: Problem) -> list[str] | None:
         """The labels that `serves` functions leave, where a member has one. The rules still apply to them."""

@@ -67,6 +67,7 @@ class SortReply(TypedDict):
     revision: str
     shortlist: Annotated[int | None, _doc("How many to time for a 95% chance of one within 1% of the best")]
     warnings: list[ReplyWarning]
+    policy: NotRequired[Annotated[str, _doc("The id of the bans and pins in force, if there are any")]]
     unknown: NotRequired[Annotated[Sequence[str], _doc("Candidates that the model's catalog lacks")]]
     reason: NotRequired[Annotated[str, _doc("Why `ranked` is empty")]]
 
@@ -83,6 +84,29 @@ class BatchRequest(TypedDict):
 
 class BatchReply(TypedDict):
     replies: list[SortReply | Refusal]
+
+
+class State(TypedDict):
+    models: Annotated[
+        list[str], _doc("The ids of all models, or of the one that answers for `op` and `device`")
+    ]
+    policy: Annotated[dict[str, Any], _doc("The `ban` and `pin` tables of the policy file")]
+
+
+class Refused(InputError):
+    """A refusal whose status is not 422."""
+
+    def __init__(self, status: int, message: str, field: str | None) -> None:
+        super().__init__(message, field)
+        self.status = status
+
+
+class NoModel(InputError):
+    """A valid request for an operation that no model ranks."""
+
+    def __init__(self, message: str, problem: Problem) -> None:
+        super().__init__(message, "op")
+        self.problem = problem
 
 
 class Answer(NamedTuple):
@@ -121,7 +145,10 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
         forms = ((as_ranked(problem, model.catalog), model.catalog.op) for model in models)
         problem = next((form for form, op in forms if form.op == op), problem)
     device = parse_device(get("device"))
-    model, revision = _choose(models, problem.op, device, get("revision"))
+    if not (fitting := [model for model in models if model.catalog.op == problem.op]):
+        ops = ", ".join(sorted({model.catalog.op for model in models})) or "nothing"
+        raise NoModel(f"no model here ranks {brief(problem.op)}: they rank {ops}", problem)
+    model, revision = _choose(fitting, device, get("revision"))
     if (
         "count" in problem.fields and "count" not in model.field_names
     ):  # a shape list's line, with its repeat count
@@ -142,6 +169,8 @@ def answer(models: Sequence[Model], request: object, policy: Policy | None = Non
         "shortlist": ranking.shortlist,
         "warnings": [{"code": code, "message": message} for code, message in ranking.warnings],
     }
+    if policy is not None and policy.id:
+        reply["policy"] = policy.id
     if ranking.unknown:
         reply["unknown"] = ranking.unknown
     if ranking.reason:
@@ -164,14 +193,15 @@ def _problem(problem: object, graph: object) -> Problem:
     return parse_problem(problem) if graph is None else graph_to_problem(graph)
 
 
-def _choose(
-    models: Sequence[Model], op: str, device: DeviceInfo | None, revision: object
-) -> tuple[Model, str]:
-    """The first model for `op` and `revision` among those nearest to `device`, and the revision's full id."""
-    fitting = [model for model in models if model.catalog.op == op]
-    if not fitting:
-        ops = ", ".join(sorted({model.catalog.op for model in models})) or "nothing"
-        raise InputError(f"no model here ranks {brief(op)}: they rank {ops}", "op")
+def state(models: Sequence[Model], policy: Policy | None, op: str | None, device: object) -> State:
+    if op and (models := [model for model in models if model.catalog.op == op]):
+        models = [_choose(models, parse_device(device), None)[0]]
+    return {"models": [model.id for model in models], "policy": dict(policy.tables) if policy else {}}
+
+
+def _choose(fitting: Sequence[Model], device: DeviceInfo | None, revision: object) -> tuple[Model, str]:
+    """The first of one op's models for `revision` among those nearest to `device`, and the revision's full id."""
+    op = fitting[0].catalog.op
     if revision is None or revision == "latest":
         pairs = [(model, model.revisions[0]) for model in fitting]
     elif isinstance(revision, str) and revision:

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.model import Model
-from kernelrank.models.policy import Policy
-from kernelrank.models.ranking import Ranking
+from kernelrank.models.ranking import WIDE_SHORTLIST
 from kernelrank.serving.client import Client, EndpointError
+from kernelrank.serving.updates import Updates
 
 Source = Literal["endpoint", "model", "declared", "cache"]
 
@@ -25,14 +26,24 @@ _CHANGEOVER_S = 10  # twice the longest that a worker waits between two looks at
 _UNCALIBRATED_SHORTLIST = 3
 _DECLARED_SHORTLIST = 8
 _MAX_LOGGED = 256
+_FIRST_FEW = WIDE_SHORTLIST  # a launch seldom needs more, and a short ranking is quicker to make and to send
 
 log = logging.getLogger(__name__)
+
+
+class Allowed(NamedTuple):
+    """What may launch, in declared order, under the bans and pins of this `version` of the updates."""
+
+    labels: list[str]
+    pinned: Sequence[str]
+    version: int
 
 
 class RankedLabels(NamedTuple):
     """Every label passed the built catalog's rules. `model` is empty where no model decided.
 
     `provisional` says that there is an endpoint, and that its current model did not give this ranking.
+    `version` is that of the updates which it reflects, or -1. A `partial` ranking holds only the first few labels.
     """
 
     labels: Sequence[str]
@@ -41,6 +52,9 @@ class RankedLabels(NamedTuple):
     model: str = ""
     warnings: tuple[str, ...] = ()
     provisional: bool = False
+    version: int = -1
+    partial: bool = False
+    out_of_range: bool = False
 
 
 class _Prediction(NamedTuple):
@@ -52,30 +66,25 @@ class _Prediction(NamedTuple):
     model: str
     warnings: Sequence[tuple[str, str]]
     reason: str
+    policy: str = ""
 
 
 class Ranker:
-    """One thread calls `rank` at a time. `epoch` goes up when earlier rankings may no longer be the best."""
+    """`epoch` goes up when a reply shows that the endpoint has changed its model."""
 
     def __init__(
         self,
         catalog: Catalog,
         device: DeviceInfo,
-        model: Model | None,
-        client: Client | None,
-        policy: Policy | None,
+        updates: Updates,
         constraints: dict[str, Any],
     ) -> None:
         if not catalog.checked:
             raise InputError(
                 f"catalog {catalog.name} does not say which problems each instance serves: add rules"
             )
-        if model is not None and model.catalog.op != catalog.op:
-            raise InputError(
-                f"the model ranks {model.catalog.op}, but the catalog is for {catalog.op}", "model"
-            )
-        self._catalog, self._device, self._model, self._client = catalog, device, model, client
-        self._policy, self._constraints = policy, constraints
+        self._catalog, self._device, self._updates, self._client = catalog, device, updates, updates.client
+        self._constraints, model = constraints, updates.model
         # A model without trees applies the rules as fast as any other, and leaves the declared order.
         none = np.zeros(0, dtype=np.int32)
         self._rules = Model(catalog, {}, Ensemble(none, none, np.zeros(0), none, none), ("",), (device,))
@@ -94,11 +103,7 @@ class Ranker:
             log.warning("%s", message)
         return message
 
-    def close(self) -> None:
-        if self._client is not None:
-            self._client.close()
-
-    def launchable(self, problem: Problem, among: list[str] | None = None) -> Ranking:
+    def launchable(self, problem: Problem, among: list[str] | None = None) -> Allowed:
         """The instances that serve `problem` within the constraints and the policy, in declared order."""
         if problem.op != self._catalog.op:
             raise InputError(f"the catalog is for {self._catalog.op}, not {brief(problem.op)}", "op")
@@ -106,50 +111,84 @@ class Ranker:
             raise InputError(
                 f"cannot launch {problem}: the catalog's serves function accepts no config", "problem"
             )
-        allowed = self._rules.sort(problem, among, policy=self._policy, **self._constraints)
+        version = self._updates.version  # before the policy, which another thread may replace
+        allowed = self._rules.sort(problem, among, policy=self._updates.policy, **self._constraints)
         if not allowed:
             raise InputError(f"cannot launch {problem}: {allowed.reason}", "problem")
-        return allowed
+        return Allowed([entry.instance for entry in allowed], allowed.pinned, version)
 
-    def rank(self, problem: Problem, allowed: Ranking) -> RankedLabels:
-        labels = [entry.instance for entry in allowed]
+    def banned(self, problem: Problem) -> list[str]:
+        policy = self._updates.policy
+        indices = policy.effects(self._catalog, problem, self._device).banned if policy else ()
+        return [self._catalog.labels[index] for index in indices]
+
+    def overrules(self, problem: Problem, labels: Sequence[str]) -> bool:
+        """Whether the policy bans one of `labels`, or pins any instance."""
+        if (policy := self._updates.policy) is None:
+            return False
+        banned, pinned = policy.effects(self._catalog, problem, self._device)
+        return bool(pinned) or any(self._catalog.index[label] in banned for label in labels)
+
+    def rank(self, problem: Problem, allowed: Allowed, whole: bool = False, ask: bool = True) -> RankedLabels:
+        """Without `ask`, the endpoint is left out. Unless it is to be `whole`, the ranking may be partial."""
+        labels, model, version = list(allowed.labels), self._updates.model, allowed.version
         warnings: list[str] = []
         ranking = None
-        if self._client is not None:
+        if self._client is not None and ask:
             try:
-                prediction = self._ask(self._client, problem, labels)
+                prediction, cut = self._first_few(partial(self._ask, self._client, problem, labels), whole)
             except KernelrankError as error:
-                fallback = "the local model" if self._model else "the catalog's declared order"
+                fallback = "the local model" if model else "the catalog's declared order"
                 warnings.append(self.warn(f"using {fallback}, because the endpoint gave no order: {error}"))
             else:
+                if not self._updates.agrees(prediction.model, prediction.policy):
+                    version = -1
                 ranking = self._launchable_part(problem, prediction, "endpoint", labels, warnings)
-        if ranking is None and self._model is not None:
-            ranking = self._launchable_part(
-                problem, _predict(self._model, problem, labels, self._device), "model", labels, warnings
-            )
+        if ranking is None and model is not None:
+            prediction, cut = self._first_few(partial(_predict, model, problem, labels, self._device), whole)
+            ranking = self._launchable_part(problem, prediction, "model", labels, warnings)
         if ranking is None:
-            warnings.append(
-                self.warn("no model ranks these kernels, so they go in the catalog's declared order")
-            )
-            ranking = RankedLabels(labels, "declared", _DECLARED_SHORTLIST)
-        if allowed.pinned:
-            ranking = ranking._replace(
-                labels=list(dict.fromkeys([*allowed.pinned, *ranking.labels])), shortlist=1
-            )
-        current = ranking.source == "endpoint" and ranking.model == self._remote_model
-        provisional = self._client is not None and not current
-        return ranking._replace(warnings=tuple(dict.fromkeys(warnings)), provisional=provisional)
+            message = "no model ranks these kernels, so they go in the catalog's declared order"
+            warnings.append(self.warn(message) if ask else message)
+            ranking, cut = RankedLabels(labels, "declared", _DECLARED_SHORTLIST), False
+        known = self._updates.reached or ranking.model == self._remote_model
+        return within(ranking, allowed)._replace(
+            warnings=tuple(dict.fromkeys(warnings)),
+            provisional=self._client is not None and not (ranking.source == "endpoint" and known),
+            version=version,
+            partial=cut,
+        )
+
+    def _first_few(
+        self, predict: Callable[[int | None], _Prediction], whole: bool
+    ) -> tuple[_Prediction, bool]:
+        """The prediction, and whether it is cut short. It is whole where the first few cannot stand for it."""
+        prediction = predict(None if whole else _FIRST_FEW)
+        if whole or len(prediction.ranked) < _FIRST_FEW:
+            return prediction, False
+        built = {
+            (label, self._catalog[label].digest)
+            for label, _ in prediction.ranked
+            if label in self._catalog.index
+        }
+        sound = all(pair in built or not pair[1] for pair in prediction.ranked)
+        if sound and not prediction.unknown and (prediction.shortlist or 0) <= _FIRST_FEW:
+            return prediction, True
+        return predict(None), False
+
+    def stop_waiting(self) -> None:
+        self._retry_at = 0.0
 
     @property
     def waiting(self) -> bool:
         """Whether the endpoint failed so lately that it is not asked."""
         return time.monotonic() < self._retry_at
 
-    def _ask(self, client: Client, problem: Problem, labels: list[str]) -> _Prediction:
+    def _ask(self, client: Client, problem: Problem, labels: list[str], limit: int | None) -> _Prediction:
         if self.waiting:
             raise EndpointError(self._failure)
         try:
-            reply = client.sort(problem.fields, labels, device=asdict(self._device), digests=True)
+            reply = client.sort(problem.fields, labels, limit, device=asdict(self._device), digests=True)
             prediction = _Prediction(
                 [(entry["instance"], str(entry.get("digest", ""))) for entry in reply["ranked"]],
                 [*map(str, reply.get("unknown", ()))],
@@ -157,6 +196,7 @@ class Ranker:
                 str(reply["model"]),
                 [(str(w["code"]), str(w["message"])) for w in reply.get("warnings", ())],
                 str(reply.get("reason", "")),
+                str(reply.get("policy", "")),
             )
         except InputError:
             raise
@@ -217,16 +257,24 @@ class Ranker:
             if source == "endpoint":  # a local model logs its own
                 self.warn(message, kind=code)
         ordered = list(dict.fromkeys([*trusted, *(label for label in labels if label in unranked)]))
-        return RankedLabels(
-            ordered, source, prediction.shortlist or _UNCALIBRATED_SHORTLIST, prediction.model
-        )
+        shortlist = prediction.shortlist or _UNCALIBRATED_SHORTLIST
+        outside = any(code == "out_of_range" for code, _ in prediction.warnings)
+        return RankedLabels(ordered, source, shortlist, prediction.model, out_of_range=outside)
 
 
-def _predict(model: Model, problem: Problem, labels: list[str], device: DeviceInfo) -> _Prediction:
+def within(ranking: RankedLabels, allowed: Allowed) -> RankedLabels:
+    """The ranking without what may not launch, and with the pinned instances first."""
+    labels = dict.fromkeys([*allowed.pinned, *filter(set(allowed.labels).__contains__, ranking.labels)])
+    return ranking._replace(labels=list(labels), shortlist=1 if allowed.pinned else ranking.shortlist)
+
+
+def _predict(
+    model: Model, problem: Problem, labels: list[str], device: DeviceInfo, limit: int | None
+) -> _Prediction:
     known = model.catalog.index
-    ranking = model.sort(problem, [label for label in labels if label in known], device=device)
+    ranking = model.sort(problem, [label for label in labels if label in known], limit, device=device)
     ranked = [(label, model.catalog[label].digest) for label, _ in ranking]
-    seen = {label for label, _ in ranked}
+    seen = known if len(ranked) == limit else {label for label, _ in ranked}
     return _Prediction(
         ranked, [x for x in labels if x not in seen], ranking.shortlist, model.id, ranking.warnings, ""
     )

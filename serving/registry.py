@@ -1,4 +1,4 @@
-"""The models and the policy being served, kept in step with their files."""
+"""The models and the policy being served, kept in step with their files and with MLflow's aliases."""
 
 import logging
 import time
@@ -9,9 +9,11 @@ from typing import NamedTuple
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.models import load
+from kernelrank.models.alias import Alias, is_alias
 from kernelrank.models.file import SUFFIX
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy, load_policy
+from kernelrank.serving.following import stamp
 
 # A file that is removed and then copied in again must not leave a gap in service.
 _MISSING_GRACE_S = 5
@@ -22,16 +24,8 @@ log = logging.getLogger(__name__)
 class Served(NamedTuple):
     model: Model
     path: Path
+    name: str
     loaded_at: float
-
-
-def _stamp(path: Path) -> object:
-    """Changes whenever the file, or a file in the folder, does."""
-    try:
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
-    except OSError:
-        return None
 
 
 def _model_paths(source: Path) -> list[Path]:
@@ -50,6 +44,7 @@ class Registry:
 
     `errors` says, for each file that could not be loaded, why. Its last good version is still served.
     `catalog` names a catalog whose instances and rules replace those of the models for its operation.
+    `aliases` are followed through their local copies, by path, which `refresh_aliases` keeps up to date.
     """
 
     def __init__(
@@ -59,6 +54,8 @@ class Registry:
         self.models: tuple[Model, ...] = ()
         self.policy: Policy | None = None
         self.errors: dict[Path, str] = {}
+        self.aliases = {alias.open(): alias for alias in map(Alias, filter(is_alias, sources))}
+        sources = [Alias(source).path if is_alias(source) else source for source in sources]
         self._sources, self._catalog, self._policy_path = sources, catalog, policy
         self._stamps: dict[Path, object] = {}
         self._missing_since: dict[Path, float] = {}
@@ -87,6 +84,11 @@ class Registry:
         log.debug("%s is scored on the %s path", path, model.scorer)  # prepared before its first request
         return model
 
+    def refresh_aliases(self) -> None:
+        """This waits for the network, so it has a thread of its own, and in one process only."""
+        for alias in self.aliases.values():
+            alias.refresh()
+
     def refresh(self, quiet: bool = False) -> None:
         """Load whatever changed on disk."""
         served = {entry.path: entry for entry in self.served}
@@ -96,15 +98,18 @@ class Registry:
             return
         watched = [*paths, *filter(None, [self._policy_path])]
         errors = {path: message for path, message in self.errors.items() if path in watched}
-        stamps = {path: _stamp(path) for path in watched}
+        stamps = {path: stamp(path) for path in watched}
         for path in watched:
+            alias = self.aliases.get(path)
             if path in self._stamps and stamps[path] == self._stamps[path]:
                 continue
             try:
                 if path == self._policy_path:
                     self.policy = load_policy(path)
                 else:
-                    served[path] = Served(self._open(path), path, time.time())
+                    served[path] = Served(
+                        self._open(path), path, alias.name if alias else path.name, time.time()
+                    )
             except Exception as error:  # whatever is wrong with a new file, the old one must go on serving
                 errors[path] = str(error) if isinstance(error, KernelrankError) else f"{path}: {error!r}"
                 if not quiet:
@@ -113,7 +118,9 @@ class Registry:
                 errors.pop(path, None)
                 if not quiet:
                     log.info(
-                        "loaded %s%s", path, f" (model {served[path].model.id})" if path in served else ""
+                        "loaded %s%s",
+                        alias.name if alias else path,
+                        f" (model {served[path].model.id})" if path in served else "",
                     )
 
         now = time.monotonic()

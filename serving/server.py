@@ -18,8 +18,10 @@ import uvicorn
 from kernelrank.core.errors import InputError, KernelrankError, brief
 from kernelrank.serving.client import TOKEN_VARIABLE
 from kernelrank.serving.connections import IDLE_S, Connection
+from kernelrank.serving.following import REFRESH_S, Periodic
 from kernelrank.serving.registry import Registry
 from kernelrank.serving.shape_log import ShapeLog
+from kernelrank.serving.traffic.journal import Journal
 
 _POLL_S = 0.5
 _FLUSH_S = 5
@@ -59,6 +61,7 @@ def serve(
     token: str | None,
     workers: int,
     shapes: ShapeLog | None,
+    journal: Journal | None,
     announce: Callable[[str], None],
 ) -> None:
     """Serve until SIGINT or SIGTERM. Requests under way are finished first."""
@@ -71,7 +74,7 @@ def serve(
         from kernelrank.serving.app import Endpoint
 
         config = uvicorn.Config(
-            Endpoint(registry, token, shapes),
+            Endpoint(registry, token, shapes, journal),
             loop="uvloop",
             http=Connection,
             ws="none",
@@ -88,6 +91,9 @@ def serve(
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: stop.set()))
         host, port = listener.getsockname()[:2]
         announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+
+        if registry.aliases:
+            stack.callback(Periodic(registry.refresh_aliases, REFRESH_S).start().stop)
 
         def work() -> None:
             _work(uvicorn.Server(config), listener, registry, shapes, stop)

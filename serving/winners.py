@@ -2,13 +2,15 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelrank.core.errors import KernelrankError
 from kernelrank.core.files import digest, read_json, write_json
 from kernelrank.core.records.problem import Problem
+from kernelrank.models import policy
 
 FORMAT = "kernelrank-winner"
 VERSION = 1
@@ -19,11 +21,16 @@ log = logging.getLogger(__name__)
 
 
 class Winner(NamedTuple):
-    """`model` drew up the shortlist, and is empty if none did. A shortlist of one is not `timed`."""
+    """`model` drew up the shortlist, and is empty if none did. A shortlist of one has no `times_us`.
+
+    `banned` could not take part.
+    """
 
     instance: str
     model: str
-    timed: bool
+    times_us: dict[str, float]
+    banned: list[str]
+    out_of_range: bool
 
 
 class Winners:
@@ -46,22 +53,22 @@ class Winners:
             if not path.exists():
                 return None
             stored = read_json(path, FORMAT, VERSION)
-            winner = Winner(str(stored["instance"]), str(stored["model"]), bool(stored["times_us"]))
-        except (KernelrankError, KeyError, OSError):
+            winner = Winner(
+                str(stored["instance"]),
+                str(stored["model"]),
+                {label: float(time_us) for label, time_us in dict(stored["times_us"]).items()},
+                [*map(str, stored.get("banned", ()))],
+                bool(stored.get("out_of_range")),
+            )
+        except (KernelrankError, KeyError, OSError, TypeError, ValueError):
             log.warning("%s is unreadable, so its shape is ranked again", path)
             return None
         with suppress(OSError):
             path.touch()
         return winner
 
-    def put(self, problem: Problem, label: str, model: str, times_us: dict[str, float]) -> None:
-        record = {
-            "revision": self._revision,
-            "problem": problem.to_json(),
-            "instance": label,
-            "model": model,
-            "times_us": times_us,
-        }
+    def put(self, problem: Problem, winner: Winner) -> None:
+        record = {"revision": self._revision, "problem": problem.to_json(), **winner._asdict()}
         try:
             write_json(self._path(problem), {"format": FORMAT, "version": VERSION, **record})
         except KernelrankError as error:
@@ -74,6 +81,24 @@ class Winners:
                 files.sort(key=lambda path: path.stat().st_mtime_ns)
                 for path in files[: len(files) - self._capacity + self._capacity // 10]:
                     path.unlink(missing_ok=True)
+
+    def _policy_path(self, url: str) -> Path:
+        return self._folder / f"policy-{digest(url)}.json"
+
+    def last_policy(self, url: str) -> Mapping[str, Any]:
+        """The tables that the endpoint last gave, so that its bans hold for a process that starts while it is down."""
+        with suppress(KernelrankError):
+            return read_json(self._policy_path(url), policy.FORMAT, policy.VERSION)
+        return {}
+
+    def keep_policy(self, url: str, tables: Mapping[str, Any]) -> None:
+        with suppress(KernelrankError, OSError):  # `put` warns of a folder that cannot be written
+            if tables:
+                write_json(
+                    self._policy_path(url), {"format": policy.FORMAT, "version": policy.VERSION, **tables}
+                )
+            else:
+                self._policy_path(url).unlink(missing_ok=True)
 
     def clear(self) -> None:
         for path in self._files():

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -152,6 +153,16 @@ class Journal:
     def _folder_of(self, source: str) -> Path:
         return self.folder / f"source={check_source(source)}"
 
+    def create(self) -> None:
+        """Refuse now a store that cannot be written."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep reports in {self.root}: {error.strerror}. Name another store"
+            ) from error
+
     def append(self, batch: "Batch") -> bool:
         """The batch is on the disk when this returns. False says that it was there before.
 
@@ -226,15 +237,18 @@ class Journal:
         path = self._folder_of(source) / _WITHDRAWAL
         return str(read_json(path, _WITHDRAWAL_FORMAT, 1).get("reason", "")) if path.exists() else None
 
-    def withdraw(self, source: str, reason: str = "") -> None:
-        """Readers pass over all that it has sent and all that it sends, until `restore`."""
+    def known(self, source: str) -> str:
         if source not in (known := self.sources()):
             choices = f"use one of {', '.join(known[:8])}" if known else "it holds no reports"
             raise InputError(f"unknown source {brief(source)} in {self.root}: {choices}", "source")
+        return source
+
+    def withdraw(self, source: str, reason: str = "") -> None:
+        """Readers pass over all that it has sent and all that it sends, until `restore`."""
         record = {"format": _WITHDRAWAL_FORMAT, "version": 1, "reason": reason}
-        write_json(self._folder_of(source) / _WITHDRAWAL, record)
+        write_json(self._folder_of(self.known(source)) / _WITHDRAWAL, record)
 
     def restore(self, source: str) -> None:
-        if self.withdrawal(source) is None:
+        if self.withdrawal(self.known(source)) is None:
             raise InputError(f"source {source} is not withdrawn: see `kernelrank traffic`", "source")
         (self._folder_of(source) / _WITHDRAWAL).unlink(missing_ok=True)

@@ -1,10 +1,12 @@
 """Reported timings as rows with the store's columns, and those of them that training may trust."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
 from statistics import median
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,7 +14,7 @@ from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.rows import conform
 from kernelrank.serving.traffic.journal import Journal
-from kernelrank.serving.traffic.served import matching
+from kernelrank.serving.traffic.served import device_of, matching
 
 AGREEMENT = 1.1  # two times agree if the longer is at most this many times the shorter
 FLAG = "reported"
@@ -22,6 +24,16 @@ DAYS = 30
 def run_of(source: str) -> str:
     """The `run` of a source's rows, by which a model remembers that it was trained on them."""
     return f"reported-{source}"
+
+
+def all_rows(journal: Journal, days: int | None, source: str | None = None) -> Iterator[dict[str, Any]]:
+    """Every timing of the sources that are not withdrawn, or of `source` whether it is or not."""
+    for batch in journal.read(days, source and journal.known(source)):
+        shared = {"source": batch["source"], "protocol": f"{FLAG}-{batch['protocol']}"}
+        shared |= {"device": str(device_of(batch)), "toolchain": batch.get("toolchain", "")}
+        for shape in batch["shapes"]:
+            for timing in shape.get("timings", ()):
+                yield {"problem": json.loads(str(shape["problem"])), **timing, **shared}
 
 
 def _agreeing(times: Mapping[str, float]) -> list[str]:

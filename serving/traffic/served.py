@@ -1,17 +1,15 @@
-"""The problems that were served, with their launches and what those cost."""
+"""The problems that were served, with their launches and what those cost, and the sources that said so."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from os import PathLike
-from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.shapes import read_shapes
 from kernelrank.models.targets import differences
-from kernelrank.ops.parse import has_parser, problem_from_key
+from kernelrank.ops.parse import problem_from_key
 from kernelrank.serving.traffic.journal import DAYS, Journal
 from kernelrank.serving.traffic.production import regret_of
 
@@ -44,43 +42,54 @@ def matching(
 
 
 def read_served(
-    file: str | PathLike[str] | None = None,
-    store: str | PathLike[str] | None = None,
+    store: str | PathLike[str],
     *,
     op: str | None = None,
     device: DeviceInfo | None = None,
-    fields: Collection[str] = (),
     days: int | None = DAYS,
 ) -> list[ServedProblem]:
-    """From a shape log or any other shape list, and from the reports in a store. The most launched come first.
-
-    `op` and `device` keep only their own; a file names no device. `fields` are the operation's, as for `read_shapes`.
-    A problem that is in both gets the larger count, since the same client may be behind both.
-    """
+    """The problems in a store's reports, with the most launched first. `op` and `device` keep only their own."""
     launches: Counter[str] = Counter()
     times: defaultdict[str, dict[str, float]] = defaultdict(dict)
     audits: defaultdict[str, defaultdict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for batch in matching(Journal(store), op, device, days) if store is not None else ():
+    for batch in matching(Journal(store), op, device, days):
         for shape in batch["shapes"]:
             launches[key := str(shape["problem"])] += shape["launches"]
             if "time_us" in shape:
                 times[key][batch["source"]] = shape["time_us"]
                 if "best" in shape:
                     audits[key][shape.get("model", "")][batch["source"]] = regret_of(shape)
-    counts = Counter({problem_from_key(key): count for key, count in launches.items()})
-    if file is not None and not (
-        Path(file).is_file() and Path(file).stat().st_size == 0
-    ):  # a new log is empty
-        shapes = read_shapes([file], op, fields=fields, own=bool(op and fields and not has_parser(op)))
-        shapes.report()
-        counts |= Counter({p: count for p, count in shapes.counts.items() if op in (None, p.op)})
     return [
         ServedProblem(
-            problem,
+            problem_from_key(key),
             count,
-            median(times[problem.key].values()) if problem.key in times else None,
-            {model: median(own.values()) for model, own in audits.get(problem.key, {}).items()},
+            median(times[key].values()) if key in times else None,
+            {model: median(own.values()) for model, own in audits.get(key, {}).items()},
         )
-        for problem, count in sorted(counts.items(), key=lambda item: (-item[1], item[0].key))
+        for key, count in sorted(launches.items(), key=lambda item: (-item[1], item[0]))
         if count
     ]
+
+
+class Source(NamedTuple):
+    """`rows` counts its timings. `withdrawn` is the reason, which may be empty, or None if it is not withdrawn."""
+
+    source: str
+    protocols: list[str]
+    last_day: str
+    launches: int
+    rows: int
+    withdrawn: str | None
+
+
+def sources(journal: Journal, days: int | None = DAYS) -> list[Source]:
+    found = []
+    for source in journal.sources():
+        protocols, launches, rows = set(), 0, 0
+        for batch in journal.read(days, source):
+            protocols.add(batch["protocol"])
+            launches += sum(shape["launches"] for shape in batch["shapes"])
+            rows += sum(len(shape.get("timings", ())) for shape in batch["shapes"])
+        last_day = max((path.stem for path in journal.files(source, None)), default="")
+        found.append(Source(source, sorted(protocols), last_day, launches, rows, journal.withdrawal(source)))
+    return found

@@ -11,27 +11,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from helpers.faults import matvec, write_catalog
+from helpers.dispatching import KERNELS, build, launch, liking
+from helpers.faults import matvec
 from helpers.serving import ensemble, eventually, http_reply, scripted, serving
-from kernelrank.backends.compiled.lookup import open_built
 from kernelrank.backends.compiled.timer import Timer
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Instance, Rule
 from kernelrank.devices.base import DeviceError, OutOfMemory
-from kernelrank.devices.discovery import find_cards
 from kernelrank.models.file import save
-from kernelrank.models.model import Model
-from kernelrank.serving import Dispatcher, ranker
-from kernelrank.serving import dispatcher as dispatching
+from kernelrank.serving import Dispatcher, choices, ranker
 from kernelrank.serving.protocol import answer
-
-CPU = find_cards("cpu")[0].info
-KERNELS = {"first": ("good", 900), "fast": ("good", 1), "atomic": ("atomic", 2000), "liked": ("good", 3000)}
-
-
-def build(folder, kernels):
-    return open_built(write_catalog(folder / "matvec.toml", kernels), CPU.arch)
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +31,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(built):
-    """Its order is liked, atomic, fast, first, and its shortlist the first three."""
-    trees = ensemble([(0, 1000, 2.0, (0, 900e3, 0.0, (0, 2000e3, 2.5, 3.0)))])
-    return Model(built.catalog, {"cost": "$kernel.cost_ns"}, trees, ("r",), (CPU,), shortlist_gap=1, id="m1")
+    return liking(built)
 
 
 @pytest.fixture
@@ -55,7 +43,7 @@ def dispatcher(built):
 def clock(monkeypatch):
     """It stands still until `now` is changed."""
     clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
-    for module in (ranker, dispatching):
+    for module in (ranker, choices):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -67,17 +55,6 @@ def variant(built, folder, change):
     catalog = replace(built.catalog, instances=tuple(map(change, built.catalog.instances)))
     replace(built, folder=folder, catalog=catalog).save()
     return folder
-
-
-def launch(dispatcher, rows=9, seed=0):
-    """Launch on fresh data, and check the result and that the inputs are unharmed."""
-    rng = np.random.default_rng(seed)
-    a, b = rng.random((2, rows, 33), np.float32), rng.random((2, 33), np.float32)
-    out, wanted, before = np.full((2, rows), np.nan, np.float32), np.einsum("grk,gk->gr", a, b), a.copy()
-    record = dispatcher.launch(matvec(rows=rows), a=a, b=b, out=out)
-    np.testing.assert_allclose(out, wanted, rtol=1e-5)
-    assert (a == before).all()
-    return record
 
 
 def like(*models):
@@ -384,3 +361,18 @@ print(json.dumps(sorted({{m.split(".")[0] for m in set(sys.modules) - before}} -
     command = [sys.executable, "-c", script, built.folder, tmp_path / "m.krm"]
     imported = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert {name for name in imported if not name.startswith("_")} <= {"kernelrank", "numpy"}
+
+
+def test_only_the_first_few_are_asked_for_until_they_have_all_refused(dispatcher, model, monkeypatch):
+    def prepare(label, problem):
+        if label != "fast":
+            raise DeviceError("too much LDS")
+        return real(label, problem)
+
+    monkeypatch.setattr(ranker, "_FIRST_FEW", 2)
+    with scripted(like(replace(model, shortlist_gap=0))) as server:
+        d = dispatcher(endpoint=server.url)
+        assert launch(d, 1).instance == "liked"
+        real, d._members.prepare = d._members.prepare, prepare
+        assert launch(d, 2).instance == "fast"
+    assert [request["limit"] for request in server.requests] == [2, 2, None]

@@ -144,7 +144,8 @@ def test_the_other_routes(server):
     assert server.call("/healthz") == (200, {"status": "ok", "models": 4, "unloadable": 0})
     assert {m["model"] for m in server.call("/v1/models")[1]["models"]} == set(server.ids.values())
     document = server.call("/openapi.json")[1]
-    assert set(document["paths"]) == {"/v1/sort", "/v1/sort/batch", "/v1/models", "/healthz", "/metrics"}
+    routes = ("sort", "sort/batch", "models", "reports", "state")
+    assert set(document["paths"]) == {"/healthz", "/metrics", *(f"/v1/{route}" for route in routes)}
     assert document["security"] == [{"token": []}, {}]
     (example,) = document["components"]["schemas"]["SortRequest"]["examples"]
     assert server.call("/v1/sort", example)[0] == 200

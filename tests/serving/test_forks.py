@@ -1,9 +1,7 @@
 """A child forked at the worst moment launches, or says why it cannot."""
 
 import os
-import signal
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from helpers.dispatching import in_child
 from helpers.faults import matvec, write_catalog
 from helpers.serving import gemm, http_reply, scripted, serving, tile_model
 from kernelrank.core.errors import KernelrankError
@@ -32,20 +31,6 @@ def launch(dispatcher, rows):
     a, b, out = np.ones((2, rows, 33), "f4"), np.ones((2, 33), "f4"), np.zeros((2, rows), "f4")
     dispatcher.launch(matvec(rows=rows), a=a, b=b, out=out)
     assert (out == 33).all()
-
-
-def in_child(work):
-    if not (pid := os.fork()):
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
-            work()
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
 
 
 class Pause:

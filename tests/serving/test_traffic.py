@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from helpers.serving import H100, MI355X, gemm, tile_catalog
+from helpers.serving import H100, MI355X, tile_catalog
 from helpers.traffic import batch, shape
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.revision import Conditions, Revision
@@ -51,20 +51,18 @@ def test_a_killed_writer_leaves_nothing_that_counts(tmp_path):
         launches(tmp_path)
 
 
-def test_served_problems_come_from_a_log_and_a_store(tmp_path):
-    journal, log = Journal(tmp_path), tmp_path / "served.jsonl"
-    log.touch()
-    assert read_served(log, tmp_path) == []
-    lines = [gemm(128, count=3), gemm(512, count=7), {"op": "softmax", "n": 4}]
-    log.write_text("\n".join(map(json.dumps, lines)))
+def test_served_problems_have_their_launches_and_cost(tmp_path):
+    journal = Journal(tmp_path)
+    assert read_served(tmp_path) == []
+    journal.append(batch(shape(512, 7)))
     for source, time_us in (("a", 10.0), ("b", 11.0), ("bad", 900.0)):
         journal.append(batch(shape(128, 100, {"t16": time_us, "t32": 5.5}), source=source))
     journal.append(batch(shape(64, 5), device=H100))
-    first, second = read_served(log, tmp_path, op="gemm", device=MI355X)
+    first, second = read_served(tmp_path, op="gemm", device=MI355X)
     assert first[1:] == (300, 11.0, {"m1": 0.5}) and second[1:] == (7, None, {})
-    assert len(read_served(log, tmp_path)) == 4
+    assert len(read_served(tmp_path)) == 3 and read_served(tmp_path, op="softmax") == []
     journal.withdraw("bad", "another job shared it")
-    assert launches(tmp_path) == {128: 200, 64: 5}
+    assert launches(tmp_path) == {128: 200, 512: 7, 64: 5}
     journal.restore("bad")
     assert launches(tmp_path)[128] == 300 and Store(tmp_path).ids() == []
 

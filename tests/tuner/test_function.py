@@ -9,14 +9,25 @@ import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import kernelrank as kr
+from helpers.serving import ensemble, eventually, steps
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.store.store import Store
 from kernelrank.formats.problems import Defaults, problems_from_record
+from kernelrank.models.model import Model
+from kernelrank.serving import following
+from kernelrank.serving.traffic.audits import REPORT_S
+from kernelrank.serving.traffic.journal import Journal
+from kernelrank.serving.traffic.production import Monitor
+from kernelrank.serving.traffic.reporter import reporter_for
+from kernelrank.serving.traffic.served import read_served
 from kernelrank.tuner import agreement, history, tuner
 
 CHUNKS = [{"chunk": 2**i} for i in range(6)]
@@ -404,3 +415,65 @@ def test_a_name_that_readers_know_is_kept_apart(store, name):
     tuned(op=name)(64, X)
     problem = {"op": store.revision("latest").catalog.op, "rows": 64}
     assert problems_from_record(problem, Defaults())[0].op == f"{name}_kernel"
+
+
+def chunk_model(*order):
+    """It ranks the chunks in this order, and the rest after them."""
+    instances = tuple(Instance(f"chunk={config['chunk']}", config) for config in CHUNKS)
+    scores = [-order.index(n) if n in order else -9 for n in range(33)]
+    catalog = Catalog("work", "work", instances, checked=True)
+    return Model(catalog, {"chunk": "$kernel.chunk"}, ensemble([steps(0, scores)]), ("r",), (DeviceInfo(""),))
+
+
+@pytest.fixture
+def quick_refresh(monkeypatch):
+    monkeypatch.setattr(following, "REFRESH_S", 0.01)
+
+
+def settles(work, chunk, *arguments):
+    eventually(lambda: (work(*arguments), work.best_config)[1] == {"chunk": chunk})
+
+
+def test_a_promotion_and_a_ban_reach_known_keys_and_zero_nothing(tmp_path, quick_refresh, caplog):
+    path, policy, total = tmp_path / "m.krm", tmp_path / "policy.toml", np.zeros(1)
+    chunk_model(4, 8).save(path)
+    policy.write_text("")
+    work = tuned(lambda x, chunk: x.__iadd__(1), model=path, policy=policy, reset_to_zero=["x"])
+    settles(work, 4, 64, total)
+    chunk_model(2, 16).save(path)
+    settles(work, 2, 64, total)
+    policy.write_text('[[ban]]\ninstance = "chunk=2"\nwhen = "rows == 64"')
+    settles(work, 16, 64, total)
+    assert total == len(work.runs)
+    settles(work, 2, 128, total)
+    stranger = Catalog("other", "other", (Instance("a", {"tile": 1}),))
+    replace(chunk_model(), catalog=stranger, features={"tile": "$kernel.tile"}).save(path)
+    eventually(lambda: (work(128, total), "the earlier model is still used" in caplog.text)[1])
+    assert work.best_config == {"chunk": 2}
+
+
+def test_a_measured_winner_meets_a_new_models_shortlist(tmp_path, quick_refresh):
+    chunk_model(1, 2).save(path := tmp_path / "m.krm")
+    settles(work := tuned(model=path, shortlist=2), 2, 128, X)
+    chunk_model(8, 32).save(path)
+    settles(work, 8, 128, X)
+    later = tuned(model=path, shortlist=2)
+    later(128, X)
+    assert later.runs == [(128, {"chunk": 8})]
+
+
+def test_calls_times_and_audits_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELRANK_SOURCE", "node7")
+    monkeypatch.setenv("KERNELRANK_REPORT", str(tmp_path))
+    work = tuned(model=chunk_model(1), audit=1)
+    for _ in range(5):
+        work(128, X)
+    assert work.best_config == {"chunk": 1}
+    tuned(op="plain")(32, X)
+    reporter_for(tmp_path, None, REPORT_S).flush()
+    audited, plain = Monitor(Journal(tmp_path)).figures()
+    assert (audited.launches, audited.worst[0].best) == (5, "chunk=8")
+    assert audited.regret == pytest.approx(1 - cost(128, 8) / cost(128, 1))
+    assert (plain.op, plain.launches, plain.regret) == ("plain", 1, None)
+    assert read_served(tmp_path, op="plain")[0].time_us == 1000 * cost(32, 2)
+    assert Journal(tmp_path).sources() == ["node7"]

@@ -1,6 +1,6 @@
 """One HTML page about a model, which needs no network and no other file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelrank.models.model import Model
 from kernelrank.ops.parse import parse_problem
+from kernelrank.serving.traffic.text import Table
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.evaluation import plots, text
 from kernelrank.training.evaluation.evaluation import Comparison, compare
@@ -42,7 +43,9 @@ def _worst(result: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def page(model: Model, comparison: Comparison | None, result: Mapping[str, Any]) -> str:
+def page(
+    model: Model, comparison: Comparison | None, result: Mapping[str, Any], production: Sequence[Table] = ()
+) -> str:
     """`result` is the comparison's figures, and may also hold `learning_curve` and `held_out_regions`."""
     figures, tables = dict[str, str](), dict[str, Any]()
     if comparison is not None:
@@ -75,7 +78,11 @@ def page(model: Model, comparison: Comparison | None, result: Mapping[str, Any])
         figures["Regret while boosting"] = plots.boosting_curve(curve)
     source = files("kernelrank.training.evaluation").joinpath("report.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return str(template.render(model=model, about=_about(model), result=result, figures=figures, **tables))
+    return str(
+        template.render(
+            model=model, about=_about(model), result=result, figures=figures, production=production, **tables
+        )
+    )
 
 
 def training_page(model: Model, data: Dataset) -> str:

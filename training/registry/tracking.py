@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from kernelrank.core.store.store import Store
+from kernelrank.models.alias import DATABASE, ID_TAG, configure_mlflow, first_line, sqlite_uri
 from kernelrank.models.model import Model
 from kernelrank.training.registry import model_store
 
@@ -21,25 +21,18 @@ log = logging.getLogger(__name__)
 
 EXPERIMENT = "kernelrank"
 ALIAS = "promoted"
-_ID_TAG = "kernelrank_model"
-_DATABASE = "mlflow.db"
 
 
 @contextmanager
 def or_warn(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # MLflow passes on whatever its database driver or HTTP library raises
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        log.warning("MLflow did not record %s (%s): check $MLFLOW_TRACKING_URI", what, cause)
-
-
-def _sqlite_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path.resolve()))}"
+    except Exception as error:
+        log.warning("MLflow did not record %s (%s): check $MLFLOW_TRACKING_URI", what, first_line(error))
 
 
 def tracking_uri(store: Store) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(store.root / _DATABASE)
+    return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(store.root / DATABASE)
 
 
 def _create_database(path: Path) -> None:
@@ -50,24 +43,19 @@ def _create_database(path: Path) -> None:
         prefix=".mlflow-", dir=path.parent, ignore_cleanup_errors=True
     ) as folder:
         scratch = Path(folder) / path.name
-        MlflowClient(_sqlite_uri(scratch), _sqlite_uri(scratch)).search_registered_models()
+        MlflowClient(sqlite_uri(scratch), sqlite_uri(scratch)).search_registered_models()
         if not path.exists():  # another command may have been quicker
             scratch.replace(path)
 
 
 class Tracker:
     def __init__(self, store: Store) -> None:
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-        # By default a server that is down is retried for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # stdout is for results
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        configure_mlflow()
         from mlflow import MlflowClient
 
         root, uri = store.root.resolve(), tracking_uri(store)
-        if not os.environ.get("MLFLOW_TRACKING_URI") and not (root / _DATABASE).exists():
-            _create_database(root / _DATABASE)
+        if not os.environ.get("MLFLOW_TRACKING_URI") and not (root / DATABASE).exists():
+            _create_database(root / DATABASE)
         self.client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
         # A server keeps artifacts itself. A bare database would put them in the working directory.
         self._artifacts = (root / "mlflow").as_uri() if uri.startswith("sqlite:") else None
@@ -78,7 +66,7 @@ class Tracker:
         return str(found.experiment_id if found else self.client.create_experiment(name, self._artifacts))
 
     def run(self, model: Model, path: Path, report: str | None = None) -> Any:
-        run = self.client.create_run(self.experiment(), tags={_ID_TAG: model.id}, run_name=model.id).info
+        run = self.client.create_run(self.experiment(), tags={ID_TAG: model.id}, run_name=model.id).info
         status = "FAILED"
         try:
             self._log(run.run_id, model, path, report)
@@ -108,13 +96,13 @@ class Tracker:
             self.client.log_artifacts(run_id, folder)
 
     def find_version(self, slot: str, model: Model) -> str | None:
-        found = self.client.search_model_versions(f"name = '{slot}' and tags.{_ID_TAG} = '{model.id}'")
+        found = self.client.search_model_versions(f"name = '{slot}' and tags.{ID_TAG} = '{model.id}'")
         return str(found[0].version) if found else None
 
     def register(self, slot: str, model: Model, run: Any) -> str:
         if not self.client.search_registered_models(f"name = '{slot}'"):
             self.client.create_registered_model(slot)
-        source, tags = f"{run.artifact_uri}/model.krm", {_ID_TAG: model.id}
+        source, tags = f"{run.artifact_uri}/model.krm", {ID_TAG: model.id}
         return str(self.client.create_model_version(slot, source, run.run_id, tags).version)
 
 

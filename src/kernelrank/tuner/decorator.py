@@ -33,6 +33,9 @@ def autotune(
     shortlist: int = 1,
     tolerance: float | None = None,
     scratch: Iterable[str] = (),
+    policy: str | PathLike[str] | None = None,
+    report: str | PathLike[str] | None = None,
+    audit: float | None = None,
 ) -> Callable[[Any], Any]:
     """Like `triton.autotune`, for a Triton kernel or a plain function, but it learns which configs to time.
 
@@ -42,11 +45,16 @@ def autotune(
     With `model`, a model or its file, its first `shortlist` picks are timed, and nothing is if that is 1.
     `tolerance` is how far the configs' results may differ, as a share of their size, if not by their type's rounding.
     `scratch` names the arguments whose contents may differ from config to config.
+    `policy` is a file of bans and pins. A change in it, or in the model's file, also reaches the keys that are known.
+    `report` is an endpoint's URL or a store's folder that gets call counts and times, and `audit` is the share of the
+    keys on which more configs are timed for it. They default to `$KERNELRANK_REPORT` and `$KERNELRANK_AUDIT`.
     """
     listed = _listed(configs, "configs")
     for config in listed:
         check_config(config)
-    options = Options(op, model, shortlist, tolerance, tuple(_listed(scratch, "scratch")))
+    options = Options(
+        op, model, shortlist, tolerance, tuple(_listed(scratch, "scratch")), policy, report, audit
+    )
     arguments: dict[str, Any] = {
         "configs": listed,
         "key": _listed(key, "key"),

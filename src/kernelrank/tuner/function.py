@@ -45,6 +45,10 @@ def _types(value: Any) -> list[Hashable]:
     return []
 
 
+def _compiling() -> bool:
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
+
+
 class TunedFunction:
     """It has the attributes of Triton's autotuner: `best_config`, `cache`, `configs`, `keys`, `fn` and the rest."""
 
@@ -118,6 +122,8 @@ class TunedFunction:
                 if "torch._dynamo" in sys.modules:  # torch.compile must not trace the tuner
                     choose = sys.modules["torch"].compiler.disable(choose)
                 config = choose(key, _FunctionCall(self, args, kwargs, named))
+            if self.tuning.reports and not _compiling():
+                self.tuning.count(key)
         self.best_config = config
         if hook := getattr(config, "pre_hook", None):
             hook({**named, **settings(config)})

@@ -66,12 +66,11 @@ class History:
         """The labels that were ever wrong, or crashed, with this problem's key."""
         return self._barred.get(self._key(problem), set())
 
-    def winner(self, problem: Problem, labels: Iterable[str]) -> str | None:
-        """The fastest of `labels` on this problem, or else on the latest one with its key."""
+    def times_us(self, problem: Problem) -> dict[str, float]:
+        """Those of this problem, or else of the latest one with its key. A failure's is infinite."""
         own = self._times.get(problem.key)
         times = own[1] if own else self._by_key.get(self._key(problem), {})
-        ran = [label for label in labels if label in times and math.isfinite(times[label][0])]
-        return min(ran, key=lambda label: times[label][0], default=None)
+        return {label: time_us for label, (time_us, _) in times.items()}
 
     def carry_over(self, earlier: "History") -> None:
         """From a revision that lacked some of the configs."""

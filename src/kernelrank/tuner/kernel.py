@@ -39,6 +39,8 @@ def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("warmup"):  # heuristics around an autotuner pass their `warmup` on this way
                 return [call.binary(config) for config in call.candidates()]
             config = vars(self).setdefault("tuning", State(Options())).choose(key, call)
+        if (tuning := vars(self).get("tuning")) and tuning.reports and not kwargs.get("warmup"):
+            tuning.count(key)
     else:
         config = self.configs[0]
     self.best_config = config

@@ -19,6 +19,9 @@ class Options:
     shortlist: int = 1
     tolerance: float | None = None
     scratch: tuple[str, ...] = ()
+    policy: str | PathLike[str] | None = None
+    report: str | PathLike[str] | None = None
+    audit: float | None = None
 
     def __post_init__(self) -> None:
         if self.op is not None and not (isinstance(self.op, str) and self.op.isprintable() and self.op):

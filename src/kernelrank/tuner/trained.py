@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from os import PathLike
 
-from kernelrank.core.errors import InputError, brief
+from kernelrank.core.errors import InputError
 from kernelrank.core.expr.expressions import DEVICE, KERNEL, references
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Scalar
-from kernelrank.models import load
 from kernelrank.models.model import Model
+from kernelrank.models.ranking import Ranking
 from kernelrank.ops import lookup
 from kernelrank.ops.parse import has_parser, parse_problem
 
@@ -27,10 +26,8 @@ def _twin(own: Instance, known: Catalog) -> Instance | None:
 
 
 class TrainedRanker:
-    def __init__(self, model: Model | str | PathLike[str], catalog: Catalog) -> None:
-        if not isinstance(model, Model | str | PathLike):
-            raise InputError(f"model must be a model or the path of one, not {brief(model)}", "model")
-        model = model if isinstance(model, Model) else load(model)
+    def __init__(self, model: Model, catalog: Catalog) -> None:
+        self.model = model
         known, instances = model.catalog, []
         if not {*catalog.knob_names} & {*known.knob_names} and not {*catalog.labels} & {*known.labels}:
             raise InputError(
@@ -47,7 +44,7 @@ class TrainedRanker:
         read = set[str]().union(*map(references, model.features.values())) & {*model.ranges, *model.choices}
         self._needed = {name for name in read if not name.startswith((KERNEL, DEVICE))} - {"dtypes"}
 
-    def rank(self, fields: Mapping[str, Scalar], labels: Iterable[str], device: DeviceInfo) -> list[str]:
+    def rank(self, fields: Mapping[str, Scalar], labels: Iterable[str], device: DeviceInfo) -> Ranking:
         """Those of `labels` that the model's rules allow, best first. Names may differ in case, as `M` and `m` do."""
         op = self._model.catalog.op
         names = {name.lower(): name for name in [*self._needed, *lookup.standard_variables(op)]}
@@ -64,4 +61,4 @@ class TrainedRanker:
             )
         if not (ranked := self._model.sort(problem, list(labels), device=device)):
             raise InputError(f"the model's rules allow no config for {problem}: {ranked.reason}", "model")
-        return [entry.instance for entry in ranked]
+        return ranked

@@ -1,4 +1,7 @@
-"""Write a model's evaluation as one HTML page, with plots."""
+"""Write a model's evaluation as one HTML page, with plots.
+
+If dispatchers have reported to the store, the page also shows the regret in production.
+"""
 
 import argparse
 from pathlib import Path
@@ -27,6 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kernelrank.core.errors import InputError
     from kernelrank.core.files import write_bytes, write_json
+    from kernelrank.serving.traffic import text
+    from kernelrank.serving.traffic.journal import DAYS, Journal
+    from kernelrank.serving.traffic.production import Monitor
     from kernelrank.training.evaluation import studies
     from kernelrank.training.evaluation.evaluation import headline, results
     from kernelrank.training.evaluation.report import page
@@ -39,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
     result = results(comparison, workload)
     if not args.no_refits:
         result |= studies.refits(inputs.store, comparison)
-    write_bytes(args.out, page(inputs.model, comparison, result).encode())
+    live = [one for one in Monitor(Journal(inputs.store.root)).figures() if one.op == inputs.model.catalog.op]
+    live.sort(key=lambda one: one.model != inputs.model.id)
+    result["production"] = [one.to_json() for one in live]
+    write_bytes(args.out, page(inputs.model, comparison, result, text.tables(live, DAYS)).encode())
     if args.metrics:
         write_json(args.metrics, headline(result))
     options.emit(args, {"report": str(args.out), "model": inputs.model.id, **result}, f"wrote {args.out}")

@@ -12,12 +12,17 @@ from kernelrank.cli.commands.sort import add_model_options
 from kernelrank.cli.options import add_json, emit, positive
 
 EXAMPLE = """kernelrank serve model.krm
-kernelrank serve kernelrank-store/promoted --workers 4 --host 0.0.0.0 --token-file token.txt"""
+kernelrank serve kernelrank-store/promoted --workers 4 --host 0.0.0.0 --token-file token.txt
+kernelrank serve models:/softmax.amd-instinct-mi355x-256cu@promoted --reports kernelrank-store"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "models", metavar="MODEL", nargs="+", type=Path, help="a model file, a folder of them, or descriptors"
+        "models",
+        metavar="MODEL",
+        nargs="+",
+        type=Path,
+        help="a model file, a folder of them, descriptors, or MLflow's models:/NAME@promoted",
     )
     parser.add_argument("--port", type=int, default=8321, help="0 picks a free one (default: %(default)s)")
     parser.add_argument(
@@ -27,6 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", metavar="N", type=positive, default=1, help="processes (default: 1)")
     parser.add_argument(
         "--log-shapes", metavar="FILE", type=Path, help="count the shapes served, for `collect`"
+    )
+    parser.add_argument(
+        "--reports", metavar="STORE", type=Path, help="keep the launch counts and times that clients report"
     )
     add_model_options(parser)
     add_json(parser)
@@ -38,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.serving.registry import Registry
     from kernelrank.serving.server import listen, serve
     from kernelrank.serving.shape_log import ShapeLog
+    from kernelrank.serving.traffic.journal import Journal
 
     token = read_text(args.token_file) if args.token_file else os.environ.get(TOKEN_VARIABLE) or None
     token = None if token is None else check_token(token)
@@ -53,4 +62,14 @@ def run(args: argparse.Namespace) -> None:
 
     with listen(args.host, args.port, token) as listener:
         shapes = ShapeLog(args.log_shapes) if args.log_shapes else None
-        serve(registry, listener, token=token, workers=args.workers, shapes=shapes, announce=announce)
+        if journal := args.reports and Journal(args.reports):
+            journal.create()
+        serve(
+            registry,
+            listener,
+            token=token,
+            workers=args.workers,
+            shapes=shapes,
+            journal=journal,
+            announce=announce,
+        )
