@@ -109,6 +109,11 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     commands, text = report.dvc_commands(shipment), report.pull_request(shipment, evidence)
     if not args.dry_run:
         shipment.write()
+    if args.selector_revision and shipment.estimators and shipment.changes_rankers:
+        log.warning(
+            "this ranker changes the selector revision: unless --selector-revision came from a build that has it, "
+            "hipDNN will ignore the predict_engine model. Rebuild, and ship again with the new revision"
+        )
     if shipment.outdated:
         log.warning(
             "a new ranker changes the engine's selector revision, so hipDNN will ignore these predict_engine "

@@ -184,7 +184,9 @@ def fixed_in_training(
     fixed: dict[str, Scalar] = {
         name: int(low) for name, (low, high) in ends.items() if low == high == int(low)
     }
-    floating = "dtype" in choices and not any("int" in name for name in choices["dtype"])
+    # Builds before feature semantics revision 2 count no FLOPs for integer tensors.
+    types = [kind for name, seen in choices.items() if name.startswith("dtype") for kind in seen]
+    floating = types and not any("int" in kind for kind in types)
     return fixed | ({"floating": True} if floating else {})
 
 

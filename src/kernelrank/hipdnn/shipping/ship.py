@@ -83,9 +83,13 @@ class Shipment:
         return install.changes(self.engine.tree, self.promotion.files)
 
     @property
+    def changes_rankers(self) -> bool:
+        return any(self.promotion.ids[ranker.id] != ranker.id for ranker in self.rankers)
+
+    @property
     def outdated(self) -> list[str]:
         """predict_engine models are tied to a selector revision, and that hashes the engine's rankers."""
-        if all(self.promotion.ids[ranker.id] == ranker.id for ranker in self.rankers):
+        if not self.changes_rankers:
             return []
         return sorted({found.id for found in self.check.estimators} - set(self.promotion.ids))
 
