@@ -132,7 +132,7 @@ class Collector:
     def open(self) -> None:
         if not self._opened:
             self._opened = True
-            self.store.add(self.revision)
+            self.store.add(self.revision, self.revision.catalog.engine.get("slot", ""))
             if self._options:
                 self.store.record_run(self.revision.id, self.settings.run, self._options)
             if self.on_open:
@@ -248,7 +248,7 @@ def account(catalog: Catalog, request: Request, coverage: Coverage) -> Account:
     for problem, serving, asked in zip(request, served, _wanted(catalog, request, served), strict=True):
         known = coverage[problem]
         if not catalog.checked:  # only the rows say which instances serve
-            asked &= known.states > ABSENT
+            asked &= known.states > (SKIPPED if known.complete else ABSENT)
         if not serving.any() or not (catalog.checked or len(known.rows)):
             unserved[catalog.why_none(problem).partition("; ")[0] or "the runner found no instance"] += 1
         states += np.bincount(known.states[asked], minlength=4)

@@ -12,7 +12,8 @@ MOST_SECONDS = 200_000  # ten time-outs must fit in the 32 bits of milliseconds 
 class RunnerOptions:
     """The field names are the stored keys. `runner` is `device` or `BENCH`, and `timeout` is in seconds.
 
-    The last four are for `BENCH`, whose engine takes the place of the `catalog`.
+    From `engine` on they are for `BENCH`, whose engine takes the place of the `catalog`. `graphs` is the
+    store's folder of graph files.
     """
 
     catalog: str | None = None
@@ -26,6 +27,8 @@ class RunnerOptions:
     descriptors: str | None = None
     bench: str = "hipdnn_bench"
     plugin_dir: Sequence[str] = ()
+    slot: str | None = None
+    graphs: str | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "RunnerOptions":

@@ -14,6 +14,7 @@ from kernelrank.devices.base import Card
 Announce = Callable[[str], None]
 SEVERAL = ""
 PREPARING = "\npreparing"  # no instance is running, and ten time-outs are allowed
+UNLISTED = "enumerate failed"  # starts the reason of the one row of a problem whose instances are unknown
 
 HANGS_BEFORE_QUARANTINE = 5  # problems in a row, after which an instance is no longer tried
 

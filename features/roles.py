@@ -32,4 +32,7 @@ def recognise(catalog: Catalog) -> dict[str, str]:
         for spelling in reversed(spellings.split())
         if spelling in free
     }
+    if "matrices" in catalog.engine:  # hipDNN's are row-major, so what its kernels call M is our n
+        other = {"m": "n", "n": "m"}
+        guessed = {role[:-1] + other.get(role[-1], role[-1]): knob for role, knob in guessed.items()}
     return guessed | dict(catalog.roles)

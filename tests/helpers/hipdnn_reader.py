@@ -3,90 +3,13 @@
 import hashlib
 import json
 import math
-import operator
-from functools import reduce
 from pathlib import Path
 
 from flatbuffers import encode, number_types, packer
 from flatbuffers.table import Table
 
 from helpers import hipdnn_bench
-
-NUMERIC = {
-    "+": lambda *a: reduce(operator.add, a, 0.0),
-    "*": lambda *a: reduce(operator.mul, a, 1.0),
-    "-": lambda *a: -a[0] if len(a) == 1 else a[0] - a[1],
-    "/": lambda a, b: a / b,
-    "%": math.fmod,
-    "ceil_div": lambda a, b: float(math.ceil(a / b)),
-    "divisible": lambda a, b: math.fmod(a, b) == 0,
-    "min": lambda *a: min(a),
-    "max": lambda *a: max(a),
-    "abs": abs,
-    "pow": math.pow,
-    "log2": math.log2,
-    "rsqrt": lambda a: 1 / math.sqrt(a),
-    "<": lambda *a: all(map(operator.lt, a, a[1:])),
-    "<=": lambda *a: all(map(operator.le, a, a[1:])),
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-
-
-def same(a, b):
-    return (type(a) is bool) == (type(b) is bool) and a == b
-
-
-OTHERS = {
-    "==": same,
-    "!=": lambda a, b: not same(a, b),
-    "!": lambda a: not a,
-    "!!": bool,
-    "in": lambda a, b: a in b if type(b) is str else any(same(a, item) for item in b),
-}
-
-
-def evaluate(node, names):
-    """`names` also keeps the value of each call, since a signature repeats its terms many times."""
-    if isinstance(node, str):
-        return node[1:] if node.startswith("$$") else names.get(node[1:]) if node.startswith("$") else node
-    if isinstance(node, list):
-        return [evaluate(item, names) for item in node]
-    if not isinstance(node, dict):
-        assert not isinstance(node, float), "hipDNN would print this literal, and so hash it, differently"
-        return node
-    if id(node) not in names:
-        names[id(node)] = call(node, names)
-    return names[id(node)]
-
-
-def call(node, names):
-    ((op, args),) = node.items()
-    args = args if isinstance(args, list) else [args]
-    if op == "if":
-        while len(args) > 1:
-            condition = evaluate(args[0], names)
-            if condition is None or condition:
-                return None if condition is None else evaluate(args[1], names)
-            args = args[2:]
-        return evaluate(args[0], names) if args else None
-    values = evaluate(args, names)
-    if op == "value_or_default":
-        return values[1] if values[0] is None else values[0]
-    if op in ("and", "or"):
-        deciding = [v for v in values if v is not None and bool(v) == (op == "or")]
-        return deciding[0] if deciding else None if None in values else values[-1]
-    if op in ("present", "not_present"):
-        return all((value is None) == (op == "not_present") for value in values)
-    if None in values:
-        return None
-    if op in OTHERS:
-        return OTHERS[op](*values)
-    try:
-        result = NUMERIC[op](*map(float, values))
-    except (ArithmeticError, ValueError):
-        return None
-    return result if math.isfinite(result) else None
+from helpers.hipdnn_runtime import evaluate
 
 
 def field(table, slot):

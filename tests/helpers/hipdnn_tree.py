@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.hipdnn.graphs.graph import graph_bytes
 from kernelrank.ops.parse import parse_problem
 
 NAME = "example:ConvDgrad"
@@ -130,6 +130,30 @@ class Descriptors:
         with self.edit("ued") as ued, self.edit("kdp") as pack:
             ued["id"] = pack["engine"] = id_of(ued["id"])
 
+    def serve(self, *node_types, name=NAME):
+        """Make it an engine for graphs that start with one of these nodes."""
+        with self.edit("ued") as ued:
+            ued |= {"name": name, "graph_match": {"native": " ".join(node_types)}}
+        return self
+
+    def split_into_slots(self):
+        """A slot with no choice and two that have every third tile each, as in attention backward."""
+        pack = self.read("kdp")
+        tiles = [kernel for kernel in pack["kernelDescriptors"] if kernel["metadata"].get("tile_m")]
+        self.path("kdp").unlink()
+        with self.edit("ued") as ued:
+            own = {key: ued.pop(key) for key in ("metadata", "sort_kernel_catalog", "knobs")}
+            slots = [
+                {"name": "prep", "metadata": own["metadata"]},
+                {"name": "dq", **own},
+                {"name": "dkdv", **own},
+            ]
+            ued |= {"version": "1.1", "shared_workspace": "ws.bytes", "slots": slots}
+        for slot, kernels in {"prep": tiles[2:3], "dq": tiles[::3], "dkdv": tiles[1::3]}.items():
+            own = pack | header(slot) | {"version": "1.1", "slot": slot, "kernelDescriptors": kernels}
+            (self.root / f"{slot}.kdp.json").write_text(json.dumps(own))
+        return self
+
     def snapshot(self):
         return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}
 
@@ -142,7 +166,7 @@ class Bench:
         self.executable.parent.mkdir(parents=True, exist_ok=True)
         # Imported, not run as a script, so that Python reuses its bytecode.
         start = (
-            f"import os, sys; sys.path.append({str(Path(__file__).parent)!r}); import hipdnn_bench; "
+            f"import os, sys; sys.path.append({str(Path(__file__).parents[1])!r}); from helpers import hipdnn_bench; "
             "sys.exit(hipdnn_bench.main(sys.argv[1:], os.environ))"
         )
         self.executable.write_text(
@@ -172,7 +196,7 @@ class Bench:
     def sweep(self, problem, *flags, engine=NAME):
         """What the bench prints for `problem`."""
         graph = self._setup.with_name("graph.json")
-        graph.write_text(json.dumps(problem_to_graph(problem)))
+        graph.write_bytes(graph_bytes(problem))
         command = [self.executable, "--graph", graph, "--engine-name", engine, "--sweep", *flags]
         return subprocess.run(
             command, env=os.environ | self.env, capture_output=True, text=True, check=True

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 
 from kernelrank.api import runners
 from kernelrank.api.campaign import Campaign, Collected, DryRun
@@ -62,7 +63,10 @@ class Collection:
 
     def __init__(self, store: Store, problems: Sequence[Problem], options: CollectOptions) -> None:
         self._options, runner = options, runners.absolute(options.runner)
-        self._request = dict.fromkeys(filter(options.in_shard, problems), options.instances)
+        self._asked = dict.fromkeys(filter(options.in_shard, problems))
+        if runner.runner == BENCH:
+            store.graphs.keep(problems)
+            runner = replace(runner, graphs=str(store.graphs.folder))
         settings = Settings(
             timeout_s=runner.timeout, shape_seconds=options.shape_seconds, again=options.again
         )
@@ -83,17 +87,28 @@ class Collection:
     def revision(self) -> Revision:
         return self._collector.revision
 
+    @cached_property
+    def _timed(self) -> dict[Problem, Problem]:
+        return _timed_problems(self._collector.store, self._options.runner, self.revision, self._asked)
+
+    @cached_property
+    def _request(self) -> Request:
+        return dict.fromkeys(self._timed, self._options.instances)
+
     def _job_request(
         self, runner: RunnerOptions, slurm: Resources, problems: Sequence[Problem]
     ) -> JobRequest:
         options, keys = self._options, [problem.key for problem in problems]
-        asked = [i for i, problem in enumerate(problems) if problem in self._request]
+        asked = [i for i, problem in enumerate(problems) if problem in self._asked]
         what = [sorted(keys[i] for i in asked), options.instances, options.again, bool(options.budget)]
         key = digest([asdict(runner), [slurm.partition, slurm.constraint], *what])
         return JobRequest(key, runner, slurm, keys, asked, options.instances)
 
     def _campaign(self) -> Campaign:
-        return Campaign(self._collector, self._request, self._options.inherit, self._options.in_shard)
+        # A shard goes by the shapes that were given, so it alone knows the problems that they became.
+        changed = self._options.shard and self._timed.keys() != self._asked.keys()
+        within = self._timed.__contains__ if changed else self._options.in_shard
+        return Campaign(self._collector, self._request, self._options.inherit, within)
 
     def _in_slurm(self) -> Submission | None:
         """This very collection, if Slurm still has it. One that is only a step of it is waited for."""
@@ -114,7 +129,11 @@ class Collection:
         if running := self._in_slurm():
             return attach(running)
         options = self._options
-        return self._campaign().run(options.budget, options.runner.seed, options.traffic)
+        given = options.traffic
+        traffic = given and {
+            problem: given[source] for problem, source in self._timed.items() if source in given
+        }
+        return self._campaign().run(options.budget, options.runner.seed, traffic)
 
     def submit(self) -> Submission | Collected:
         """Return once Slurm has the work. If nothing is left to submit, the result is that of `run`."""
@@ -128,6 +147,17 @@ class Collection:
         return campaign.run()
 
 
+def _timed_problems(
+    store: Store, runner: RunnerOptions, revision: Revision, given: Iterable[Problem]
+) -> dict[Problem, Problem]:
+    """Each problem to time, with the given one that it comes from. They differ only for a hipDNN engine."""
+    if runner.runner != BENCH:
+        return {problem: problem for problem in given}
+    from kernelrank.hipdnn.bench.requests import timed_problems
+
+    return timed_problems(given, revision, store.graphs)
+
+
 def attach(submission: Submission) -> Collected:
     """Follow a submitted run to its end."""
     manifest, store, started = submission.manifest, submission.store, time.monotonic()
@@ -139,8 +169,11 @@ def attach(submission: Submission) -> Collected:
     except KeyboardInterrupt:
         log.info("the jobs go on: end them with --cancel %s", run)
         raise
-    request: Request = {submission.problems[i]: asked.instances for i in asked.asked}
     revision, seconds = store.revision(manifest.revision), time.monotonic() - started
+    timed = _timed_problems(
+        store, asked.options, revision, (store.graphs.attached(submission.problems[i]) for i in asked.asked)
+    )
+    request: Request = dict.fromkeys(timed, asked.instances)
     return Collected(summarise(store, revision, request, run, outcome, seconds))
 
 
@@ -152,6 +185,7 @@ def rerun_row(store: Store, row_id: str, changes: RunnerOptions) -> tuple[Proble
         name: value for name, value in vars(runners.absolute(changes)).items() if value != vars(usual)[name]
     }
     options = replace(replace(recorded, device=recorded.device.partition(":")[0]), **given)
+    options = replace(options, graphs=str(store.graphs.folder))
     if options.runner != BENCH and options.catalog is None:
         raise InputError("the store does not say which catalog made this row: add --catalog, or --runner")
     log.info("using %s", options.bench if options.runner == BENCH else options.catalog)

@@ -15,6 +15,7 @@ from kernelrank.collector.runner import Setup
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.graphs import GraphFiles
 from kernelrank.devices.discovery import find_cards
 from kernelrank.ops.parse import has_parser
 
@@ -79,9 +80,20 @@ def make_setup(options: RunnerOptions, problems: Sequence[Problem]) -> Setup:
         return catalog_setup(options.catalog, options, problems)
     from kernelrank.hipdnn.bench import discovery
 
-    tree, plugins = (
-        Path(options.descriptors) if options.descriptors else None,
-        [*map(Path, options.plugin_dir)],
-    )
-    bench, engine = discovery.find_bench(options.bench, options.engine, tree, plugins, options.timeout)
+    bench, engine = discovery.find_bench(*_bench_paths(options), options.timeout, options.slot)
+    bench = replace(bench, graphs=GraphFiles(Path(options.graphs)) if options.graphs else None)
     return discovery.make_setup(bench, engine, options.device, problems)
+
+
+def _bench_paths(options: RunnerOptions) -> tuple[str, str | None, Path | None, list[Path]]:
+    tree = Path(options.descriptors) if options.descriptors else None
+    return options.bench, options.engine, tree, [*map(Path, options.plugin_dir)]
+
+
+def for_each_slot(options: RunnerOptions) -> list[RunnerOptions]:
+    """The options for each slot of a slotted hipDNN engine, unless they name one. Otherwise these alone."""
+    if options.runner != BENCH or options.slot:
+        return [options]
+    from kernelrank.hipdnn.bench import discovery
+
+    return [replace(options, slot=slot) for slot in discovery.find_slots(*_bench_paths(options))] or [options]

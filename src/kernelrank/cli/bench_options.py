@@ -13,6 +13,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("through hipdnn_bench")
     group.add_argument("--engine", metavar="NAME", help="as its descriptors name it")
     group.add_argument(
+        "--slot", metavar="NAME", type=str.lower, help="of a slotted engine; default: each in turn"
+    )
+    group.add_argument(
         "--descriptors",
         metavar="DIR",
         type=Path,
@@ -37,4 +40,5 @@ def find(args: argparse.Namespace) -> "tuple[Bench, Engine | None]":
         args.engine,
         args.descriptors,
         args.plugin_dir,
+        slot=args.slot,
     )

@@ -1,20 +1,23 @@
 """The flags of `collect` as a collection's options, and its results as text and JSON."""
 
 import argparse
+import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from kernelrank.api import collection, runners
 from kernelrank.api.campaign import Collected, DryRun
 from kernelrank.cli import options
 from kernelrank.collector.options import BENCH, RunnerOptions
 from kernelrank.collector.replay import open_replay
+from kernelrank.collector.runner import UNLISTED
 from kernelrank.collector.slurm import cluster
 from kernelrank.collector.slurm.resources import Resources, read_resources
 from kernelrank.collector.slurm.submission import Submission, find_submission
-from kernelrank.core.errors import InputError
+from kernelrank.core.errors import InputError, counted
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.shapes import read_shapes
@@ -22,13 +25,15 @@ from kernelrank.formats.timings.record import Options
 
 _REASONS_SHOWN = 8
 
+log = logging.getLogger(__name__)
+
 
 def run(args: argparse.Namespace) -> int:
     store = Store(args.store)
     if args.cancel is not None:
         return _cancel(args, find_submission(store, args.cancel))
     if args.attach is not None:
-        return _finish(args, collection.attach(find_submission(store, args.attach)))
+        return _emit(args, _finished(collection.attach(find_submission(store, args.attach))))
     if args.row is not None:
         return _rerun(args, store)
 
@@ -45,13 +50,48 @@ def run(args: argparse.Namespace) -> int:
     asked = replace(
         asked, shard=args.shard, instances=args.instance, again=args.again, shape_seconds=args.shape_seconds
     )
-    work = collection.Collection(store, problems, asked)
+    slots = runners.for_each_slot(asked.runner)
+    results = {
+        str(runner.slot): _collect(
+            args, collection.Collection(store, problems, replace(asked, runner=runner))
+        )
+        for runner in slots
+    }
+    return _emit(args, _of_slots(results) if slots[1:] else next(iter(results.values())))
+
+
+class _Result(NamedTuple):
+    json: dict[str, Any]
+    text: str
+    exit_code: int = 0
+
+
+def _emit(args: argparse.Namespace, result: _Result) -> int:
+    options.emit(args, result.json, result.text)
+    return result.exit_code
+
+
+def _collect(args: argparse.Namespace, work: collection.Collection) -> _Result:
     if args.dry_run:
         estimate = work.dry_run()
-        options.emit(args, estimate.to_json(), dry_run_text(estimate))
-        return 0
+        return _Result(estimate.to_json(), dry_run_text(estimate))
     result = work.submit() if args.detach else work.run()
-    return _detached(args, result) if isinstance(result, Submission) else _finish(args, result)
+    return _detached(args, result) if isinstance(result, Submission) else _finished(result)
+
+
+def _of_slots(results: dict[str, _Result]) -> _Result:
+    """The counts are totals, and the other keys are those of the last slot, whose revision is `latest`."""
+    each = {slot: result.json for slot, result in results.items()}
+    *_, last = each.values()
+    totals = {
+        key: sum(one.get(key, 0) for one in each.values())
+        for key in ("rows", "timed", "failed")
+        if key in last
+    }
+    texts = [f"slot {slot}\n{result.text}" for slot, result in results.items()]
+    advice = f"Train and ship a model for each slot, as in `kernelrank train --revision {next(iter(each))}`."
+    code = max(result.exit_code for result in results.values())
+    return _Result(last | totals | {"slots": each}, "\n\n".join([*texts, advice]), code)
 
 
 def source_options(args: argparse.Namespace) -> collection.CollectOptions:
@@ -76,8 +116,8 @@ def read_counts(args: argparse.Namespace, paths: Sequence[Path]) -> dict[Problem
 
 
 def _runner(args: argparse.Namespace) -> RunnerOptions:
-    if args.runner != BENCH and (args.engine or args.descriptors or args.plugin_dir):
-        raise InputError(f"--engine, --descriptors and --plugin-dir need --runner {BENCH}: add it")
+    if args.runner != BENCH and (args.engine or args.descriptors or args.plugin_dir or args.slot):
+        raise InputError(f"--engine, --slot, --descriptors and --plugin-dir need --runner {BENCH}: add it")
     paths = {
         "descriptors": args.descriptors and str(args.descriptors),
         "plugin_dir": map(str, args.plugin_dir),
@@ -105,18 +145,16 @@ def _resources(args: argparse.Namespace) -> Resources | None:
     )
 
 
-def _detached(args: argparse.Namespace, submission: Submission) -> int:
+def _detached(args: argparse.Namespace, submission: Submission) -> _Result:
     manifest, where = submission.manifest, f" --store {shlex.quote(args.store)}" if args.store else ""
     run, pairs = manifest.settings.run, sum(manifest.chunks)
     result = {"revision": manifest.revision, "run": run, "pairs": pairs, "job_name": submission.job_name}
-    options.emit(
-        args,
+    return _Result(
         result | {"logs": str(submission.logs)},
         f"run {run} is in Slurm, with {pairs:,} pairs of revision {manifest.revision}\n"
         f"  follow it: kernelrank collect --attach {run}{where}\n"
         f"  end it:    kernelrank collect --cancel {run}{where}",
     )
-    return 0
 
 
 def _cancel(args: argparse.Namespace, submission: Submission) -> int:
@@ -143,9 +181,16 @@ def _rerun(args: argparse.Namespace, store: Store) -> int:
     return int(result.now["status"] != "ok")
 
 
-def _finish(args: argparse.Namespace, result: Collected) -> int:
-    options.emit(args, result.to_json(), collected_text(result))
-    return int(result.summary.requested.pairs > 0 and result.summary.requested.measured == 0)
+def _finished(result: Collected) -> _Result:
+    asked = result.summary.requested
+    unlisted = sum(count for reason, count in asked.reasons.items() if UNLISTED in reason)
+    if unlisted:
+        log.error(
+            "the bench failed to list the kernels of %s, so they are not timed", counted(unlisted, "graph")
+        )
+    return _Result(
+        result.to_json(), collected_text(result), int(unlisted > 0 or asked.pairs > 0 == asked.measured)
+    )
 
 
 def _duration(seconds: float) -> str:

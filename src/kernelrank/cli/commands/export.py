@@ -28,8 +28,9 @@ def run(args: argparse.Namespace) -> None:
     store = Store(args.store)
     revision = store.revision(args.revision)
     rows = store.read(revision.id)
-    write_export(args.out, revision, rows, store.names(revision.id))
-    problems = len(rows["problem"].unique())
+    keys = rows["problem"].unique().to_pylist()
+    write_export(args.out, revision, rows, store.names(revision.id), store.graphs.packed(keys))
+    problems = len(keys)
     options.emit(
         args,
         {"revision": revision.id, "problems": problems, "rows": len(rows), "out": str(args.out)},

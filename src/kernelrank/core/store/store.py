@@ -22,6 +22,7 @@ from kernelrank.core.records import revision as revision_format
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import parts, withdrawal
 from kernelrank.core.store import rows as row_format
+from kernelrank.core.store.graphs import GraphFiles
 from kernelrank.core.store.withdrawal import Withdrawal
 
 _NAME_FORMAT = "kernelrank-revision-name"
@@ -32,6 +33,10 @@ _RUN_FORMAT = "kernelrank-run"
 class Store:
     def __init__(self, root: str | Path | None = None) -> None:
         self.root = Path(root or os.environ.get("KERNELRANK_STORE") or "kernelrank-store")
+
+    @property
+    def graphs(self) -> GraphFiles:
+        return GraphFiles(self.root.absolute() / "graphs")
 
     def folder(self, revision_id: str) -> Path:
         return self.root / "datasets" / f"revision={revision_id}"

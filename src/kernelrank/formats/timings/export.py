@@ -1,8 +1,8 @@
 """A revision as one flat table, and the way back from it.
 
 The columns run: the problem, `instance`, the knobs, `status` and the rest of the measurement, the conditions,
-`revision`. What no column holds, such as rules and digests, is in the parquet file's metadata, or beside a CSV
-file in `NAME.csv.revision.json`.
+`revision`. What no column holds, such as rules, digests and graph files, is in the parquet file's metadata, or
+beside a CSV file in `NAME.csv.revision.json`.
 """
 
 import json
@@ -128,23 +128,26 @@ def attrs_of(table: pa.Table, manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {FORMAT: json.dumps(manifest)} | ({CELLS: spelled} if spelled else {})
 
 
-def write_export(path: Path, revision: Revision, rows: pa.Table, names: Sequence[str] = ()) -> None:
+def write_export(
+    path: Path, revision: Revision, rows: pa.Table, names: Sequence[str] = (), graphs: str = ""
+) -> None:
     if path.suffix.lower() not in (".parquet", ".csv"):
         raise InputError(f"cannot tell a format from the name {path}: end it in .parquet or .csv", "out")
     as_csv = path.suffix.lower() == ".csv"
     table = flat_table(revision, rows, as_csv)
     manifest = manifest_of(revision, names)
+    whole = manifest | ({"graphs": graphs} if graphs else {})
     with ExitStack() as until_renamed, atomic_path(path) as scratch:
         if as_csv:
             pyarrow.csv.write_csv(table, scratch)
             until_renamed.enter_context(uninterrupted())  # a table and its companion appear together
-            write_json(_beside(path), manifest)
+            write_json(_beside(path), whole)
         else:
-            metadata = {FORMAT: json.dumps(manifest), PANDAS_ATTRS: json.dumps(attrs_of(table, manifest))}
+            metadata = {FORMAT: json.dumps(whole), PANDAS_ATTRS: json.dumps(attrs_of(table, manifest))}
             pq.write_table(table.replace_schema_metadata(metadata), scratch, compression="zstd")
 
 
-def _manifest(sheet: Sheet) -> tuple[Revision, str] | None:
+def _manifest(sheet: Sheet) -> tuple[Revision, str, str] | None:
     embedded, beside = sheet.metadata.get(FORMAT), _beside(Path(sheet.source))
     if not embedded and not beside.is_file():
         return None
@@ -155,7 +158,7 @@ def _manifest(sheet: Sheet) -> tuple[Revision, str] | None:
     try:
         revision = Revision.from_json(stored["revision"])
         if revision.id == stored["revision"]["id"]:
-            return revision, str([*stored["names"], ""][0])
+            return revision, str([*stored["names"], ""][0]), str(stored.get("graphs", ""))
     except (LookupError, TypeError, ValueError):
         pass
     raise InputError(f"the revision recorded in {source} was altered: export it again")
@@ -183,7 +186,7 @@ def restore(sheet: Sheet, imports: Sequence[Imported]) -> list[Imported]:
     manifest, restored = _manifest(sheet), []
     for imported in imports:
         if manifest and _describes(manifest[0], imported.revision):
-            imported = replace(imported, revision=manifest[0], name=manifest[1])
+            imported = replace(imported, revision=manifest[0], name=manifest[1], graphs=manifest[2])
         elif imported.revision.id != imported.name:
             cause = (
                 "its columns were edited" if manifest else f"{_beside(Path(sheet.source)).name} is missing"

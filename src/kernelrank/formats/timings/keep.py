@@ -116,6 +116,8 @@ def keep(store: Store, groups: Sequence[tuple[Revision, Sequence[Imported]]]) ->
         statuses: Counter[str] = Counter()
         for member in members:
             problems.update(pc.unique(member.rows["problem"]).to_pylist())
+            if member.graphs:
+                store.graphs.unpack(member.graphs, problems)
             counts = pc.value_counts(member.rows["status"]).to_pylist()
             statuses.update({entry["values"]: entry["counts"] for entry in counts})
         kept.append(Kept(revision, len(problems), statuses.total(), added, dict(statuses.most_common())))

@@ -29,6 +29,7 @@ class Imported:
     columns: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     unread: Sequence[Unread] = ()
+    graphs: str = ""  # an export's hipDNN graph files, as the store packs them
 
 
 @dataclass(frozen=True)

@@ -5,29 +5,35 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
+from kernelrank.core.files import canonical_json
 from kernelrank.core.progress import Progress
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
-from kernelrank.core.records.revision import Revision
+from kernelrank.core.records.revision import Conditions, Revision
+from kernelrank.core.store.graphs import GraphFiles
 from kernelrank.devices.base import Card
 from kernelrank.devices.discovery import find_cards
 from kernelrank.devices.hip import EVENTS
 from kernelrank.devices.hip_runtime import mended_mask
-from kernelrank.hipdnn.bench.process import Bench, BenchFailed, Listing
+from kernelrank.hipdnn.bench import trees
+from kernelrank.hipdnn.bench.process import Bench, Candidate, Listing
+from kernelrank.hipdnn.bench.requests import in_form
 from kernelrank.hipdnn.bench.runner import BenchSetup, labels_of
-from kernelrank.hipdnn.descriptors.catalog import engine_revision, source_kind
-from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, load_engine
+from kernelrank.hipdnn.descriptors.catalog import engine_revision
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, load_engine, ranked_slots
 from kernelrank.hipdnn.descriptors.tree import Tree, is_uuid
+from kernelrank.hipdnn.graphs.graph import DW_TYPE, as_graph, is_fused, with_fp32_dw
+from kernelrank.hipdnn.graphs.schema import ANY_GRAPH, OPERATIONS
+from kernelrank.hipdnn.graphs.view import matrix_view
 from kernelrank.hipdnn.timings import outcomes
 
-TREE_VARIABLE = "HIPDNN_DESCRIPTOR_DIR"
-
-_NEEDS_PACKAGING = {"rocke", "hip", "hsaco"}
 _MOST_TRIED = 50
 
 log = logging.getLogger(__name__)
@@ -39,30 +45,34 @@ def find_bench(
     root: Path | None,
     plugin_dirs: Sequence[Path] = (),
     timeout_s: float = 30.0,
+    slot: str | None = None,
 ) -> tuple[Bench, Engine | None]:
     """The engine is None if no descriptors were named and none are installed beside the bench."""
-    if (found := shutil.which(executable)) is None:
-        raise InputError(f"{executable} is not an executable or not on PATH: name hipdnn_bench with --bench")
-    plugins, loaded = [folder.absolute() for folder in plugin_dirs], os.environ.get(TREE_VARIABLE)
-    env: dict[str, str | None] = {}
-    engine: Engine | None
-    if root is not None:
-        engine = load_engine(Tree(root), name)
-        # A source tree cannot be run: the bench keeps to its own package, and its kernels are compared.
-        runnable = not any(source_kind(kernel) in _NEEDS_PACKAGING for kernel in engine.kernels)
-        if runnable and not (loaded and root.resolve().is_relative_to(Path(loaded).resolve())):
-            env = {
-                TREE_VARIABLE: str(root.absolute()),
-                "HIPDNN_DESCRIPTOR_RUNTIME_DIR": None,
-                "HIPDNN_DESCRIPTOR_PATH": None,
-            }
-    else:
-        installed = plugins or [Path(found).resolve().parents[1] / "lib" / "hipdnn_plugins"]
-        trees = [Tree(Path(loaded))] if loaded else [Tree(p) for p in installed if any(p.rglob("*.ued.json"))]
-        engine = load_engine(trees[0], name) if trees else None
+    found, plugins = find_executable(executable), [folder.absolute() for folder in plugin_dirs]
+    loaded = trees.loaded_tree(found, plugins)
+    engine = load_engine(Tree(tree), name, slot) if (tree := root or loaded) else None
     if not (name := engine.name if engine else name):
         raise InputError("--engine is missing: give the `name` in its .ued.json file", "engine")
-    return Bench(str(Path(found).absolute()), name, plugins, env, timeout_s), engine
+    bench = Bench(found, name, plugins, {}, timeout_s, slot=engine.slot if engine else slot or "")
+    # A source tree cannot be run: the bench keeps to its own package, and its kernels are compared.
+    if engine and (runnable := trees.runnable_tree(engine, loaded)):
+        copy = trees.with_every_knob(runnable, name)
+        bench = replace(bench, env=trees.only(copy.root if copy else runnable), tree=copy)
+    return bench, engine
+
+
+def find_executable(name: str) -> str:
+    if (found := shutil.which(name)) is None:
+        raise InputError(f"{name} is not an executable or not on PATH: name hipdnn_bench with --bench")
+    return str(Path(found).absolute())
+
+
+def find_slots(
+    executable: str, name: str | None, root: Path | None, plugin_dirs: Sequence[Path]
+) -> list[str]:
+    """The engine's slots that can have a ranker. None are known where its descriptors are not."""
+    tree = root or trees.loaded_tree(shutil.which(executable) or executable, plugin_dirs)
+    return ranked_slots(Tree(tree), name) if tree and tree.is_dir() else []
 
 
 def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Sequence[Problem]) -> BenchSetup:
@@ -70,38 +80,77 @@ def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Seque
     on_cards = [
         replace(bench, env={**bench.env, "HIP_VISIBLE_DEVICES": masks[card.ordinal]}) for card in cards
     ]
-    probe, listing = _first_served(on_cards, problems)
+    problems = [bench.graphs.attached(p) for p in problems] if bench.graphs else problems
+    op, probe, listing = _served(on_cards, problems)
     known = cards[0].info if cards[0].runtime else None
     runtime = cards[0].runtime.removesuffix(EVENTS)  # the bench times with events of its own
-    conditions = outcomes.conditions(info := _device(listing, known), probe.op, runtime)
+    conditions = outcomes.conditions(info := _device(listing, known), op, runtime)
     for card, on_card in zip(cards[1:], on_cards[1:], strict=False):
-        other = _listing(on_card, probe)
+        other = on_card.enumerate(probe)  # a card that fails here is left to its probe
         if other.candidates and _device(other, known and card.info).identity != info.identity:
             raise InputError(
                 f"the cards differ, so their timings cannot be pooled: {card} is not a {info}. Choose with --device"
             )
+    twin = with_fp32_dw(probe)
+    twins_kernels = {c.id for c in on_cards[0].enumerate(twin).candidates} if twin else set()
+    both_types = bool(twins_kernels - {c.id for c in listing.candidates}) or probe not in problems
     if engine is None:
-        revision = Revision(_listed_catalog(on_cards[0], probe.op, problems), conditions)
+        twins = filter(None, map(with_fp32_dw, problems if both_types else ()))
+        revision = Revision(_listed_catalog(on_cards[0], op, [*problems, *twins]), conditions)
     else:
-        loaded = str(listing.page.get("engine_descriptor_id")).lower()
-        if is_uuid(loaded) and loaded != engine.ued.id:
-            raise InputError(
-                f"hipdnn_bench runs engine {loaded}, but {engine.ued.path} is {engine.ued.id}: "
-                "build hipDNN again, or pass the tree that it loads as --descriptors"
-            )
-        revision = engine_revision(
-            engine,
-            probe.op,
-            info.arch if info.arch in engine.arches else DEFAULT_ARCH,
-            conditions,
-            bench.plugin_dirs,
-        )
-        labels_of(listing, revision.catalog)
-        if not revision.catalog.instances[0].digest:
-            log.info(
-                "no packaged code or no provider library was found, so a changed catalog will be timed afresh"
-            )
+        revision = _engine_revision(engine, op, conditions, listing, bench.plugin_dirs)
+        both_types = both_types or bool(engine.fp32_dw_kernels())
+    if op not in OPERATIONS:
+        operation = matrix_view(op, as_graph(probe))
+    else:
+        operation = Operation(op, [DW_TYPE]) if both_types else None
+    revision = replace(revision, catalog=replace(revision.catalog, operation=operation))
+    if bench.graphs and op not in OPERATIONS:
+        _bind_names(on_cards[0], bench.graphs, revision, problems)
     return BenchSetup(bench, revision, [replace(card, info=info) for card in cards], masks, probe)
+
+
+def _engine_revision(
+    engine: Engine, op: str, conditions: Conditions, listing: Listing, plugin_dirs: Sequence[Path]
+) -> Revision:
+    loaded, arch = str(listing.page.get("engine_descriptor_id")).lower(), conditions.device.arch
+    if is_uuid(loaded) and loaded != engine.ued.id:
+        raise InputError(
+            f"hipdnn_bench runs engine {loaded}, but {engine.ued.path} is {engine.ued.id}: "
+            "build hipDNN again, or pass the tree that it loads as --descriptors"
+        )
+    revision = engine_revision(
+        engine, op, arch if arch in engine.arches else DEFAULT_ARCH, conditions, plugin_dirs
+    )
+    labels, seen = labels_of(listing, revision.catalog), dict[str, Candidate]()
+    for kernel in listing.candidates:
+        if (
+            twin := seen.setdefault(canonical_json(revision.catalog[labels[kernel.id]].knobs), kernel)
+        ) != kernel:
+            log.warning(
+                "%s and %s serve the same graph and have the same knobs, so no ranker can tell them apart: "
+                "list %s among the knobs in %s",
+                *(labels[twin.id], labels[kernel.id]),
+                ", ".join(name for name, value in kernel.knobs.items() if twin.knobs.get(name) != value),
+                engine.ued.path,
+            )
+            break
+    if not revision.catalog.instances[0].digest:
+        log.info(
+            "no packaged code or no provider library was found, so a changed catalog will be timed afresh"
+        )
+    return revision
+
+
+def _bind_names(bench: Bench, files: GraphFiles, revision: Revision, problems: Sequence[Problem]) -> None:
+    """Record what the build binds for each graph that it serves. The runner reports the other graphs."""
+    forms = (in_form(problem, revision, files) for problem in problems)
+    new = [p for p in forms if p.op == revision.catalog.op and p.graph and not files.names(revision, p.graph)]
+    with Progress("asking hipDNN for features", len(new), "graphs") as progress:
+        for problem, listing in zip(new, bench.listings(new), strict=True):
+            if listing.names:
+                files.record_names(revision, problem.graph, listing.names)
+            progress.advance()
 
 
 def _device(listing: Listing, known: DeviceInfo | None) -> DeviceInfo:
@@ -110,29 +159,53 @@ def _device(listing: Listing, known: DeviceInfo | None) -> DeviceInfo:
     )
 
 
-def _listing(bench: Bench, problem: Problem) -> Listing:
-    """A card that fails here is left to its probe."""
-    try:
-        return bench.enumerate(problem)
-    except BenchFailed as error:
-        return Listing([], {}, refusal=str(error))
+def _served(benches: Sequence[Bench], problems: Sequence[Problem]) -> tuple[str, Problem, Listing]:
+    """The operation of the revision, and a small problem that the engine serves.
+
+    An engine has one ranker, so if it serves several kinds of the user's graphs, they become one operation.
+    """
+    tried = [*problems, *filter(None, map(with_fp32_dw, problems))]
+    groups: dict[str, list[Problem]] = {}
+    if any(problem.graph or is_fused(problem) for problem in problems):
+        for problem in tried:
+            groups.setdefault(_graph_op(problem), []).append(problem)
+    found = [_first_served(benches, group) for group in groups.values() or [tried]]
+    if not (served := [(problem, listing) for problem, listing in found if problem]):
+        cause = max((listing for _, listing in found), key=lambda listing: listing.failed)
+        what = "hipdnn_bench lists no kernel for any" if cause.failed else f"{benches[0].engine} serves none"
+        raise InputError(f"{what} of the problems tried: {cause.cause or 'it lists no candidates'}")
+    ops = [_graph_op(problem) for problem, _ in served]
+    if len(ops) > 1:
+        log.info(
+            "the engine serves %s, so these are timed as one operation, %s", " and ".join(ops), ANY_GRAPH
+        )
+    return ANY_GRAPH if len(ops) > 1 else ops[0], *served[0]
 
 
-def _first_served(benches: Sequence[Bench], problems: Sequence[Problem]) -> tuple[Problem, Listing]:
-    """A small problem that the engine serves. Each kind of problem is tried before a second of any kind."""
+def _graph_op(problem: Problem) -> str:
+    with suppress(InputError):  # the runner reports a shape that cannot be written as a graph
+        return as_graph(problem).op if is_fused(problem) else problem.op
+    return problem.op
+
+
+def _first_served(benches: Sequence[Bench], problems: Sequence[Problem]) -> tuple[Problem | None, Listing]:
+    """Each kind of problem is tried before a second of any kind. If none is served, a failure's listing comes first."""
     kinds: dict[object, list[Problem]] = {}
     for problem in sorted(problems, key=lambda p: (p.variables.get("flops", 0), p.key)):
-        kinds.setdefault(tuple(map(problem.fields.get, ("op", "dtype", "layout"))), []).append(problem)
+        kind = map(problem.fields.get, ("op", "dtype", "layout", "graph.tensors[0].data_type", DW_TYPE))
+        kinds.setdefault(tuple(kind), []).append(problem)
     # Spread over the sizes, since an engine may refuse all the smallest.
     spread = [same[:: len(same) // _MOST_TRIED + 1] for same in kinds.values()]
-    turns = sorted(((i, p) for same in spread for i, p in enumerate(same)), key=lambda turn: turn[0])
-    refusal = "there are none"
+    turns = sorted(
+        ((i, bool(p.options), p) for same in spread for i, p in enumerate(same)), key=lambda t: t[:2]
+    )
+    worst = Listing([], {}, cause="there are none")
     for bench in benches[:2]:  # in case the first card is the one at fault
-        for _, problem in turns:
-            if (listing := _listing(bench, problem)).candidates:
+        for *_, problem in turns:
+            if (listing := bench.enumerate(problem)).candidates:
                 return problem, listing
-            refusal = listing.refusal or "it lists no candidates"
-    raise InputError(f"{benches[0].engine} serves none of the {len(turns)} problems tried: {refusal}")
+            worst = worst if worst.failed else listing
+    return None, worst
 
 
 def _listed_catalog(bench: Bench, op: str, problems: Sequence[Problem]) -> Catalog:
@@ -141,12 +214,14 @@ def _listed_catalog(bench: Bench, op: str, problems: Sequence[Problem]) -> Catal
         "may start another revision: pass --descriptors"
     )
     instances = {}
+    problems = [problem for problem in problems if op in (ANY_GRAPH, _graph_op(problem))]
     with Progress("listing kernels", len(problems), "graphs") as progress:
-        for problem in problems:
-            for candidate in _listing(bench, problem).candidates if problem.op == op else ():
+        for listing in bench.listings(problems):
+            for candidate in listing.candidates:
                 instances[candidate.id] = Instance(candidate.id, candidate.knobs, kernel_id=candidate.id)
             progress.advance()
-    return Catalog(bench.engine, op, tuple(instances.values()))
+    engine = {"name": bench.engine, "slot": bench.slot} if bench.slot else {}
+    return Catalog(bench.engine, op, tuple(instances.values()), engine=engine)
 
 
 def _cards(choice: str) -> tuple[list[Card], dict[int, str]]:

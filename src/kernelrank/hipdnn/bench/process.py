@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import logging
 import os
+import re
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,14 +20,29 @@ from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.expr.expressions import KERNEL
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem, Scalar
+from kernelrank.core.store.graphs import GraphFiles
+from kernelrank.hipdnn.bench.trees import Copy
 from kernelrank.hipdnn.descriptors.engine import flatten
-from kernelrank.hipdnn.graphs.graph import problem_to_graph
+from kernelrank.hipdnn.graphs.binary import is_flatbuffer
+from kernelrank.hipdnn.graphs.graph import graph_bytes, with_fp32_dw
+from kernelrank.hipdnn.timings.slots import kernels_of, of_slot
 
 _PR_SET_PDEATHSIG = 1
 _REAP_SECONDS = 30  # a process stuck in a GPU driver can outlive SIGKILL
 _TRIES = 3
 _LISTING_THREADS = 8
 _LISTING_FACTOR = 5  # listing is quick, but the first process reads the plugins from a cold disk
+# What hipDNN says, in its several versions, of an engine that does not serve a graph.
+_DECLINED = re.compile(r"is not applicable|not in a valid range of engine IDs|No engine configurations")
+_ENVIRONMENT = {
+    "HIPDNN_INGESTOR_CANDIDATE_LIMIT": None,  # it would hide kernels
+    "HIPDNN_FORCE_BENCHMARKING": "0",  # else the engine would pick its own
+    "HIPDNN_HEUR_RANKING_METRIC": None,
+    "HIPDNN_LOG_FILE": None,  # it would take hipDNN's messages off stderr
+    "HIPDNN_LOG_LEVEL": None,
+}
+
+log = logging.getLogger(__name__)
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -47,17 +64,30 @@ class Candidate(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """`page` is the bench's first reply. `refusal` is what it said instead, if it has no candidates."""
+    """`page` is the bench's first reply. Without candidates, `cause` says why, and `failed` that it is a fault.
+
+    `pins` hold the other slots of a slotted engine at one kernel each.
+    """
 
     candidates: Sequence[Candidate]
     page: Mapping[str, Any]
     seconds: float = 0.0
-    refusal: str = ""
+    cause: str = ""
+    failed: bool = False
+    pins: Mapping[str, int] = {}
+
+    @property
+    def names(self) -> dict[str, Scalar]:
+        """What the build binds for the graph."""
+        return flatten(self.page.get("problem_features") or {})
 
 
 @dataclass(frozen=True)
 class Bench:
-    """`env` changes the environment, and None there unsets. `beat` is called while a process is awaited."""
+    """`env` changes the environment, and None there unsets. `beat` is called while a process is awaited.
+
+    With a `slot`, the candidates are that slot's kernels. `tree` keeps the copy that `env` names from being removed.
+    """
 
     executable: str
     engine: str
@@ -65,39 +95,93 @@ class Bench:
     env: Mapping[str, str | None] = field(default_factory=dict)
     timeout_s: float = 30.0
     beat: Callable[[], None] | None = None
+    slot: str = ""
+    graphs: GraphFiles | None = None
+    tree: Copy | None = None
 
     def enumerate(self, problem: Problem) -> Listing:
         """Every kernel that the engine offers for `problem`. Nothing is timed."""
-        candidates, pages, offset = [], list[Any](), 0
-        started, limit = time.monotonic(), _LISTING_FACTOR * self.timeout_s
         try:
-            while offset is not None:
-                pages.append(page := self._ask(problem, ["enumerate"], ["--offset", str(offset)], limit))
-                candidates += [_candidate(entry) for entry in page["candidates"]]
-                if page.get("next_offset") is not None and page["next_offset"] <= offset:
-                    raise ValueError("its pages do not advance")
-                offset = page.get("next_offset")
+            return self._enumerate(problem)
         except BenchFailed as error:
-            if error.status != Status.REFUSED or pages:
-                raise
-            return Listing([], {}, refusal=str(error))
+            cause = str(error)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise self._unreadable(error) from None
-        return Listing(candidates, pages[0], (time.monotonic() - started) / len(pages))
+            cause = str(self._unreadable(error))
+        if "mbiguous" in cause:
+            cause += ". Pass the packaged tree that this build loads as --descriptors"
+        return Listing([], {}, cause=cause, failed=not _DECLINED.search(cause))
+
+    def _enumerate(self, problem: Problem) -> Listing:
+        others: dict[str, str] = {}
+        pins: dict[str, int] = {}
+        # The first candidate has each slot's first kernel by id, which is upstream's reference too.
+        for first in self._page(problem, ["--limit", "1"])["candidates"][:1] if self.slot else ():
+            others = {slot: kernel for slot, kernel in kernels_of(first["id"]).items() if slot != self.slot}
+            pins = {k: int(v) for k, v in first["knob_settings"].items() if k.partition(".")[0] in others}
+        pages, offset, started = list[Any](), 0, time.monotonic()
+        while offset is not None:
+            pages.append(page := self._page(problem, ["--offset", str(offset), *_pinning(pins)]))
+            if page.get("next_offset") is not None and page["next_offset"] <= offset:
+                raise ValueError("its pages do not advance")
+            offset = page.get("next_offset")
+        entries = [
+            e for page in pages for e in page["candidates"] if others.items() <= kernels_of(e["id"]).items()
+        ]
+        seconds = (time.monotonic() - started) / len(pages)
+        return Listing([*map(self._candidate, entries)], pages[0], seconds, pins=pins)
+
+    def _page(self, problem: Problem, flags: list[str]) -> Any:
+        return self.ask(problem, flags, verb="enumerate")[0]
+
+    def _candidate(self, entry: Mapping[str, Any]) -> Candidate:
+        pins = {name: int(value) for name, value in entry["knob_settings"].items()}
+        knobs = flatten(
+            {name.removeprefix(KERNEL): value for name, value in entry["kernel_features"].items()}
+        )
+        return Candidate(self._kernel(entry["id"]), pins, of_slot(knobs, self.slot))
+
+    def _kernel(self, candidate: str) -> str:
+        if self.slot and self.slot not in kernels_of(candidate):
+            slots = ", ".join(kernels_of(candidate))
+            raise InputError(f"{self.engine} has no slot {self.slot}: {slots or 'leave --slot out'}", "slot")
+        return (kernels_of(candidate)[self.slot] if self.slot else candidate).lower()
+
+    def listings(self, problems: Sequence[Problem]) -> Iterator[Listing]:
+        pool = ThreadPoolExecutor(min(_LISTING_THREADS, len(os.sched_getaffinity(0))))
+        try:
+            yield from pool.map(self.enumerate, problems)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def serves(self, problems: Sequence[Problem]) -> list[bool]:
-        """Whether the engine offers a kernel for each problem."""
-        with ThreadPoolExecutor(min(_LISTING_THREADS, len(os.sched_getaffinity(0)))) as pool:
-            return [bool(listing.candidates) for listing in pool.map(self.enumerate, problems)]
+        """Whether the engine offers a kernel for each problem, or for its form with an fp32 dW."""
+        listings = dict(zip(problems, self.listings(problems), strict=True))
+        twins = {
+            p: twin for p, found in listings.items() if not found.candidates and (twin := with_fp32_dw(p))
+        }
+        listings |= {
+            p: found
+            for p, found in zip(twins, self.listings([*twins.values()]), strict=True)
+            if found.candidates
+        }
+        failed = [
+            f"hipdnn_bench cannot list kernels for {p}: {found.cause}"
+            for p, found in listings.items()
+            if found.failed
+        ]
+        if len(failed) == len(listings) > 1:
+            raise KernelrankError(failed[0])
+        for failure in failed:
+            log.warning("%s", failure)
+        return [bool(listings[problem].candidates) for problem in problems]
 
     def sweep(
         self, problem: Problem, pins: Mapping[str, int], seconds: float
     ) -> dict[str, Mapping[str, Any]]:
         """Time every candidate that has these knob settings, and give the results by kernel id."""
-        flags = [part for name, value in pins.items() for part in ("--knob", f"{name}={value}")]
-        reply = self._ask(problem, [], ["--sweep", "--json", *flags], seconds)
+        reply, _ = self.ask(problem, ["--sweep", "--json", *_pinning(pins)], seconds)
         try:
-            return {result["candidate_id"].lower(): result for result in reply["results"]}
+            return {self._kernel(result["candidate_id"]): result for result in reply["results"]}
         except (LookupError, TypeError, AttributeError) as error:
             raise self._unreadable(error) from None
 
@@ -106,14 +190,28 @@ class Bench:
             f"{self.executable} did not print hipdnn_bench's JSON ({error!r:.100}): check --bench"
         )
 
-    def _ask(self, problem: Problem, verb: list[str], flags: list[str], seconds: float) -> Any:
-        with tempfile.NamedTemporaryFile("w", suffix=".json", prefix="graph-") as graph:
-            json.dump(problem_to_graph(problem), graph)
+    def _graph(self, problem: Problem) -> bytes:
+        try:
+            if data := graph_bytes(self.graphs.attached(problem) if self.graphs else problem):
+                return data
+        except InputError as error:
+            raise BenchFailed(str(error)) from None
+        raise BenchFailed("its graph file is not in the store: name that file with --shapes")
+
+    def ask(
+        self, problem: Problem, flags: list[str], seconds: float = 0.0, verb: str = ""
+    ) -> tuple[Any, str]:
+        """The JSON reply of one process, and its stderr. Without `seconds` it has as long as a listing."""
+        data, seconds = self._graph(problem), seconds or _LISTING_FACTOR * self.timeout_s
+        with tempfile.NamedTemporaryFile(
+            suffix=".fb" if is_flatbuffer(data) else ".json", prefix="graph-"
+        ) as graph:
+            graph.write(data)
             graph.flush()
             plugins = [part for folder in self.plugin_dirs for part in ("--plugin-dir", str(folder))]
             command = [
                 self.executable,
-                *verb,
+                *filter(None, [verb]),
                 "--graph",
                 graph.name,
                 "--engine-name",
@@ -122,11 +220,16 @@ class Bench:
                 *flags,
             ]
             for _ in range(_TRIES):
-                code, output, last_words = self._run(command, seconds)
+                code, output, errors = self._run(command, seconds)
                 if -code not in (signal.SIGKILL, signal.SIGTERM):
                     break
             else:
                 raise BenchFailed(f"it was killed from outside {_TRIES} times", Status.KILLED)
+        # The bench's own message is its last line, apart from hipDNN's log lines, which start with a bracket.
+        lines = sorted(
+            errors.replace(graph.name, "the graph").strip().splitlines(), key=lambda line: line[:1] != "["
+        )
+        last_words = lines[-1][:400] if lines else ""
         # A wrapper script reports its child's signal as 128 plus the number.
         if code < 0 or 128 < code < 128 + signal.NSIG:
             cause = signal.strsignal(-code if code < 0 else code - 128) or f"signal {code}"
@@ -138,15 +241,19 @@ class Bench:
         try:
             # Libraries may log to stdout around the reply.
             start = 0 if output.startswith("{") else output.index("\n{") + 1
-            return json.JSONDecoder().raw_decode(output, start)[0]
+            return json.JSONDecoder().raw_decode(output, start)[0], errors
         except (ValueError, RecursionError) as error:
             raise self._unreadable(error) from None
 
     def _run(self, command: list[str], seconds: float) -> tuple[int, str, str]:
-        # A candidate limit would hide kernels, and forced benchmarking would let the engine pick its own.
-        changed = {"HIPDNN_INGESTOR_CANDIDATE_LIMIT": None, "HIPDNN_FORCE_BENCHMARKING": "0", **self.env}
-        env = {name: value for name, value in {**os.environ, **changed}.items() if value is not None}
-        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        with (
+            tempfile.TemporaryFile() as output,
+            tempfile.TemporaryFile() as errors,
+            # A winner that an earlier process has cached would outrank any model.
+            tempfile.TemporaryDirectory(prefix="hipdnn-cache-", ignore_cleanup_errors=True) as cache,
+        ):
+            changed = {**os.environ, **_ENVIRONMENT, "HIPDNN_CACHE_DIR": cache, **self.env}
+            env = {name: value for name, value in changed.items() if value is not None}
             try:
                 process = subprocess.Popen(
                     command,
@@ -167,9 +274,8 @@ class Bench:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_REAP_SECONDS)
             output.seek(0)
-            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
-            lines = errors.read().decode(errors="replace").strip().splitlines()
-            return code, output.read().decode(errors="replace"), lines[-1][:300] if lines else ""
+            errors.seek(0)
+            return code, output.read().decode(errors="replace"), errors.read().decode(errors="replace")
 
     def _wait(self, process: subprocess.Popen[bytes], seconds: float) -> int:
         deadline = time.monotonic() + seconds
@@ -181,7 +287,5 @@ class Bench:
         raise BenchFailed(f"no answer in time: {seconds:.3g} s", Status.TIMEOUT)
 
 
-def _candidate(entry: Mapping[str, Any]) -> Candidate:
-    pins = {name: int(value) for name, value in entry["knob_settings"].items()}
-    knobs = flatten({name.removeprefix(KERNEL): value for name, value in entry["kernel_features"].items()})
-    return Candidate(entry["id"].lower(), pins, knobs)
+def _pinning(pins: Mapping[str, int]) -> list[str]:
+    return [part for name, value in pins.items() for part in ("--knob", f"{name}={value}")]

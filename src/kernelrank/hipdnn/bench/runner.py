@@ -6,13 +6,14 @@ to leave out kernels that are not wanted, and after a crash, until the kernel to
 """
 
 import math
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from kernelrank.collector.runner import HANGS_BEFORE_QUARANTINE, PREPARING, Announce, Task
+from kernelrank.collector.runner import HANGS_BEFORE_QUARANTINE, PREPARING, UNLISTED, Announce, Task
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.measurement import Measurement, Status
@@ -20,6 +21,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.devices.base import Card, DeviceError
 from kernelrank.hipdnn.bench.process import Bench, BenchFailed, Candidate, Listing
+from kernelrank.hipdnn.graphs.graph import passed_through
 from kernelrank.hipdnn.timings import outcomes
 
 _KERNELS_PER_TIMEOUT = 20  # a group's process gets one more time-out for so many kernels
@@ -41,7 +43,7 @@ class BenchSetup:
 
     def open(self, card: Card) -> "BenchRunner":
         env = {**self.bench.env, "HIP_VISIBLE_DEVICES": self.masks[card.ordinal]}
-        return BenchRunner(replace(self.bench, env=env), self.revision.catalog, self.probe)
+        return BenchRunner(replace(self.bench, env=env), self.revision, self.probe)
 
 
 class _Group(NamedTuple):
@@ -78,8 +80,8 @@ def labels_of(listing: Listing, catalog: Catalog) -> dict[str, str]:
 
 
 class BenchRunner:
-    def __init__(self, bench: Bench, catalog: Catalog, probe: Problem) -> None:
-        self._bench, self._catalog, self._probe = bench, catalog, probe
+    def __init__(self, bench: Bench, revision: Revision, probe: Problem) -> None:
+        self._bench, self._revision, self._catalog, self._probe = bench, revision, revision.catalog, probe
         self._probe_kernels: deque[Candidate] = deque()
         self._start_s = 0.0
         self._suspects: set[str] = set()  # they took a process down, so they run alone
@@ -92,15 +94,11 @@ class BenchRunner:
     def probe(self) -> None:
         """No kernel is known to be good, so the card passes if any of a few runs."""
         cause = "the engine offers no kernel"
-        try:
-            if not self._probe_kernels:
-                listing = self._list(self._probe)
-                cause = listing.refusal or cause
-                self._probe_kernels.extend(
-                    listing.candidates[:: math.ceil(len(listing.candidates) / _PROBE_KERNELS) or 1]
-                )
-        except BenchFailed as error:
-            cause = str(error)
+        if not self._probe_kernels:
+            listing = self._list(self._probe)
+            cause = listing.cause or cause
+            step = math.ceil(len(listing.candidates) / _PROBE_KERNELS) or 1
+            self._probe_kernels.extend(listing.candidates[::step])
         for _ in range(len(self._probe_kernels)):
             kernel = self._probe_kernels[0]
             try:
@@ -130,12 +128,15 @@ class BenchRunner:
 
     def measure(self, task: Task, announce: Announce) -> list[Measurement]:
         self._bench = replace(self._bench, beat=lambda: announce(PREPARING))  # the time-outs are our own
-        try:
-            listing = self._list(task.problem)
-        except BenchFailed as error:
+        listing = self._list(task.problem)
+        if listing.failed:
             self.probe()
+        if cause := listing.cause if listing.failed else self._other_names(task.problem, listing):
+            # One row stands for the graph, since nothing says which kernels serve it.
+            kind = re.sub(r"^hipdnn_bench exited with \d+: (Candidate enumeration failed: )?", "", cause)
+            kind = re.split(r"[:;'\"\d]", kind)[0].strip()[:80]
             return [
-                task.untimed(label, Status.SKIPPED, f"enumerate failed: {error}") for label in task.labels
+                task.untimed(task.labels[0], Status.SKIPPED, f"{UNLISTED} ({kind}): {task.problem}: {cause}")
             ]
         labels, asked = labels_of(listing, self._catalog), set(task.labels)
         task = replace(task, candidates=len(labels))
@@ -149,7 +150,18 @@ class BenchRunner:
             for kernel in list(wanted)
             if self._hangs[kernel] >= HANGS_BEFORE_QUARANTINE
         ]
-        return rows + self._time(task, _Group({}, listing.candidates), wanted)
+        return rows + self._time(task, _Group(listing.pins, listing.candidates), wanted)
+
+    def _other_names(self, problem: Problem, listing: Listing) -> str:
+        """A graph's rows must have the names that this build binds. If they differ, the next run takes them."""
+        files = self._bench.graphs
+        if (
+            not (files and problem.is_graph and listing.names)
+            or passed_through(listing.names, problem.op) == problem
+        ):
+            return ""
+        files.record_names(self._revision, files.attached(problem).graph, listing.names)
+        return "hipDNN binds other names than were recorded: run this command again"
 
     def _time(self, task: Task, everything: _Group, wanted: dict[str, str]) -> list[Measurement]:
         rows: list[Measurement] = []

@@ -1,7 +1,8 @@
 """An engine as a catalog and a revision.
 
 Instances hold only the UED's knobs, so a model trained on them can be shipped. `Catalog.engine` keeps
-`name`, `id`, `kmd`, `arch`, any `slot`, and in `kernels`, by label, each kernel's `fingerprint` and other `metadata`.
+`name`, `id`, `kmd`, `arch`, any `slot`, a matmul's order of `matrices`, and in `kernels`, by label, each
+kernel's `fingerprint` and other `metadata`.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.files import digest
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.revision import Conditions, Revision
-from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, admits
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, admits, load_slots
 
 PROVIDER = "libhip_kernel_provider.so"
 _PROVIDER_ABOVE = 5  # an install keeps descriptors a few folders below the library
@@ -82,6 +83,13 @@ def engine_revision(
     Otherwise the conditions hash all the descriptors, and any change to a kernel starts a revision afresh.
     """
     catalog, kernels = engine_catalog(engine, op, arch), labelled(engine.selectable(arch))
+    if engine.slot:  # a time is that of all the slots together, so it holds only while the others stay
+        others = [slot for slot in load_slots(engine.tree, engine.ued.id) if slot.slot != engine.slot]
+        beside = sorted(
+            fingerprint(slot, k) for slot in others for k in slot.kernels if admits(k.arches, arch)
+        )
+        compiler = f"{conditions.compiler} slot {engine.slot} beside {digest(beside)}".strip()
+        conditions = replace(conditions, compiler=compiler)
     libraries: dict[Path, str] = {}
     code = {(k.id, k.arches): _code(engine, k, libraries) for k in engine.kernels}
     provider = _provider(engine.tree.root, plugin_dirs)

@@ -41,6 +41,7 @@ _OP_WORDS = {
     "gemm|matmul": "gemm",
 }
 _SLOT_KEYS = ("metadata", "knobs", RANKER_ROLE)
+_DIRECT_FAMILY = 1  # in AMD's engines: kernels that are no implicit GEMM
 _HELPER_FAMILY = 2  # in AMD's dgrad and wgrad engines: steps that other kernels launch
 
 
@@ -102,6 +103,11 @@ class Engine:
 
     def selectable(self, arch: str = DEFAULT_ARCH) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.helper and admits(kernel.arches, arch)]
+
+    def fp32_dw_kernels(self, arch: str = DEFAULT_ARCH) -> list[Kernel]:
+        """The direct kernels of AMD's wgrad engine. They serve only an fp32 dW, and no other kernel does."""
+        kernels = self.selectable(arch) if self.op == "conv_wgrad" else []
+        return [kernel for kernel in kernels if kernel.metadata.get("kernel_family") == _DIRECT_FAMILY]
 
     def matchers(self, arch: str = DEFAULT_ARCH) -> dict[str, Descriptor]:
         return {m.id: m for pack in self.packs if admits(pack.arches, arch) for m in pack.matchers}
@@ -171,6 +177,11 @@ def load_slots(tree: Tree, name: str | None = None) -> list[Engine]:
         _slot(tree, ued, stated, [pack for pack in packs if pack.data.get("slot", "") == slot], slot, names)
         for slot, stated in slots.items()
     ]
+
+
+def ranked_slots(tree: Tree, name: str | None = None) -> list[str]:
+    """The slots that have knobs, which are those that a ranker can order. No pack is read."""
+    return [slot for slot, stated in _slots(_choose(tree, name)).items() if slot and stated.get("knobs")]
 
 
 def _slots(ued: Descriptor) -> dict[str, Mapping[str, Any]]:

@@ -31,6 +31,7 @@ from kernelrank.ops.parse import parse_problem
 
 # Our names for two of hipDNN's, which training looks for in any problem.
 ALIASES = {"flops": "graph.flops", "bytes": "graph.logical_bytes"}
+DW_TYPE = "dtype_dw"
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.graph")
 _COMPUTE_TYPES = {"fp64": "fp64", "int64": "int64", "int32": "int32", "int8": "int32", "int4": "int32"}
@@ -138,6 +139,13 @@ def graph_bytes(problem: Problem) -> bytes:
 def is_fused(problem: Problem) -> bool:
     """Whether its options take nodes of their own in a graph."""
     return bool({"bias", "activation"}.intersection(problem.options))
+
+
+def with_fp32_dw(problem: Problem) -> Problem | None:
+    """The other form of a 16-bit wgrad. None for any other problem, and for a graph of the user's own."""
+    plain = problem.op == "conv_wgrad" and not (problem.graph or problem.options)
+    narrow = plain and problem.fields["dtype"] in ("fp16", "bf16")
+    return parse_problem({**problem.fields, DW_TYPE: "fp32"}) if narrow else None
 
 
 def problem_to_graph(problem: Problem) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.formats.categorical import as_text, categorical, distinct, first_rows, groups, map_cells
 from kernelrank.formats.timings.record import Imported
 from kernelrank.hipdnn.descriptors.catalog import engine_revision, labelled
-from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, flatten, load_engine
+from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, flatten, load_slots
 from kernelrank.hipdnn.descriptors.tree import Tree
 from kernelrank.hipdnn.graphs.graph import problem_variables
 from kernelrank.hipdnn.graphs.schema import DTYPE_NAMES, NODE, OPERATIONS
@@ -123,8 +123,8 @@ class Binder:
 
     def __init__(self, root: str | Path, engine: str | None = None) -> None:
         self._tree, self._engine = Tree(Path(root)), engine
-        self._engines: dict[str | None, Engine] = {}
-        self._bound: dict[tuple[str, str, Conditions], tuple[Matcher, Revision]] = {}
+        self._engines: dict[str | None, list[Engine]] = {}
+        self._bound: dict[tuple[str, str, str, Conditions], tuple[Matcher, Revision]] = {}
 
     def __call__(self, imported: Imported) -> Imported:
         matcher, revision = self._revision(imported.revision)
@@ -164,9 +164,12 @@ class Binder:
         from_bench = conditions.protocol.startswith(outcomes.PROTOCOL)
         name = unbound.catalog.name if from_bench and ":" in unbound.catalog.name else self._engine
         if name not in self._engines:
-            self._engines[name] = load_engine(self._tree, name)
-        engine = self._engines[name]
-        key = (engine.name, op, conditions)
+            self._engines[name] = load_slots(self._tree, name)
+        timed = {*unbound.catalog.labels, *(instance.kernel_id for instance in unbound.catalog.instances)}
+        engine = max(
+            self._engines[name], key=lambda slot: sum(k.id in timed or k.name in timed for k in slot.kernels)
+        )
+        key = (engine.name, engine.slot, op, conditions)
         if key not in self._bound:
             device = conditions.device
             if from_bench and not device.arch and len(engine.arches) == 1:  # the CSV does not state it
@@ -180,6 +183,9 @@ class Binder:
                     device,
                 )
             revision = engine_revision(engine, op, arch, replace(conditions, device=device))
+            revision = replace(
+                revision, catalog=replace(revision.catalog, operation=unbound.catalog.operation)
+            )
             self._bound[key] = Matcher(engine, arch), revision
         return self._bound[key]
 

@@ -34,7 +34,9 @@ from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.hipdnn.descriptors.engine import flatten
 from kernelrank.hipdnn.descriptors.tree import is_uuid
 from kernelrank.hipdnn.graphs.graph import problem_from_variables
+from kernelrank.hipdnn.graphs.view import matrix_view
 from kernelrank.hipdnn.timings import outcomes
+from kernelrank.hipdnn.timings.slots import by_slot
 from kernelrank.ops.parse import parse_problem
 
 _DATASET, _MANIFEST = "dataset.parquet", "dataset_manifest.json"
@@ -48,7 +50,7 @@ _STATUS_COLUMNS = (
     "converged",
 )
 _TEXT = ("problem", "benchmark", "device", "engine", "kernel", "validation", "skip_reason", "error")
-_NOT_PROBLEM = (KERNEL, DEVICE, "constraint.", "regime.")
+_NOT_PROBLEM = (KERNEL, DEVICE, "constraint.", "regime.", "ws.")
 _LONGEST_LABEL = 100
 
 
@@ -119,7 +121,7 @@ def _records(page: Any, source: object) -> list[dict[str, Any]]:
 
 
 def read_table(sheet: Sheet, options: Options) -> list[Imported]:
-    """One import for each device, engine and operation in the table."""
+    """One import for each device, engine, operation and slot in the table."""
     if not len(sheet):
         raise InputError(f"{sheet.source} has a header but no rows")
     manifest = _manifest(Path(sheet.source))
@@ -148,12 +150,17 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
             continue
         chosen = np.flatnonzero(parts == part)
         device, timed = devices[chosen[0]], labels[chosen].remove_unused_categories().categories
-        catalog = Catalog(first["engine"], first["op"], tuple(instances[label] for label in timed))
+        view = matrix_view(first["op"], problems[chosen[0]])
+        catalog = Catalog(
+            first["engine"], first["op"], tuple(instances[label] for label in timed), operation=view
+        )
         revision = Revision(
             catalog, outcomes.conditions(device, first["op"], selector and f"selector {selector}")
         )
         left_out = [] if imports else [*sheet.unread, *unread]
-        imports.append(Imported(revision, table.take(chosen), sheet.source, selector, {}, notes, left_out))
+        imports += by_slot(
+            Imported(revision, table.take(chosen), sheet.source, selector, {}, notes, left_out)
+        )
     if not imports:
         raise InputError(str(unread[0]))
     return imports
