@@ -85,6 +85,7 @@ class Connection(asyncio.Protocol):
 
     def _send(self) -> None:
         if request := next(self._requests, None):
+            self._request = request
             self._transport.write(request)
         else:
             self._transport.close()
@@ -95,7 +96,12 @@ class Connection(asyncio.Protocol):
         if body and len(body) == int(head.partition(b"content-length: ")[2].partition(b"\r")[0]):
             self._statuses[int(head[9:12])] += 1
             self._received = b""
+            if head[9:12] == b"200":
+                self.answered(self._request, body)
             self._send()
+
+    def answered(self, request: bytes, reply: bytes) -> None:
+        """For a subclass that reads the replies."""
 
     def connection_lost(self, error: Exception | None) -> None:
         self.done.set_result(None)
