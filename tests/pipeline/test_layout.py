@@ -24,7 +24,7 @@ ROWS = [
     "collector serving",
     "hipdnn.bench rocke",
     "training",
-    "hipdnn.shipping tuner",
+    "hipdnn.shipping tables tuner",
     "api",
     "cli",
 ]
@@ -41,6 +41,8 @@ KNOW_THE_OPERATIONS = (
     "backends/vendor.py",
     "formats/",
     "rocke/",
+    *(f"tables/{name}.py" for name in ("aiter_csv", "blas", "lookups", "ship", "triton_json")),
+    "cli/ship_tables.py",
     *(f"hipdnn/{folder}/" for folder in ("graphs", "descriptors", "timings", "rankers")),
 )
 HEAVY = {"lightgbm", "sklearn", "pandas", "mlflow", "fastapi", "matplotlib", "triton", "torch"}

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from kernelrank.core.errors import InputError, brief
+from typing import NamedTuple
 
 # vLLM and SGLang
 
@@ -70,63 +68,3 @@ AITER_MOE_TABLE = AiterTable(
 )  # fmt: skip
 # What AITER takes the architecture to be in a file that has no `gfx` column.
 AITER_ARCH_BY_CUS = {256: "gfx950", 80: "gfx942", 304: "gfx942"}
-
-# PyTorch's TunableOp
-
-_TORCH_TYPES = {
-    "fp64": "double", "fp32": "float", "fp16": "Half", "bf16": "BFloat16", "fp8": "Float8_e4m3fn",
-    "bf8": "Float8_e5m2", "fp8_fnuz": "Float8_e4m3fnuz", "bf8_fnuz": "Float8_e5m2fnuz",
-}  # fmt: skip
-_OUR_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
-_TYPE = "|".join(_OUR_TYPES)
-_OPERATOR = re.compile(
-    rf"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_({_TYPE})(?:_({_TYPE})_({_TYPE}))?_[NT]{{2}}"
-)
-_SIGNATURE = re.compile(
-    r"(?P<trans>[nt]{2})_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(?:_B_(?P<batch>\d+))?"
-    r"(?:_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?(?:_rw_(?P<rowwise>[01])_bias_(?P<bias>\w+))?"
-)
-
-
-def leading_dimensions(gemm: Mapping[str, Any]) -> dict[str, int]:
-    """Those that a GEMM states, and otherwise the packed ones."""
-    m, n, k, trans = (gemm[name] for name in ("m", "n", "k", "trans"))
-    packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}
-    return {name: gemm.get(name, value) for name, value in packed.items()}
-
-
-def tunableop_fields(operator: str, signature: str) -> dict[str, Any]:
-    """The fields of the GEMM that the first two cells of a line stand for, for `parse_problem`."""
-    kind, sizes = _OPERATOR.fullmatch(operator), _SIGNATURE.fullmatch(signature)
-    if not kind or not sizes:
-        raise InputError(f"{brief(f'{operator},{signature}', 100)} is not a known GEMM of TunableOp")
-    fields: dict[str, Any] = {"op": "gemm", "trans": sizes["trans"].upper()}
-    fields |= {name: int(sizes[name]) for name in ("m", "n", "k", "batch") if sizes[name]}
-    packed = leading_dimensions(fields)
-    fields |= {
-        ld: int(sizes[ld]) for ld in ("lda", "ldb", "ldc") if int(sizes[ld] or 0) not in (0, packed[ld])
-    }
-    types = zip(("dtype", "dtype_b", "dtype_c"), kind.groups()[1:], strict=True)
-    fields |= {name: _OUR_TYPES[theirs] for name, theirs in types if theirs}
-    if kind[1] == "ScaledGemm":
-        fields["scaling"] = "row" if sizes["rowwise"] == "1" else "tensor"
-    if kind[1] == "GemmAndBias" or sizes["bias"] not in (None, "None"):
-        fields["bias"] = True
-    return fields
-
-
-def tunableop_key(gemm: Mapping[str, Any], short: bool = False) -> tuple[str, str]:
-    """A GEMM's operator and signature. Older releases have `short` signatures, which end after the sizes."""
-    types = [_TORCH_TYPES.get(gemm.get(name, gemm["dtype"]), "") for name in ("dtype", "dtype_b", "dtype_c")]
-    scaled, batched = "scaling" in gemm or types[0].startswith("Float8"), gemm["batch"] > 1
-    if not all(types) or (batched and (scaled or "bias" in gemm)) or (not scaled and len(set(types)) > 1):
-        raise InputError("TunableOp has no GEMM of these types and options")
-    kind = "GemmStridedBatched" if batched else "GemmAndBias" if "bias" in gemm else "Gemm"
-    operator = f"ScaledGemmTunableOp_{'_'.join(types)}" if scaled else f"{kind}TunableOp_{types[0]}"
-    parts = [gemm["trans"].lower(), gemm["m"], gemm["n"], gemm["k"], *["B", gemm["batch"]] * batched]
-    if not short:
-        parts += ["ld", *list(leading_dimensions(gemm).values())[:3]]
-    if scaled and not short:
-        bias = "None" if "bias" not in gemm else "Half" if types[2].startswith("Float8") else types[2]
-        parts += ["rw", int(gemm.get("scaling") == "row"), "bias", bias]
-    return f"{operator}_{gemm['trans']}", "_".join(map(str, parts))

@@ -1,0 +1,238 @@
+"""Each instance's time on any size: measured where it was, and otherwise predicted, with whether it may serve."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelrank.core.errors import InputError
+from kernelrank.core.expr.program import Floats
+from kernelrank.core.records.measurement import Status
+from kernelrank.core.records.problem import Problem
+from kernelrank.core.store.store import Store
+from kernelrank.models.model import Model
+from kernelrank.models.targets import resolve
+from kernelrank.ops.parse import problem_from_key
+from kernelrank.tables.format import Series
+from kernelrank.training.data.dataset import Mask
+from kernelrank.training.data.loading import load_dataset
+
+log = logging.getLogger(__name__)
+
+# What an instance's risk is if nothing shows that it serves a problem. It is 0 where something does, and
+# infinite where it must not be written.
+UNPROVEN = 1.0
+_INTERPOLATED = (
+    0.25  # the share of a prediction between timed sizes that comes from their times, not the model
+)
+_BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One timed problem. A time is infinite for a failure, and NaN for a winner whose source gave none.
+
+    In a `complete` case, an instance without a row does not serve the problem.
+    """
+
+    instances: np.typing.NDArray[np.intp]
+    times_us: Floats
+    complete: bool
+
+
+class Estimate(NamedTuple):
+    """A row for each size and a column for each instance. A time is `relative` to the row's best, `best_us`."""
+
+    relative: Floats
+    best_us: Floats
+    measured: Mask
+    recorded: Mask  # measured, with a time
+    risk: Floats
+
+
+class _Record(NamedTuple):
+    """What each instance did on the problems of one kind, and the least and greatest size on which it ran."""
+
+    failed: Mask
+    wrong: Mask
+    always_ran: Mask
+    least: Floats
+    most: Floats
+
+
+class Timings:
+    """The model, with the timings of its first device, or of the first of the `named` revisions."""
+
+    def __init__(self, model: Model, store: Store, named: Sequence[str] | None = None) -> None:
+        self.model, self.device, self.preshuffled = model, model.devices[0], False
+        self.cases: dict[Problem, _Case] = {}
+        self.wrong: dict[Problem, set[int]] = defaultdict(set)
+        self._by_size: dict[str, tuple[dict[Series, dict[int, Problem]], dict[Hashable, list[Problem]]]] = {}
+        self._records: dict[tuple[str, Hashable], _Record] = {}
+        try:
+            self._load(store, named or model.revisions)
+        except InputError as error:
+            if named:
+                raise
+            if not (model.catalog.checked or model.catalog.inferred):
+                raise InputError(
+                    f"only the model's timings show which kernels are right for which shapes, and they are not at "
+                    f"hand: {error}"
+                ) from None
+            log.warning("every entry is a prediction, and wrong results are not known: %s", error)
+        self.catalog = self.model.catalog
+        self._width = len(self.catalog.instances)
+
+    def _load(self, store: Store, names: Sequence[str]) -> None:
+        data = load_dataset(store, names, pool=True)
+        self.model, self.device = self.model.with_catalog(data.catalog), data.devices[0]
+        if len(data.devices) > 1:
+            log.warning("the tables are for %s: --revision names the timings of another device", self.device)
+        for number in np.flatnonzero(data.device == 0).tolist():
+            rows = slice(data.starts[number], data.starts[number] + data.sizes[number])
+            case = _Case(data.instance[rows], data.time_us[rows], bool(data.complete[number]))
+            self.cases[data.problems[number]] = case
+        # A dataset tells no wrong result from a crash, and has no problem on which every instance failed.
+        for revision in map(store.revision, data.revisions):
+            if revision.conditions.device.identity != self.device.identity:
+                continue
+            self.preshuffled |= "preshuffled" in revision.conditions.inputs
+            table = store.read(revision.id, ("problem", "instance", "status", "time_us"))
+            notable = pc.is_in(table["status"].cast(pa.string()), pa.array([Status.WRONG, Status.WINNER]))
+            for row in table.filter(notable).to_pylist():
+                problem, index = problem_from_key(row["problem"]), data.catalog.index.get(row["instance"])
+                if index is not None and row["status"] == Status.WRONG:
+                    self.wrong[problem].add(index)
+                elif index is not None and problem not in self.cases:
+                    self.cases[problem] = _Case(np.array([index]), np.array([row["time_us"]], float), False)
+
+    @cached_property
+    def _flags(self) -> set[str]:
+        return {name for name, ends in self.model.ranges.items() if {*ends} <= {0, 1}}
+
+    def _kind(self, fields: Mapping[str, Any], size: str) -> Hashable:
+        """A problem without its sizes. A kernel is often built for one type, activation or stage."""
+        telling = (name for name, v in fields.items() if isinstance(v, str | bool) or name in self._flags)
+        return frozenset((name, fields[name]) for name in telling if name != size)
+
+    def _indexed(self, size: str) -> tuple[dict[Series, dict[int, Problem]], dict[Hashable, list[Problem]]]:
+        if size not in self._by_size:
+            series, kinds = self._by_size[size] = defaultdict(dict), defaultdict(list)
+            for problem in {*self.cases, *self.wrong}:
+                if type(problem.fields.get(size)) is int:
+                    series[Series.of(problem.fields, size)][problem.fields[size]] = problem
+                    kinds[self._kind(problem.fields, size)].append(problem)
+        return self._by_size[size]
+
+    def _record(self, series: Series) -> _Record:
+        kind = self._kind(series.fields, series.size)
+        if (series.size, kind) not in self._records:
+            failed, wrong = np.zeros((2, self._width), bool)
+            always, (least, most) = np.ones(self._width, bool), np.full((2, self._width), np.nan)
+            for problem in self._indexed(series.size)[1][kind]:
+                wrong[[*self.wrong.get(problem, ())]] = True
+                if case := self.cases.get(problem):
+                    ran = case.instances[~np.isinf(case.times_us)]
+                    failed[case.instances[np.isinf(case.times_us)]] = True
+                    always &= np.isin(np.arange(self._width), ran) | (not case.complete)
+                    size = problem.fields[series.size]
+                    least[ran], most[ran] = np.fmin(least[ran], size), np.fmax(most[ran], size)
+            self._records[series.size, kind] = _Record(failed, wrong, always, least, most)
+        return self._records[series.size, kind]
+
+    def of(self, series: Series) -> "SeriesTimings":
+        known = self._indexed(series.size)[0].get(series, {})
+        cases = {size: self.cases[known[size]] for size in sorted(known) if known[size] in self.cases}
+        wrong = np.zeros(self._width, bool)
+        wrong[[index for problem in known.values() for index in self.wrong.get(problem, ())]] = True
+        return SeriesTimings(self, series, cases, wrong, self._record(series))
+
+    def problems(self, series: Series, sizes: Sequence[int]) -> list[Problem]:
+        operation = self.catalog.operation
+        return [operation.bind(p) if operation else p for p in map(series.at, sizes)]
+
+    def scores(self, problems: Sequence[Problem]) -> Floats:
+        """The logarithm of each instance's predicted speed, give or take a constant for each problem."""
+        rows, columns = np.divmod(np.arange(len(problems) * self._width), self._width)
+        card = resolve(self.device, self.model.devices)[0]
+        return np.nan_to_num(self.model.raw_scores(problems, rows, columns, card)).reshape(-1, self._width)
+
+
+class SeriesTimings:
+    """The timed `sizes` of one series, and what follows from them for the others."""
+
+    def __init__(
+        self, timings: Timings, series: Series, cases: Mapping[int, _Case], wrong: Mask, record: _Record
+    ) -> None:
+        self._timings, self._series, self._wrong, self._record = timings, series, wrong, record
+        self.sizes = np.array([*cases], dtype=np.int64)
+        self._complete = np.array([case.complete for case in cases.values()], bool)
+        self._times = np.full((len(cases), len(wrong)), np.nan)
+        self._ran = np.zeros(self._times.shape, bool)
+        for row, case in enumerate(cases.values()):
+            self._times[row, case.instances] = case.times_us
+            self._ran[row, case.instances] = ~np.isinf(case.times_us)
+        self._best = np.fmin.reduce(self._times, axis=1)
+
+    def _around(self, sizes: Sequence[int]) -> tuple[Any, Any]:
+        """The timed sizes at or below and at or above each size, by index. Past either end, both are the end."""
+        last = len(self.sizes) - 1
+        below = np.searchsorted(self.sizes, sizes, side="right") - 1
+        return below.clip(0, last), np.searchsorted(self.sizes, sizes).clip(0, last)
+
+    def risk(self, sizes: Sequence[int]) -> Floats:
+        """For each size and instance: 0, `UNPROVEN` or infinity."""
+        catalog, record, shape = self._timings.catalog, self._record, (len(sizes), len(self._wrong))
+        ever_ran = ~np.isnan(record.least)
+        barred = np.zeros(shape, bool) | self._wrong | (record.wrong & ~self._ran.any(axis=0))
+        if catalog.presumed.rules:
+            barred |= ~catalog.presumed.serves(self._timings.problems(self._series, sizes))
+        if catalog.checked:
+            proven = np.ones(shape, bool) & (ever_ran | ~ever_ran.any())
+        else:
+            barred |= ~ever_ran & bool(self._timings.cases)
+            within = np.clip(
+                sizes, *np.nan_to_num([np.fmin.reduce(record.least), np.fmax.reduce(record.most)])
+            )
+            proven = (record.least <= within[:, None]) & (within[:, None] <= record.most)
+        if not len(self.sizes):
+            proven &= ~record.failed & (record.always_ran | bool(catalog.checked or catalog.inferred))
+            return np.where(barred, np.inf, np.where(proven, 0, UNPROVEN))
+        below, above = self._around(sizes)
+        absent = ~self._ran & self._complete[:, None]
+        barred |= np.isinf(self._times[below]) | np.isinf(self._times[above])
+        if not catalog.checked:
+            proven &= (self._ran[below] | self._ran[above]) & ~absent[below] & ~absent[above]
+        timed = (self.sizes[below] == sizes)[:, None]
+        barred |= timed & absent[below]
+        return np.where(timed & self._ran[below], 0, np.where(barred, np.inf, np.where(proven, 0, UNPROVEN)))
+
+    def estimate(self, sizes: Sequence[int]) -> Estimate:
+        risk, problems = self.risk(sizes), self._timings.problems(self._series, sizes)
+        scores = self._timings.scores(problems)
+        top = np.where(risk <= risk.min(axis=1, keepdims=True), scores, -np.inf).max(axis=1)
+        behind = (top[:, None] - scores).clip(0, 20)
+        flops = np.array([problem.variables.get("flops") for problem in problems], float)
+        best_us = flops / np.exp(top.clip(-50, 50)) / 1e6 if self._timings.model.calibrated else top * np.nan
+        measured = recorded = np.zeros(risk.shape, bool)
+        if len(self.sizes):
+            below, above = self._around(sizes)
+            low, high = np.log(self.sizes[below]), np.log(self.sizes[above])
+            share = np.divide(np.log(sizes) - low, high - low, out=np.zeros(len(sizes)), where=high > low)
+            lags = np.log(np.where(self._ran, self._times, np.nan) / self._best[:, None])
+            between = lags[below] * (1 - share[:, None]) + lags[above] * share[:, None]
+            inside = (self.sizes[0] <= sizes) & (sizes <= self.sizes[-1])
+            behind += _INTERPOLATED * np.nan_to_num(between - behind) * inside[:, None]
+            level = self._best[below] ** (1 - share) * self._best[above] ** share
+            best_us = np.where(inside & ~np.isnan(level) | np.isnan(best_us), level, best_us)
+            timed = (self.sizes[below] == sizes)[:, None]
+            measured = timed & self._ran[below]
+            recorded = measured & ~np.isnan(self._times[below])
+            behind = np.where(measured, np.nan_to_num(lags[below]), behind + timed * np.log(_BEHIND))
+        return Estimate(np.exp(behind), best_us, measured, recorded, risk)

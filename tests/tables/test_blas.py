@@ -1,0 +1,99 @@
+"""TunableOp's CSV and hipBLASLt's override file, read back as those libraries read them."""
+
+import pytest
+
+from helpers import libraries
+from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.records.catalog import Instance
+
+SOLUTIONS = [Instance(f"Cijk_{index}", ids={"solution_index": str(index)}) for index in (0, 11, 22)]
+GEMM = {"op": "gemm", "dtype": "fp16", "trans": "TN", "m": 64, "n": 8, "k": 32}
+VALIDATORS = {"PT_VERSION": "2.8.0", "GCN_ARCH_NAME": "gfx950:sramecc+:xnack-"}
+IDS = {f"Validator,{name}": value for name, value in VALIDATORS.items()}
+OPENING = "".join(f"{name},{value}\n" for name, value in IDS.items())
+
+
+def outcome(problem, instance):
+    return {"0": 30.0, "11": 20.0 if problem["n"] < 100 else 50.0, "22": 25.0}[instance.ids["solution_index"]]
+
+
+def test_each_kind_of_gemm_gets_its_operator_and_signature(site):
+    scaled = {"dtype": "fp8", "dtype_c": "bf16", "scaling": "row", "bias": True}
+    kinds = [
+        {},
+        {"lda": 40, "n": 128},
+        {"bias": True},
+        {"batch": 3, "trans": "NT"},
+        scaled,
+        {"dtype": "int8"},
+    ]
+    site.record(SOLUTIONS, [GEMM | kind for kind in kinds], outcome, ids=IDS)
+    assert list(site.ship("tunableop")["skipped"]) == ["this file has no name for int8"]
+    first = "Gemm_Hipblaslt_11", 0.02
+    assert libraries.tunableop(site.out / "tunableop_results0.csv", VALIDATORS) == {
+        ("GemmTunableOp_Half_TN", "tn_64_8_32_ld_32_32_64"): first,
+        ("GemmTunableOp_Half_TN", "tn_64_128_32_ld_40_32_64"): ("Gemm_Hipblaslt_22", 0.025),
+        ("GemmAndBiasTunableOp_Half_TN", "tn_64_8_32_ld_32_32_64"): first,
+        ("GemmStridedBatchedTunableOp_Half_NT", "nt_64_8_32_B_3_ld_64_8_64"): first,
+        (
+            "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN",
+            "tn_64_8_32_ld_32_32_64_rw_1_bias_BFloat16",
+        ): first,
+    }
+
+
+def test_an_older_file_gives_its_validators_and_its_style_and_a_prediction_has_no_time(site):
+    site.record(SOLUTIONS, [GEMM, GEMM | {"n": 32}], outcome)
+    with pytest.raises(InputError, match="without its Validator lines"):
+        site.ship("tunableop")
+    (path := site.folder / "results0.csv").write_text(
+        old := OPENING + "GemmTunableOp_Half_TN,tn_64_12_32,Gemm_Hipblaslt_TN_22,0.5\n"
+    )
+    shapes = site.workload(*(GEMM | {"n": n} for n in (8, 12, 16)))
+    result = site.ship("tunableop", *shapes, out=path)
+    assert [(e["action"], e["basis"]) for e in result["entries"]] == [
+        ("added", "measured"),
+        ("kept", ""),
+        ("added", "predicted"),
+    ]
+    assert path.read_text() == old + (
+        "GemmTunableOp_Half_TN,tn_64_8_32,Gemm_Hipblaslt_TN_11,0.02\n"
+        "GemmTunableOp_Half_TN,tn_64_16_32,Gemm_Hipblaslt_TN_11\n"
+    )
+    assert site.ship("tunableop", *shapes, "--check", out=path)["changed"] == []
+
+
+def test_solutions_of_one_build_are_not_merged_into_the_file_of_another(site):
+    site.record(SOLUTIONS, [GEMM], outcome, ids=IDS | {"Git Version": "abc"})
+    (path := site.folder / "results0.csv").write_text(OPENING.replace("2.8.0", "2.9.0"))
+    with pytest.raises(InputError, match=r"its PT_VERSION is '2\.9\.0'"):
+        site.ship("tunableop", out=path)
+    path.write_text("Git Version: def\n")
+    with pytest.raises(InputError, match="its Git Version is 'def'"):
+        site.ship("hipblaslt", out=path)
+
+
+@pytest.mark.parametrize("by_header", [True, False])
+def test_both_of_hipblaslts_parsers_find_one_solution_for_each_key(site, by_header):
+    def fastest_is_zero(problem, instance):
+        return 1.0 if instance is SOLUTIONS[0] else outcome(problem, instance)
+
+    # The key has no bias, so the last two share one.
+    site.record(
+        SOLUTIONS, [GEMM | {"n": 128, "dtype_c": "fp32"}, GEMM, GEMM | {"bias": True}], fastest_is_zero
+    )
+    with pytest.raises(InputError, match="--set git_version="):
+        site.ship("hipblaslt")
+    site.ship("hipblaslt", "--set", "git_version=abc")
+    path = site.out / "hipblaslt_tuning.txt"
+    expected = {
+        ("T", "N", "1", "64", "8", "32", "f16_r", "f16_r", "f16_r", "f32_r"): [11],
+        ("T", "N", "1", "64", "128", "32", "f16_r", "f16_r", "f32_r", "f32_r"): [22],
+    }
+    assert libraries.hipblaslt(path, "abc", by_header) == expected
+    path.write_text((good := path.read_text()).replace(",11,", ",22,"))
+    site.ship("hipblaslt")
+    assert path.read_text() == good
+    path.write_text(good.replace(",11,", ",0,"))
+    with pytest.raises(KernelrankError, match="line 3 is passed over"):
+        site.run("--to", "hipblaslt", "--check", path)
