@@ -59,7 +59,7 @@ def test_train_and_evaluate_agree_and_show_the_baseline(run, tmp_path):
     first = run("evaluate", out, "--revision", "latest", "--json")
     tested = json.loads(first.out)
     assert tested["regret"] == result["regret"]
-    assert tested["beside"].keys() == {"fixed_order", "baseline"}
+    assert tested["beside"].keys() == {"fixed_order", "nearest_shape", "baseline"}
     again = run("evaluate", result["id"][:6])
     assert "uhd_gen's recipe" in again.out
     assert ("fitting" in first.err, "fitting" in again.err) == (True, False)

@@ -35,6 +35,10 @@ class Dataset:
     candidate is untimed. For each row: `case`, `instance` and `time_us`, the median of its repeats, which is
     infinite for a failure. `fastest_us` is the least of them, and `repeats_us` holds two of them, or NaN.
     Every case has a row that ran. `counts` says what the source held, including what is not here.
+
+    `winners` are the problems of which only the best instance is known. Each has one row, whose time is NaN.
+    `skipped` has, by problem id, the untimed candidates of the partly timed problems whose candidates are all known.
+    A selection of cases or rows leaves both as they are.
     """
 
     catalog: Catalog
@@ -50,6 +54,8 @@ class Dataset:
     revisions: tuple[str, ...] = ()
     runs: tuple[str, ...] = ()
     counts: Mapping[str, Any] = field(default_factory=dict)
+    winners: "Dataset | None" = None
+    skipped: Mapping[str, Indices] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -70,6 +76,16 @@ class Dataset:
     def speed(self) -> Floats:
         """Each row's speed as a share of its case's best: 1 for the winner, 0 for a failure."""
         return self.best_us[self.case] / self.time_us
+
+    @cached_property
+    def best_instances(self) -> Indices:
+        """For each case. That of a winner is its only row, whatever its time."""
+        return self.instance[self.picks(np.nan_to_num(self.speed))]
+
+    @property
+    def everything(self) -> "Dataset":
+        """The cases, followed by the winners."""
+        return replace(self.followed_by(self.winners), winners=None) if self.winners else self
 
     @cached_property
     def true_places(self) -> Indices:
@@ -128,6 +144,39 @@ class Dataset:
         }
         case = np.concatenate([self.case, other.case + len(self)])
         return replace(self, problems=self.problems + other.problems, case=case, **joined)
+
+    def with_failures(self, case: Indices, instance: Indices) -> "Dataset":
+        """With a failed row for each of these pairs that has no row."""
+        width = len(self.catalog.instances)
+        pairs = np.concatenate([self.case * width + self.instance, case * width + instance])
+        pairs, first = np.unique(pairs, return_index=True)
+        old, rows = first < len(self.case), first.clip(max=len(self.case) - 1)
+        return replace(
+            self,
+            case=pairs // width,
+            instance=pairs % width,
+            time_us=np.where(old, self.time_us[rows], np.inf),
+            fastest_us=np.where(old, self.fastest_us[rows], np.inf),
+            repeats_us=np.where(old[:, None], self.repeats_us[rows], np.nan),
+        )
+
+    def with_catalog(self, catalog: Catalog) -> "Dataset":
+        """Over a catalog of the same instances."""
+        return replace(self, catalog=catalog, winners=self.winners and self.winners.with_catalog(catalog))
+
+    def allowed(self, catalog: Catalog) -> Iterator[tuple[Indices, Indices]]:
+        """The pairs of a case and an instance that the catalog's stated and inferred rules allow, in parts."""
+        step = max(1, 2**22 // len(catalog.instances))
+        for start in range(0, len(self), step):
+            case, instance = np.nonzero(catalog.presumed.serves(self.problems[start : start + step]))
+            yield case + start, instance
+
+    def served_by(self, catalog: Catalog) -> Mask:
+        """For each row, whether the catalog's stated and inferred rules allow it."""
+        width, served = len(catalog.instances), np.zeros(len(self.case), bool)
+        for case, instance in self.allowed(catalog):
+            served |= np.isin(self.case * width + self.instance, case * width + instance, kind="table")
+        return served
 
     def _select(self, cases: Indices, case: Indices, rows: Indices | Mask) -> "Dataset":
         arrays: dict[str, Any] = {name: getattr(self, name)[cases] for name in _CASE_ARRAYS}

@@ -6,11 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from kernelrank.core.files import canonical_json
+from kernelrank.core.records.catalog import Catalog
 from kernelrank.training.data.dataset import Dataset
 
 TWIN = "twin"
 
 _MOST_ROWS = 2_500_000  # a gigabyte of features
+
+
+def has_twins(catalog: Catalog) -> bool:
+    """Whether two instances have the same knobs, or none."""
+    return len({canonical_json(dict(instance.knobs)) for instance in catalog.instances}) < len(
+        catalog.instances
+    )
 
 
 def with_twins(data: Dataset) -> Dataset:

@@ -1,6 +1,7 @@
 """The rankers that a model is shown beside: uhd_gen's recipe, the promoted model and the shipped one."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from kernelrank.core.errors import KernelrankError
@@ -11,30 +12,34 @@ from kernelrank.models.file import SUFFIX, save
 from kernelrank.models.model import Model
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.data.preparation import with_twins
 from kernelrank.training.registry import model_store
 
 log = logging.getLogger(__name__)
 
 
 def training_data(store: Store, model: Model, data: Dataset) -> Dataset | None:
-    """The cases that `model` learned from, if the store still has them. `data` may be them already."""
+    """The cases and winners that `model` learned from, if the store still has them. `data` may be them already."""
     if not model.revisions or not set(model.revisions) <= set(store.ids()):
         return None
     if data.revisions != model.revisions:
-        data = load_dataset(store, model.revisions, pool=True)
-    seen = data.seen_by(model)
-    return data.cases(seen) if seen.any() else None
+        data = load_dataset(store, model.revisions, pool=True, winners=True)
+    winners = data.winners and data.winners.cases(data.winners.seen_by(model))
+    learned = replace(data.cases(data.seen_by(model)), winners=winners or None)
+    return learned if learned or winners else None
 
 
-def _baseline(store: Store, model: Model, data: Dataset, fit: bool) -> Model | None:
+def _baseline(store: Store, model: Model, learned: Dataset | None, fit: bool) -> Model | None:
     """uhd_gen's recipe on the model's own training problems, fitted once and then kept in the store."""
     if model.training.get("recipe") == "uhd_gen":
         return None
-    if (learned := training_data(store, model, data)) is None:
-        if fit:
+    if not learned:  # it needs times, which winners lack
+        if fit and learned is None:
             log.warning("no baseline: the model's training timings are not in %s", store.root)
         return None
-    key = digest([learned.revisions, learned.ids.tolist(), digest(learned.fastest_us.tobytes())])
+    learned = with_twins(learned)
+    times, knobs = digest(learned.fastest_us.tobytes()), learned.catalog.knob_names
+    key = digest([learned.revisions, learned.ids.tolist(), times, knobs])
     path = store.root / "baselines" / (key + SUFFIX)
     if path.exists():
         return load(path)
@@ -58,7 +63,12 @@ def shipped(folder: Path, data: Dataset) -> Model:
 
 
 def gather(
-    store: Store, model: Model, data: Dataset, against: Path | None = None, fit_baseline: bool = True
+    store: Store,
+    model: Model,
+    data: Dataset,
+    learned: Dataset | None,
+    against: Path | None,
+    fit_baseline: bool,
 ) -> dict[str, Model]:
     """Those that exist, by name. `against` is a hipDNN descriptor tree."""
     found = {"shipped": shipped(against, data) if against else None}
@@ -69,5 +79,5 @@ def gather(
             found["promoted"] = current.with_catalog(data.catalog)
     except KernelrankError as error:
         log.warning("not comparing with the promoted model: %s", error)
-    found["baseline"] = _baseline(store, model, data, fit_baseline)
+    found["baseline"] = _baseline(store, model, learned, fit_baseline)
     return {name: other for name, other in found.items() if other is not None}

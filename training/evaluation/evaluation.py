@@ -1,6 +1,7 @@
 """How well a model ranks problems that it has not seen, beside other rankers on the same problems."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +14,23 @@ from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.targets import resolve
 from kernelrank.training.data import splits
+from kernelrank.training.data.contests import contests
 from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.evaluation import metrics
+from kernelrank.training.data.preparation import TWIN, has_twins
+from kernelrank.training.evaluation import metrics, offers
+from kernelrank.training.evaluation.nearest_shape import nearest_shape
 
 _WORST_SHOWN = 10
+_MOST_CONTEST_ROWS, _FEWEST_WINNERS = 2_000_000, 200
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """A model's test cases, and each ranker's score for their rows. The model's is `model`.
 
-    `unseen` has, for each ranker, the cases that it did not train on.
+    `unseen` has, for each ranker, the cases that it did not train on. `test` is `timed` with a failed row wherever
+    a model offers an instance that cannot run, and `missing` counts the model's picks that have no row.
+    In a comparison `of_winners`, which `winners` is, regret is 0 where a ranker picks the winner and 1 elsewhere.
     """
 
     model: Model
@@ -34,10 +41,20 @@ class Comparison:
     left_out: Mapping[str, int]
     ids: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    timed: Dataset | None = None
+    missing: Mapping[str, int] = field(default_factory=dict)
+    winners: "Comparison | None" = None
+    of_winners: bool = False
 
     def regret(self, name: str = "model") -> Floats:
         """On the cases that `name` did not train on."""
         return self.test.regret(self.scores[name])[self.unseen[name]]
+
+    @property
+    def beats_fixed_order(self) -> bool:
+        """The fixed order is told which instances serve, so here the model is too."""
+        ours = self.regret("with_candidates" if "with_candidates" in self.scores else "model")
+        return beats(ours, self.regret("fixed_order"))
 
 
 class NoTestProblems(InputError):
@@ -63,7 +80,76 @@ def describe_left_out(left_out: Mapping[str, int]) -> str:
         "one_candidate": "with one candidate",
         "all_failed": "on which everything failed",
     }
-    return ", ".join(f"{left_out[key]:,} {text}" for key, text in words.items() if left_out[key])
+    return ", ".join(f"{left_out[key]:,} {text}" for key, text in words.items() if left_out.get(key))
+
+
+def _simple_scores(
+    test: Dataset, earlier: Dataset | None, tuned: list[Dataset]
+) -> tuple[dict[str, Floats], list[str]]:
+    """The two rankers that need no model. Without the training problems they learn from the test problems."""
+    notes = []
+    if not earlier:
+        notes.append("the fixed order was chosen on the test problems themselves, which favours it")
+    if not (tuned := [part for part in tuned if len(part)]):
+        notes.append("the nearest tuned shape was taken from the other test problems")
+    fixed = metrics.fixed_order(earlier or test)
+    return {
+        "fixed_order": fixed[test.instance],
+        "nearest_shape": nearest_shape(tuned or [test], test, fixed),
+    }, notes
+
+
+def _compare_winners(
+    model: Model, data: Dataset, others: Mapping[str, Model], tuned: list[Dataset]
+) -> Comparison | None:
+    """On the winners that neither the model nor, if some are left, any of the `others` trained on."""
+    if data.winners is None or (seen := data.winners.seen_by(model)).all():
+        return None
+    winners, fresh, compared = data.winners, ~seen, {"model": model}
+    for name, other in others.items():
+        if (left := fresh & ~winners.seen_by(other)).any():
+            fresh, compared[name] = left, other
+    most = max(_FEWEST_WINNERS, _MOST_CONTEST_ROWS // len(data.catalog.instances))
+    test = contests(winners.cases(splits.sample(winners, most, "test", fresh) & fresh), data.catalog)
+    rules = model.with_catalog(data.catalog).catalog
+    earlier = (
+        contests(winners.cases(splits.sample(winners, most, "order", seen) & seen), rules)
+        if seen.any()
+        else None
+    )
+    simple, notes = _simple_scores(test, earlier, tuned)
+    served = test.served_by(rules)
+    scores = {name: offers.scores(ranker, test) for name, ranker in compared.items()}
+    scores |= {name: np.where(served, values, -np.inf) for name, values in simple.items()}
+    unseen, ids = dict.fromkeys(scores, np.ones(len(test), bool)), {n: m.id for n, m in compared.items()}
+    return Comparison(
+        model, data, test, scores, unseen, {"trained_on": int(seen.sum())}, ids, notes, of_winners=True
+    )
+
+
+def _compared(test: Dataset, rankers: Mapping[str, Model], notes: list[str]) -> dict[str, Mask]:
+    """For each ranker that did not train on all the test cases, those that it did not."""
+    compared = {}
+    for name, ranker in rankers.items():
+        title, unseen = "the model" if name == "model" else f"the {name} model", ~test.seen_by(ranker)
+        if ranker.trained_on is None:
+            notes.append(f"the overlap with {title}'s training problems is unknown: it may have seen these")
+        if not unseen.any():
+            notes.append(f"{title} trained on all of these problems, so it is not compared")
+            continue
+        if not unseen.all():
+            notes.append(f"{title} trained on {(~unseen).sum():,} of these, so it is compared on the others")
+        compared[name] = unseen
+    if (baseline := rankers.get("baseline")) and has_twins(test.catalog):
+        notes.append(
+            "some instances have the same knobs, so uhd_gen's recipe "
+            + (
+                "was also given their identity"
+                if TWIN in baseline.catalog.knob_names
+                else "cannot tell them apart"
+            )
+        )
+    return compared
 
 
 def compare(
@@ -72,45 +158,88 @@ def compare(
     baselines: Mapping[str, Model] | None = None,
     only: Mask | None = None,
     policy: Policy | None = None,
+    learned: Dataset | None = None,
 ) -> Comparison:
-    """Score `model`, the best fixed order and `baselines` on the unseen, fully timed cases among `only`."""
+    """Score `model`, the simple rankers and `baselines` on the unseen, fully timed cases among `only`.
+
+    If there are none, the comparison is of winners. `learned` has the model's training problems, if `data` lacks them.
+    """
     if model.catalog.op != data.catalog.op:
         raise InputError(
             f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
         )
     seen, only = data.seen_by(model), np.ones(len(data), bool) if only is None else only
+    source = learned if learned is not None else data
+    tuned = [part.cases(part.seen_by(model)) for part in (source, source.winners) if part]
+    others = {name: other for name, other in (baselines or {}).items() if name != "baseline"}
+    winners = _compare_winners(model, data, others, tuned)
     left_out, tested = _left_out(data, seen, only), only & ~seen & data.testable
     if not tested.any():
+        if winners:
+            return winners
+        left_out["trained_on"] += len(data.winners or ())
         raise NoTestProblems(
             f"no unseen problem is left to test on ({describe_left_out(left_out)}): "
             "time other problems in full, or train with --holdout above 0"
         )
-    test, notes = data.cases(tested), []
-    everywhere = np.ones(len(test), bool)
-    if not (earlier := seen & data.testable).any():
-        notes.append("the fixed order was chosen on these very problems, which flatters it")
-    fixed = metrics.fixed_order(data.cases(earlier) if earlier.any() else test)
-    scores = {"model": test.scores(model), "fixed_order": fixed[test.instance]}
+
+    timed, rankers = data.cases(tested), {"model": model, **(baselines or {})}
+    simple, notes = _simple_scores(timed, data.cases(seen & data.testable), tuned)
+    notes += filter(None, (resolve(device, model.devices)[2] for device in timed.devices))
+    unseen = _compared(timed, rankers, notes)
+    # Our own models are judged by what `sort` would answer. The baselines are told which instances have a row.
+    alone = [n for n in unseen if n not in ("baseline", "shipped") and offers.decides_alone(rankers[n], data)]
+    test, untimed = offers.with_offered(timed, data, [rankers[name] for name in alone])
+    has_row = offers.among(test, timed)
+
+    def among_rows(values: Floats) -> Floats:
+        spread = np.full(len(test.case), -np.inf)
+        spread[has_row] = values
+        return spread
+
+    def scored(name: str, bans: Policy | None = None) -> Floats:
+        ranker = rankers[name]
+        return offers.scores(ranker, test, bans) if name in alone else among_rows(timed.scores(ranker, bans))
+
+    scores = {name: scored(name) for name in unseen} | {name: among_rows(s) for name, s in simple.items()}
     if policy is not None:
-        scores["with_policy"] = test.scores(model, policy)
-    comparison = Comparison(
-        model, data, test, scores, dict.fromkeys(scores, everywhere), left_out, notes=notes
-    )
-    notes += filter(None, (resolve(device, model.devices)[2] for device in test.devices))
-    for name, ranker in {"model": model, **(baselines or {})}.items():
-        title = "the model" if name == "model" else f"the {name} model"
-        if ranker.trained_on is None:
-            notes.append(f"the overlap with {title}'s training problems is unknown: it may have seen these")
-        if name == "model":
-            continue
-        unseen = ~test.seen_by(ranker)
-        if not unseen.any():
-            notes.append(f"{title} trained on all of these problems, so it is not compared")
-            continue
-        if not unseen.all():
-            notes.append(f"{title} trained on {(~unseen).sum():,} of these, so it is compared on the others")
-        scores[name], comparison.unseen[name], comparison.ids[name] = test.scores(ranker), unseen, ranker.id
-    return comparison
+        scores["with_policy"] = scored("model", policy)
+    if "model" in alone:
+        told = among_rows(timed.scores(model))
+        if (test.regret(told) != test.regret(scores["model"])).any():
+            scores["with_candidates"] = told
+    picks = test.picks(scores["model"])
+    refused = int((~has_row[picks] | np.isneginf(scores["model"][picks])).sum())
+    unseen = dict.fromkeys(scores, np.ones(len(test), bool)) | unseen
+    ids = {name: ranker.id for name, ranker in rankers.items() if name != "model" and name in scores}
+    missing = {"cannot_run": refused, "untimed": untimed if "model" in alone else 0}
+    return Comparison(model, data, test, scores, unseen, left_out, ids, notes, timed, missing, winners)
+
+
+def beats(ours: Floats, theirs: Floats) -> bool:
+    """Whether the losses `ours` are lower by about a standard error or more."""
+    lead = theirs - ours
+    return bool(lead.mean() > 1e-9 + (0.99 * lead.std(ddof=1) / np.sqrt(len(lead)) if len(lead) > 1 else 0))
+
+
+def fits_better_than_fixed_order(model: Model, learned: Dataset) -> bool:
+    """On a sample of its own training problems, which is all that can be said of a model with no test set."""
+    some = learned.cases(splits.sample(learned, _FEWEST_WINNERS, "fit", learned.sizes > 1))
+    if learned.winners:
+        winners = learned.winners.cases(splits.sample(learned.winners, _FEWEST_WINNERS, "fit"))
+        some = some.followed_by(contests(winners, model.catalog))
+    if not some:
+        return False
+    return beats(some.regret(some.scores(model)), some.regret(metrics.fixed_order(some)[some.instance]))
+
+
+def beats_fixed_order(model: Model, data: Dataset | None = None, only: Mask | None = None) -> bool | None:
+    """On the unseen problems of `data`, or else as training recorded it. None if neither can say."""
+    with suppress(NoTestProblems):
+        if data is not None:
+            return compare(model, data, only=only).beats_fixed_order
+    recorded: bool | None = model.evaluation.get("beats_fixed_order", model.training.get("beats_fixed_order"))
+    return recorded
 
 
 def _figures(test: Dataset, scores: Floats, workload: Mapping[Problem, int] | None) -> dict[str, Any]:
@@ -168,8 +297,31 @@ def _worst(test: Dataset, scores: Floats) -> list[dict[str, Any]]:
     ]
 
 
+def _agreement(comparison: Comparison) -> dict[str, Any]:
+    """How often each ranker's first pick is the recorded winner, and how often its first k hold it."""
+
+    def figures(name: str) -> dict[str, Any]:
+        agrees, top_k = 1 - comparison.regret(name), metrics.top_k(comparison.test, comparison.scores[name])
+        shares = {k: 1 - missed for k, missed in top_k.items()}
+        return {"mean": float(agrees.mean()), "interval": metrics.interval(agrees), "top_k": shares}
+
+    beside = {name: figures(name) for name in comparison.scores if name != "model"}
+    return {"problems": len(comparison.test), **figures("model"), "beside": beside}
+
+
 def results(comparison: Comparison, workload: Mapping[Problem, int] | None = None) -> dict[str, Any]:
     """What `evaluate --json` prints. `workload` gives the calls of each problem, or each counts once."""
+    winners = comparison if comparison.of_winners else comparison.winners
+    common = {
+        "agreement": winners and _agreement(winners),
+        "beats_fixed_order": comparison.beats_fixed_order,
+        "left_out": dict(comparison.left_out),
+        "rows": dict(comparison.data.counts.get("rows", {})),
+        "revisions": list(comparison.data.revisions),
+        "notes": list(comparison.notes),
+    }
+    if comparison.of_winners:
+        return {"problems": len(comparison.test), "regret": None, "beside": {}, **common}
     model, test, scores = comparison.model, comparison.test, comparison.scores["model"]
     regret, beside, notes = test.regret(scores), {}, list(comparison.notes)
     for name, theirs in comparison.scores.items():
@@ -195,16 +347,18 @@ def results(comparison: Comparison, workload: Mapping[Problem, int] | None = Non
         "calibration": _calibration(model, test, scores),
         "shortlist": _shortlist(model, test, scores),
         "worst": _worst(test, scores),
-        "left_out": dict(comparison.left_out),
-        "rows": dict(test.counts.get("rows", {})),
-        "revisions": list(test.revisions),
+        "picks_without_a_row": dict(comparison.missing),
+        **common,
         "notes": notes,
     }
 
 
 def headline(result: Mapping[str, Any]) -> dict[str, float]:
     """A few of `results`, flat, for tools that put runs side by side."""
-    figures = {f"regret_{name}": result["regret"][name] for name in ("mean", "p95", "max")}
+    figures = {
+        f"regret_{name}": result["regret"][name] for name in ("mean", "p95", "max") if result["regret"]
+    }
+    figures |= {"agreement": result["agreement"]["mean"]} if result.get("agreement") else {}
     figures |= {f"{name}_regret_mean": other["regret"]["mean"] for name, other in result["beside"].items()}
     return {"problems": result["problems"], **figures}
 

@@ -82,7 +82,9 @@ def explain(
     for index, instance in enumerate(catalog.instances):
         if instance.label in ranked:
             continue
-        if refusal := instance.refusal(problem):
+        if refusal := (catalog.presumed.instances[index] if candidates is None else instance).refusal(
+            problem
+        ):
             reason = refusal
         elif candidates is not None and not {instance.label, instance.kernel_id} & named:
             reason = absent

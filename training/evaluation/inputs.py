@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +34,8 @@ def _listed(data: Dataset, path: Path) -> dict[Problem, int]:
 
 
 def select(data: Dataset, file: Path | None, region: str | None) -> Mask:
-    """The cases that are in the shape list `file` and in `region`. None stands for all."""
+    """The cases, followed by the winners, that are in the shape list `file` and in `region`. None stands for all."""
+    data = data.everything
     chosen = np.ones(len(data), bool)
     if file is not None:
         listed = _listed(data, file)
@@ -71,18 +72,24 @@ class EvaluationInputs:
         model = load(path := model_store.find(store, model_name))
         if not revisions and not (model.revisions and set(model.revisions) <= set(store.ids())):
             raise InputError(f"the model's own timings are not in {store.root}: name some with --revision")
-        data = load_dataset(store, revisions or model.revisions, pool or not revisions)
+        data = load_dataset(store, revisions or model.revisions, pool or not revisions, winners=True)
         if model.catalog.op != data.catalog.op:
             raise InputError(
                 f"the model ranks {model.catalog.op} and the revision holds {data.catalog.op}: name another"
             )
-        return cls(store, path, model, data, select(data, file, region))
+        only, chosen_winners = np.split(select(data, file, region), [len(data)])
+        if winners := data.winners:  # those that it trained on stay, for the baselines to learn from
+            data = replace(data, winners=winners.cases(chosen_winners | winners.seen_by(model)) or None)
+        return cls(store, path, model, data, only)
 
     def workload(self, file: Path | None) -> dict[Problem, int] | None:
-        return None if file is None else _listed(self.data, file)
+        return None if file is None else _listed(self.data.everything, file)
 
     def compare(self, against: Path | None, policy: Path | None, fit_baseline: bool) -> Comparison:
         bans = None if policy is None else load_policy(policy)
-        compare(self.model, self.data, only=self.only)  # any refusal comes before the baseline's fit
-        others = baselines.gather(self.store, self.model, self.data, against, fit_baseline)
-        return compare(self.model, self.data, others, self.only, bans)
+        unseen = self.only & self.data.testable & ~self.data.seen_by(self.model)
+        learned = baselines.training_data(self.store, self.model, self.data)
+        others = baselines.gather(
+            self.store, self.model, self.data, learned, against, fit_baseline and unseen.any()
+        )
+        return compare(self.model, self.data, others, self.only, bans, learned)

@@ -52,7 +52,8 @@ def workload_regret(data: Dataset, scores: Floats, calls: Floats) -> float | Non
 
 def gaps(data: Dataset, scores: Floats) -> Floats:
     """How far each row's score is behind the pick's."""
-    return np.maximum.reduceat(scores, data.starts)[data.case] - scores
+    best = np.maximum.reduceat(scores, data.starts)
+    return np.where(np.isneginf(best), 0, best)[data.case] - scores
 
 
 def needed_gap(data: Dataset, scores: Floats) -> Floats:

@@ -20,6 +20,8 @@ from kernelrank.training.evaluation.text import TITLES, rankers
 _COLOURS = {
     TITLES["model"]: "#0072b2",
     TITLES["with_policy"]: "#56b4e9",
+    TITLES["with_candidates"]: "#000000",
+    TITLES["nearest_shape"]: "#d55e00",
     TITLES["promoted"]: "#009e73",
     TITLES["shipped"]: "#cc79a7",
     TITLES["baseline"]: "#e69f00",

@@ -14,6 +14,8 @@ from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.evaluation import plots, text
 from kernelrank.training.evaluation.evaluation import Comparison, compare
 
+_RULES_SHOWN = 60
+
 
 def _about(model: Model) -> text.Rows:
     rows = [
@@ -48,7 +50,16 @@ def page(
 ) -> str:
     """`result` is the comparison's figures, and may also hold `learning_curve` and `held_out_regions`."""
     figures, tables = dict[str, str](), dict[str, Any]()
+    if result.get("agreement"):
+        tables |= {
+            "agreement": text.agreement_rows(result["agreement"]),
+            "winners": text.agreement_lead(result),
+        }
     if comparison is not None:
+        tables |= {"facts": text.facts(result), "cautions": text.cautions(result)}
+    if record := model.training.get("rules"):
+        tables["rules"] = text.rule_lines(record, _RULES_SHOWN)
+    if comparison is not None and result["regret"]:
         regrets = {
             title: comparison.regret(name) for name, title in text.TITLES.items() if name in comparison.scores
         }
@@ -66,9 +77,8 @@ def page(
             [r["region"], f"{r['problems']:,}", *text.regret_cells(r)]
             for r in result.get("held_out_regions", ())
         ]
-        tables = {
+        tables |= {
             "regret": text.regret_rows(result),
-            "facts": text.facts(result),
             "regimes": text.regime_rows(result),
             "regions": [["region", "problems", *text.REGRET_HEADINGS], *regions],
             "worst": _worst(result),

@@ -71,13 +71,15 @@ def held_out_regions(learned: Dataset, test: Dataset) -> list[dict[str, Any]]:
 
 def refits(store: Store, comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
     """Both studies under their keys in a report, if the store still has the model's training timings."""
-    if (learned := baselines.training_data(store, comparison.model, comparison.data)) is None:
+    if not (test := comparison.timed):
+        return {}
+    if not (learned := baselines.training_data(store, comparison.model, comparison.data)):
         log.warning(
             "no learning curve or held-out regions: the model's training timings are not in %s", store.root
         )
         return {}
     log.info("fitting the learning curve and the held-out regions; --no-refits skips them")
     return {
-        "learning_curve": learning_curve(learned, comparison.test),
-        "held_out_regions": held_out_regions(learned, comparison.test),
+        "learning_curve": learning_curve(learned, test),
+        "held_out_regions": held_out_regions(learned, test),
     }

@@ -1,6 +1,7 @@
 """Results as the terminal shows them. The report uses the same rows."""
 
 from collections.abc import Mapping
+from textwrap import fill
 from typing import Any
 
 from kernelrank.core.terminal import printable, table
@@ -9,10 +10,12 @@ from kernelrank.training.evaluation.evaluation import describe_left_out
 
 TITLES = {
     "model": "this model",
+    "with_candidates": "given the candidates",
     "with_policy": "with the policy",
     "promoted": "promoted",
     "shipped": "shipped",
     "baseline": "uhd_gen's recipe",
+    "nearest_shape": "nearest tuned shape",
     "fixed_order": "best fixed order",
 }
 _SOURCES = {
@@ -21,6 +24,13 @@ _SOURCES = {
     "times": "found from the times",
 }
 REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
+
+_WIDTH, _RULES_SHOWN = 110, 8
+_GAPS = {
+    "cannot_run": "They are taken as unable to run.",
+    "random": "They lie at random, so they are taken as not timed.",
+    "leaders": "Only some instances seem to be timed on each problem, so they are taken as not timed.",
+}
 
 Rows = list[list[str]]
 
@@ -70,29 +80,84 @@ def regime_rows(result: Mapping[str, Any]) -> Rows:
     return rows
 
 
-def facts(result: Mapping[str, Any]) -> Rows:
-    """What does not fit the tables, as pairs of a heading and a sentence."""
+def agreement_rows(agreement: Mapping[str, Any]) -> Rows:
+    rows = [["agreement", "first pick", "95% interval", "in top 3", "in top 10"]]
+    for title, figures in rankers(agreement).items():
+        (low, high), top_k = figures["interval"], figures["top_k"]
+        shares = (
+            f"{figures['mean']:.1%}",
+            f"{low:.1%} to {high:.1%}",
+            f"{top_k['3']:.1%}",
+            f"{top_k['10']:.1%}",
+        )
+        rows.append([title, *shares])
+    return rows
+
+
+def agreement_lead(result: Mapping[str, Any]) -> str:
+    return (
+        f"Tested on the winners of {result['agreement']['problems']:,} held-out problems. Agreement is how often a "
+        "ranker picks the winner. Regret is unknown there, because the other instances have no times."
+    )
+
+
+def cautions(result: Mapping[str, Any]) -> list[str]:
+    """What a reader must not miss among the figures."""
+    found, missing = [], result.get("picks_without_a_row", {})
+    if count := missing.get("cannot_run"):
+        found.append(
+            f"Asked without candidates, the model offers no instance that is known to run first on {count:,} of the "
+            f"{result['problems']:,} problems. Each counts as a regret of 1: send candidates, or correct the rules."
+        )
+    if count := missing.get("untimed"):
+        found.append(
+            f"Asked without candidates, the model's first pick was not timed on {count:,} of the "
+            f"{result['problems']:,} problems. There the regret is that of its first pick that was timed."
+        )
+    if result.get("beats_fixed_order") is False:
+        found.append("This model is no better than one fixed order, so `promote` takes it only with --force.")
+    return found
+
+
+def _regret_facts(result: Mapping[str, Any]) -> Rows:
     rows = []
     for title, figures in list(rankers(result).items())[1:]:
         mean, (low, high) = figures["behind"]["mean"], figures["behind"]["interval"]
-        paired = f"{mean:+.4f} in mean regret over this model (paired 95% interval {low:+.4f} to {high:+.4f})"
+        paired = f"its mean regret minus this model's is {mean:+.4f} (95% interval {low:+.4f} to {high:+.4f})"
         rows.append([title, paired])
     top_k = sorted(result["top_k"].items(), key=lambda item: int(item[0]))
     rows.append(["best of top k", ", ".join(f"{k}: {value:.4f}" for k, value in top_k)])
     if floor := result["noise_floor"]:
-        rows.append(["noise floor", f"{floor['mean']:.4f}, from repeats of {floor['problems']:,} problems"])
+        rows.append(
+            [
+                "noise floor",
+                f"a regret of {floor['mean']:.4f}, from {floor['problems']:,} problems that were timed twice",
+            ]
+        )
     if error := result["calibration"]:
         median, p95 = error["median_error"], error["p95_error"]
         rows.append(
-            ["predicted TFLOPS", f"the top pick's is {median:.1%} off at the median, {p95:.1%} at p95"]
+            [
+                "predicted TFLOPS",
+                f"the first pick's is off by {median:.1%} at the median and {p95:.1%} at p95",
+            ]
         )
     if shortlist := result["shortlist"]:
         length, coverage = shortlist["mean_length"], shortlist["coverage"]
         rows.append(
-            ["shortlist", f"{length:.2f} long on average; {coverage:.1%} hold one within 1% of the best"]
+            [
+                "shortlist",
+                f"{length:.2f} instances on average; {coverage:.1%} include one within 1% of the best",
+            ]
         )
     if failed := result["failed_picks"]:
-        rows.append(["failed picks", f"{failed:,}, each charged a regret of 1"])
+        rows.append(["failed picks", f"{failed:,}, and each counts as a regret of 1"])
+    return rows
+
+
+def facts(result: Mapping[str, Any]) -> Rows:
+    """What does not fit the tables, as pairs of a heading and a sentence."""
+    rows = _regret_facts(result) if result["regret"] else []
     if set(statuses := result["rows"]) != {"ok"}:
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
         rows.append(["rows", f"{sum(statuses.values()):,}: {counts}"])
@@ -102,13 +167,31 @@ def facts(result: Mapping[str, Any]) -> Rows:
 
 
 def evaluation(result: Mapping[str, Any]) -> str:
-    parts = [
-        f"Tested on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
-        table(regret_rows(result)),
-        table(regime_rows(result)) if result["regimes"] else "",
-        table(facts(result), "<"),
-    ]
+    parts = []
+    if result["regret"]:
+        parts += [
+            f"Tested on {result['problems']:,} held-out problems. Regret is 1 - best time / picked time.",
+            table(regret_rows(result)),
+            table(regime_rows(result)) if result["regimes"] else "",
+        ]
+    if result.get("agreement"):
+        parts += [fill(agreement_lead(result), _WIDTH), table(agreement_rows(result["agreement"]))]
+    parts += [table(facts(result), "<"), *(fill(caution, _WIDTH) for caution in cautions(result))]
     return "\n\n".join(filter(None, parts))
+
+
+def rule_lines(record: Mapping[str, Any], most: int) -> list[str]:
+    """The rules that a model keeps a `record` of, and what the gaps that they leave were taken to mean."""
+    lines = []
+    for entry in record["rules"][:most]:
+        some = entry["instances"] < record["instances"]
+        lines.append(entry["require"] + some * f"  (for {entry['instances']:,} of the instances)")
+    if more := record["rules"][most:]:
+        lines.append(f"and {len(more):,} more")
+    if record.get("gaps"):
+        share = record["gaps"] / record["pairs"]
+        lines.append(f"{share:.1%} of the pairs that the rules allow have no row. {_GAPS[record['verdict']]}")
+    return lines
 
 
 def _time(measured: float | str | None) -> str:
@@ -180,7 +263,15 @@ def training(result: Mapping[str, Any], problems: int) -> str:
         lines.append(printable(f"Knob roles: {', '.join(named)}."))
     for count, found in result["training"].get("launch", {}).items():
         lines.append(printable(f"{count.capitalize()}: {found['expression']} ({_SOURCES[found['source']]})."))
+    if (record := result["training"].get("rules")) and (rules := rule_lines(record, _RULES_SHOWN)):
+        source = f"from {record['file']}" if "file" in record else "inferred from the rows"
+        title = (
+            f"Rules {source} (`kernelrank rules` writes them out):"
+            if record["rules"]
+            else "No rule was inferred."
+        )
+        lines += ["", printable(title), *(printable(f"  {line}") for line in rules)]
     tested = (
-        evaluation(result) if result["regret"] else "No problem was held out, so its regret is not known."
+        evaluation(result) if "problems" in result else "No problem was held out, so its regret is not known."
     )
     return "\n".join([*lines, "", tested])

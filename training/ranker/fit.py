@@ -157,7 +157,7 @@ class _Fit:
             pass
 
 
-def _without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict[str, Expr], Ensemble]:
+def without_unread(features: Mapping[str, Expr], trees: Ensemble) -> tuple[dict[str, Expr], Ensemble]:
     read = np.isin(np.arange(len(features)), trees.feature)
     read[0] |= not read.any()  # hipDNN wants at least one
     kept = {name: expr for (name, expr), wanted in zip(features.items(), read, strict=True) if wanted}
@@ -228,7 +228,7 @@ def fit(
         level = calibration.level_trees(data, run.student.scores(data, trees), features, hyper, seed)
         trees = concatenate([trees, level])
     importance = {n: round(float(g / gains.sum()), 5) for n, g in zip(features, gains, strict=True) if g > 0}
-    features, trees = _without_unread(features, cost.in_single_precision(trees) if limits else trees)
+    features, trees = without_unread(features, cost.in_single_precision(trees) if limits else trees)
     return Model(
         data.catalog,
         features,

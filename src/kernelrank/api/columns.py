@@ -192,7 +192,7 @@ def read_frame(
     sources = [
         (revision, pa.concat_tables(with_run(m.rows) for m in members)) for revision, members in joined
     ]
-    return from_rows(sorted(sources, key=lambda source: -len(source[1])), pool)
+    return from_rows(sorted(sources, key=lambda source: -len(source[1])), pool, winners=True)
 
 
 def _keeping_names(sheet: Sheet, columns: Columns, options: Options) -> tuple[Sheet, Options]:

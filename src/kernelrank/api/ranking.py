@@ -1,9 +1,11 @@
 """`fit` and `evaluate`: from frames of timings to a model and its regret, with no store and no file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -41,6 +43,8 @@ class Evaluation:
     """`regret` is the model's on `problems` test problems, and `fixed_order` that of the best single list.
 
     `picks` has a row for each test problem, and `details` all that `kernelrank evaluate --json` prints.
+    `agreement` is the share of held-out winners that it picks, if there are any. Where there are only winners,
+    regret cannot be known, and its figures are NaN.
     """
 
     regret: Regret
@@ -48,6 +52,7 @@ class Evaluation:
     problems: int
     picks: pd.DataFrame = field(repr=False)
     details: Mapping[str, Any] = field(repr=False)
+    agreement: float | None = None
 
     def __str__(self) -> str:
         return text.evaluation(self.details)
@@ -95,6 +100,7 @@ def fit(
     warm_from: Model | str | PathLike[str] | None = None,
     roles: Mapping[str, str] | None = None,
     pool: bool = False,
+    rules: bool | str | PathLike[str] = True,
 ) -> Model:
     """Fit a ranker to a frame with a row for each timing of one instance on one problem.
 
@@ -103,6 +109,7 @@ def fit(
     is a failure. `op`, `device`, `dtype`, `layout` and `unit` fill in what the frame does not state.
 
     The other parameters are the flags of `kernelrank train`, except that by default no problem is held out.
+    `rules` is a rules file, or says whether to infer which instances serve which problems.
     """
     from kernelrank.training.train import RECIPES, Settings, fit_model  # which loads LightGBM
 
@@ -110,11 +117,14 @@ def fit(
         raise refused("holdout", "a share from 0 to below 1", holdout)
     if not isinstance(roles, Mapping | None):
         raise refused("roles", "a dictionary from roles to knobs", roles)
+    if not isinstance(rules, bool | str | PathLike):
+        raise refused("rules", "True, False or a rules file", rules)
     settings = Settings(
         recipe=parameters.one_of("recipe", recipe, RECIPES),
         seed=parameters.whole("seed", seed),
         max_nodes=None if max_nodes is None else parameters.whole("max_nodes", max_nodes, 1),
         roles=roles or {},
+        rules=rules if isinstance(rules, bool) else Path(rules),
     )
     older = None if warm_from is None else _model("warm_from", warm_from)
     sheet, given = frames.to_sheet(frame, "frame"), _columns(problem, knobs, instance, time, unit, columns)
@@ -163,6 +173,12 @@ def _as_in_training(model: Model, sheet: Sheet, given: Columns) -> Columns:
     )
 
 
+def _regret(figures: Mapping[str, Any] | None) -> Regret:
+    if figures is None:
+        return Regret(math.nan, math.nan, math.nan, (math.nan, math.nan))
+    return Regret(figures["mean"], figures["p95"], figures["max"], tuple(figures["interval"]))
+
+
 def _picks(comparison: Comparison) -> pd.DataFrame:
     test, scores = comparison.test, comparison.scores["model"]
     picks, best, labels = test.picks(scores), test.picks(test.speed), pd.Index(test.catalog.labels)
@@ -173,6 +189,8 @@ def _picks(comparison: Comparison) -> pd.DataFrame:
         "best_us": test.best_us,
         "regret": comparison.regret(),
     }
+    if comparison.of_winners:
+        outcomes |= dict.fromkeys(("picked_us", "best_us", "regret"), math.nan)
     return pd.DataFrame([problem.to_json() for problem in test.problems]).assign(**outcomes)
 
 
@@ -207,13 +225,11 @@ def evaluate(
     stated = ranker.catalog.operation
     data = read_frame(sheet, given, options, pool, None if not stated or stated.only_names else stated)
     read = set().union(*map(references, ranker.features.values())) & {*ranker.ranges, *ranker.choices}
-    absent = read.difference(*(each.variables for each in data.problems))
+    absent = read.difference(*(each.variables for each in data.everything.problems))
     if absent and not has_parser(ranker.catalog.op):
         raise InputError(f"frame has no column {brief(min(absent))}, which the model reads: add it", "frame")
     comparison = compare(ranker, data)
     details = {"model": ranker.id, **results(comparison)}
-    ours, fixed = (
-        Regret(**figures["regret"] | {"interval": tuple(figures["regret"]["interval"])})
-        for figures in (details, details["beside"]["fixed_order"])
-    )
-    return Evaluation(ours, fixed, details["problems"], _picks(comparison), details)
+    ours, fixed = map(_regret, (details["regret"], details["beside"].get("fixed_order", {}).get("regret")))
+    agreement = details["agreement"] and details["agreement"]["mean"]
+    return Evaluation(ours, fixed, details["problems"], _picks(comparison), details, agreement)

@@ -18,7 +18,7 @@ from kernelrank.core.terminal import escaped_output
 # The pipeline's order, for --help.
 _ORDER = (
     "demo", "doctor", "shapes", "corpus", "build", "collect", "import", "export", "revisions", "train",
-    "evaluate", "report", "explain", "promote", "prune", "sort", "serve", "traffic", "maintain", "ship", "run",
+    "rules", "evaluate", "report", "explain", "promote", "prune", "sort", "serve", "traffic", "maintain", "ship", "run",
 )  # fmt: skip
 
 

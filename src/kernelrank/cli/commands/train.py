@@ -56,6 +56,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_recipe_options(parser)
     add("--warm-from", metavar="MODEL|R", help="start from an older GPU's model or revision")
     add("--role", type=_role, action="append", default=[], metavar="ROLE=KNOB", help="say what a knob is")
+    rules = parser.add_mutually_exclusive_group().add_argument
+    rules(
+        "--rules",
+        type=Path,
+        metavar="FILE",
+        help="use these in place of inferred rules; see `kernelrank rules`",
+    )
+    rules("--no-rules", action="store_true", help="do not infer which instances serve which problems")
     add("--pool", action="store_true", help="allow revisions of different devices or protocols")
     add("--seed", type=options.seed, default=0, help="default: 0; the same seed gives the same file")
     options.add_store(parser)
@@ -74,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     if args.out and args.out.is_dir():
         raise InputError(f"--out {args.out} is a folder: name a file, such as {args.out / 'model.krm'}")
     store = Store(args.store)
-    data = load_dataset(store, args.revision, args.pool)
+    data = load_dataset(store, args.revision, args.pool, winners=True)
     settings = Settings(
         recipe=args.recipe,
         seed=args.seed,
@@ -84,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
         warm_from=args.warm_from,
         roles=dict(args.role),
         pool=args.pool,
+        rules=args.rules or not args.no_rules,
     )
     model, path = train_on(store, data, args.holdout, settings)
     try:

@@ -1,7 +1,7 @@
 """Rules, and a declared operation, that a user attaches to an imported catalog, which has neither."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import tomli_w
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.scope import Scope
 from kernelrank.core.files import check_format
-from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.catalog import Catalog, Rule
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
@@ -24,7 +25,7 @@ from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
 
 FORMAT = "kernelrank-rules"
-VERSION = 1
+VERSION = 2  # adds the `instances` of a rule. A file that lists none is still written as version 1
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def attach_rules(path: Path, revision: Revision, imports: Sequence[Imported]) ->
     return replace(revision, catalog=catalog)
 
 
-def _document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> dict[str, Any]:
     document = {"format": FORMAT, "version": 1} | read_toml(path)
     check_format(document, FORMAT, VERSION, path)
     return document
@@ -69,13 +70,41 @@ def _document(path: Path) -> dict[str, Any]:
 
 def declared_fields(path: Path, op: str | None) -> list[str]:
     """The fields of the operation that the file declares, if any, which tell a table's columns apart."""
-    table = _document(path).get("operation", {})
+    table = read_document(path).get("operation", {})
     with within(path):
         return list(Operation.from_table(op or "the operation", table).fields)
 
 
+def parse_rules(
+    document: Mapping[str, Any], catalog: Catalog, problems: Sequence[Problem]
+) -> tuple[Scope, list[Rule], list[tuple[Rule, ...]]]:
+    """The names that the document may read, its rules, and for each instance those that bind it."""
+    variables = {name for problem in problems for name in problem.variables}
+    shorthands = lookup.shorthands(catalog.op, catalog.operation) if catalog.operation else {}
+    scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}), shorthands)
+    rules, bound = [], [list[Rule]() for _ in catalog.instances]
+    for number, entry in enumerate(get(document, "rules", list, []), 1):
+        with within(f"rule {number}"):
+            text = get(only(entry, "require", "reason", "instances"), "require", str)
+            rules.append(Rule(scope.parse(text), get(entry, "reason", str, f"a rule requires {text}")))
+            for label in dict.fromkeys(map(str, get(entry, "instances", list, list(catalog.labels)))):
+                if label not in catalog.index:
+                    raise InputError(f"unknown instance {brief(label)}: {suggestion(label, catalog.labels)}")
+                bound[catalog.index[label]].append(rules[-1])
+    return scope, rules, [tuple(own) for own in bound]
+
+
+def rules_text(document: Mapping[str, Any], comment: str) -> str:
+    """A rules file, below a `comment`."""
+    version = VERSION if any("instances" in entry for entry in document["rules"]) else 1
+    head = {"format": FORMAT, "version": version, **({} if document["rules"] else {"rules": []})}
+    parts = ["".join(f"# {line}\n" for line in comment.splitlines()) + tomli_w.dumps(head)]
+    parts += [tomli_w.dumps({"define": document["define"]})] if document.get("define") else []
+    return "\n".join([*parts, *(f"[[rules]]\n{tomli_w.dumps(entry)}" for entry in document["rules"])])
+
+
 def _with_rules(path: Path, catalog: Catalog, problems: Sequence[Problem]) -> Catalog:
-    document = _document(path)
+    document = read_document(path)
     with within(path):
         only(document, "format", "version", "define", "roles", "rules", "blocks", "operation")
         if "operation" in document:
@@ -83,17 +112,17 @@ def _with_rules(path: Path, catalog: Catalog, problems: Sequence[Problem]) -> Ca
         else:
             get(document, "rules", list)
         catalog = lookup.bind(catalog, problems)[0]
-        variables = {name for problem in problems for name in problem.variables}
-        shorthands = lookup.shorthands(catalog.op, catalog.operation) if catalog.operation else {}
-        scope = Scope(variables, catalog.knob_names, get(document, "define", dict, {}), shorthands)
-        rules = scope.rules(document)
+        scope, _, bound = parse_rules(document, catalog, problems)
         with within("blocks"):
             blocks = scope.parse(document["blocks"]) if "blocks" in document else None
         roles = get(document, "roles", dict, {})
         for role, knob in roles.items():
             if knob not in catalog.knob_names:
                 raise InputError(f"role {role}: unknown knob: {suggestion(str(knob), catalog.knob_names)}")
-    instances = tuple(replace(i, rules=i.rules + rules, blocks=blocks or i.blocks) for i in catalog.instances)
+    instances = tuple(
+        replace(i, rules=i.rules + own, blocks=blocks or i.blocks)
+        for i, own in zip(catalog.instances, bound, strict=True)
+    )
     return replace(
         catalog,
         instances=instances,
