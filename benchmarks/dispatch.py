@@ -2,12 +2,14 @@
 
 python benchmarks/dispatch.py [--catalog conv_dgrad] [--model MODEL] [--device auto]
 
-The bare launch is the same instance, prepared once and given addresses, with no check at all.
+The bare launch is the same instance, prepared once and given addresses, with no check at all. `reporting` is a second
+dispatcher with addresses, whose reports go to an endpoint that takes the connection and never answers.
 """
 
 import argparse
 import json
 import math
+import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -77,7 +79,8 @@ def main() -> None:
     parser.add_argument("--endpoint", metavar="URL")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
-    with Dispatcher(args.catalog, model=args.model, endpoint=args.endpoint, device=args.device) as dispatcher:
+    options = {"model": args.model, "endpoint": args.endpoint, "device": args.device}
+    with Dispatcher(args.catalog, **options) as dispatcher:
         built, device = dispatcher.built, dispatcher.device
         dtype = "fp32" if device.card.kind == "cpu" else "bf16"
         fields = problem(dtype)
@@ -88,7 +91,11 @@ def main() -> None:
         workspace = device.allocate(built.workspace_bytes(record.instance, values) + 1)
         calls = {"bare": partial(bare.run, forms["pointers"] | {WORKSPACE: workspace}, 0)}
         calls |= {name: partial(dispatcher.launch, fields, **buffers) for name, buffers in forms.items()}
-        times_us = median_us(calls, dispatcher)
+        with socket.create_server(("127.0.0.1", 0)) as deaf:
+            url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+            reporting = Dispatcher(args.catalog, **options, report=url, report_s=0.01)
+            calls["reporting"] = partial(reporting.launch, fields, **forms["pointers"])
+            times_us = median_us(calls, dispatcher)
 
         new_shapes_us = []
         for n in range(2, 2 + NEW_SHAPES):

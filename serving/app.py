@@ -9,6 +9,7 @@ import logging
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -20,7 +21,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
+from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
+from kernelrank.models.targets import parse_device
 from kernelrank.serving import protocol
 from kernelrank.serving.metrics import Metrics
 from kernelrank.serving.protocol import (
@@ -133,10 +136,7 @@ class Endpoint:
             log.warning("clients ask for %s, which no model here ranks", brief(problem.op))
 
     def _state(self, scope: Scope) -> State:
-        query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        device = query.get("device")
-        stated = _parse(device.encode()) if device and (device[0] == "{" or device == "null") else device
-        return protocol.state(self._registry.models, self._registry.policy, query.get("op"), stated)
+        return protocol.state(self._registry.models, self._registry.policy, *_query(scope["query_string"]))
 
     async def _store(self, body: bytes) -> Receipt:
         if self._intake is None:
@@ -195,6 +195,16 @@ def _parse(body: bytes) -> object:
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         protocol.check_depth(request)
     return request
+
+
+@lru_cache(maxsize=256)
+def _query(text: bytes) -> tuple[str | None, DeviceInfo | None]:
+    """The op and the device, which a fleet of dispatchers sends again and again."""
+    query = dict(parse_qsl(text.decode("latin-1")))
+    device = query.get("device", "null")
+    return query.get("op"), parse_device(
+        _parse(device.encode()) if device[0] == "{" or device == "null" else device
+    )
 
 
 def _describe(served: Served) -> dict[str, Any]:

@@ -77,13 +77,15 @@ class Choices:
         self._choices: OrderedDict[Problem, Choice] = OrderedDict()
         self._epoch, self._fell_back = 0, False  # see `_rank`
         self._behind = False  # whether the follower has choices to rank again
-        self._follower = Periodic(self._follow, refresh_s)
+        self._follower, self._paused = Periodic(self._follow, refresh_s), True
 
     def resume(self) -> None:
+        self._paused = False
         if self._refresh_s and self._updates.follows:
             self._follower.start()
 
     def pause(self) -> None:
+        self._paused = True
         self._follower.stop()
 
     def launchable(self, problem: Problem) -> Allowed:
@@ -140,6 +142,9 @@ class Choices:
             choice.checked = version
         deadline = time.monotonic() + (self._refresh_s or RETRY_S)
         for choice in outdated:
+            if self._paused:
+                self._behind = True
+                return
             if time.monotonic() > deadline:  # look for newer bans, and then go on
                 self._behind = True
                 self._follower.wake()
@@ -153,7 +158,7 @@ class Choices:
         old, version = choice.newest, self._updates.version
         try:
             allowed = self.launchable(choice.problem)
-            new = self._ranker.rank(choice.problem, allowed, self._is_audited(choice.problem))
+            new = self._ranker.rank(choice.problem, allowed, self._is_audited(choice.problem), quiet=True)
         except InputError:  # all are banned, which the next launch will say
             choice.ranking = old._replace(provisional=True, version=version)
             choice.successor, choice.stale = None, True
@@ -204,7 +209,7 @@ class Choices:
         model = successor.model if successor and not successor.provisional else self._updates.model_id
         winner = None if skipped else self._recall(problem, allowed, model)
         if successor and not (ranking := within(successor, allowed)).labels:
-            ranking = self._ranker.rank(problem, allowed, ask=False)._replace(version=-1)
+            ranking = self._ranker.rank(problem, allowed, ask=False, quiet=True)._replace(version=-1)
         elif winner and not successor and not audited:
             ranking = RankedLabels([winner.instance], "cache", model=winner.model, version=allowed.version)
             ranking = ranking._replace(partial=True, out_of_range=winner.out_of_range)

@@ -193,9 +193,9 @@ def _problem(problem: object, graph: object) -> Problem:
     return parse_problem(problem) if graph is None else graph_to_problem(graph)
 
 
-def state(models: Sequence[Model], policy: Policy | None, op: str | None, device: object) -> State:
+def state(models: Sequence[Model], policy: Policy | None, op: str | None, device: DeviceInfo | None) -> State:
     if op and (models := [model for model in models if model.catalog.op == op]):
-        models = [_choose(models, parse_device(device), None)[0]]
+        models = [_choose(models, device, None)[0]]
     return {"models": [model.id for model in models], "policy": dict(policy.tables) if policy else {}}
 
 

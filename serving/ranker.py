@@ -129,8 +129,20 @@ class Ranker:
         banned, pinned = policy.effects(self._catalog, problem, self._device)
         return bool(pinned) or any(self._catalog.index[label] in banned for label in labels)
 
-    def rank(self, problem: Problem, allowed: Allowed, whole: bool = False, ask: bool = True) -> RankedLabels:
-        """Without `ask`, the endpoint is left out. Unless it is to be `whole`, the ranking may be partial."""
+    def rank(
+        self,
+        problem: Problem,
+        allowed: Allowed,
+        whole: bool = False,
+        *,
+        ask: bool = True,
+        quiet: bool = False,
+    ) -> RankedLabels:
+        """Without `ask`, the endpoint is left out. Unless it is to be `whole`, the ranking may be partial.
+
+        A `quiet` ranking does not log its fallback, since it may never be launched.
+        """
+        warn = str if quiet else self.warn
         labels, model, version = list(allowed.labels), self._updates.model, allowed.version
         warnings: list[str] = []
         ranking = None
@@ -139,7 +151,7 @@ class Ranker:
                 prediction, cut = self._first_few(partial(self._ask, self._client, problem, labels), whole)
             except KernelrankError as error:
                 fallback = "the local model" if model else "the catalog's declared order"
-                warnings.append(self.warn(f"using {fallback}, because the endpoint gave no order: {error}"))
+                warnings.append(warn(f"using {fallback}, because the endpoint gave no order: {error}"))
             else:
                 if not self._updates.agrees(prediction.model, prediction.policy):
                     version = -1
@@ -148,8 +160,7 @@ class Ranker:
             prediction, cut = self._first_few(partial(_predict, model, problem, labels, self._device), whole)
             ranking = self._launchable_part(problem, prediction, "model", labels, warnings)
         if ranking is None:
-            message = "no model ranks these kernels, so they go in the catalog's declared order"
-            warnings.append(self.warn(message) if ask else message)
+            warnings.append(warn("no model ranks these kernels, so they go in the catalog's declared order"))
             ranking, cut = RankedLabels(labels, "declared", _DECLARED_SHORTLIST), False
         known = self._updates.reached or ranking.model == self._remote_model
         return within(ranking, allowed)._replace(

@@ -90,7 +90,9 @@ class Updates:
             return
         try:
             state = self.client.state(*self._query)
-        except KernelrankError:  # a ranking that this affects says so
+        except KernelrankError as error:
+            if self.reached and not self._down:
+                log.warning("promotions and bans do not arrive until the endpoint is back: %s", error)
             self._down = True
             return
         back, self._down, self.reached = self._down, False, state is not None

@@ -14,12 +14,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import orjson
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
 from kernelrank.core.files import check_format, read_json, write_bytes, write_json
+from kernelrank.core.records.device import DeviceInfo
 
 if TYPE_CHECKING:
     from kernelrank.serving.traffic.schema import Batch
@@ -50,6 +51,10 @@ def check_source(source: object) -> str:
             "source",
         )
     return source
+
+
+def device_of(batch: "Batch") -> DeviceInfo:
+    return DeviceInfo(**batch["device"])  # type: ignore[arg-type]
 
 
 def _day(days_ago: int = 0) -> str:
@@ -99,10 +104,11 @@ def batches(lines: Iterable[bytes], path: Path) -> Iterator["Batch"]:
         try:
             batch = orjson.loads(line)
         except orjson.JSONDecodeError:
+            batch = None
+        if isinstance(batch, dict) and batch.keys() >= {"source", "op", "device", "protocol", "shapes"}:
+            yield cast("Batch", batch)
+        elif not (isinstance(batch, dict) and batch.keys() == {"batch"}):  # a merged batch leaves only its id
             log.warning("a damaged line of %s is left out", path)
-            continue
-        if "shapes" in batch:  # a batch that was merged leaves only its id
-            yield batch
 
 
 def _merged(path: Path, ids: Iterable[bytes]) -> bytes:

@@ -1,21 +1,22 @@
 """What each model costs in production, estimated from the audited shapes in the reports."""
 
+import heapq
+import json
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import orjson
+import numpy as np
 
-from kernelrank.core.records.device import DeviceInfo
-from kernelrank.serving.traffic.journal import DAYS, Cursor, Journal, batches
+from kernelrank.serving.traffic.journal import DAYS, Cursor, Journal, batches, device_of
 
 if TYPE_CHECKING:
-    from kernelrank.serving.traffic.schema import Batch, ShapeReport
+    from kernelrank.serving.traffic.schema import ShapeReport
 
 WORST_SHAPES = 10
 
@@ -62,7 +63,7 @@ class Production:
         return vars(self) | {"worst": [loss._asdict() for loss in self.worst]}
 
 
-@dataclass
+@dataclass(slots=True)
 class _Audit:
     """One source's launches of one shape. The sums are over launches."""
 
@@ -73,93 +74,105 @@ class _Audit:
     best: str = ""
 
 
-@dataclass
 class _Totals:
-    """One file's launches of one model. `launches` goes by a problem's hash, which takes less memory than its key."""
+    """The launches of one model. `launches` goes by a problem's hash, which takes less memory than its key."""
 
-    source: str
-    launches: Counter[int] = field(default_factory=Counter)
-    outside: int = 0
-    audits: defaultdict[str, _Audit] = field(default_factory=lambda: defaultdict(_Audit))
+    def __init__(self) -> None:
+        self.launches: dict[int, int] = {}
+        self.outside, self.sources = 0, set[str]()
+        self.audits: dict[str, dict[str, _Audit]] = {}  # by key and source
+        self._typical: dict[str, _Audit] = {}
+
+    def add(self, source: str, shape: "ShapeReport") -> None:
+        key, count = str(shape["problem"]), shape["launches"]
+        self.launches[hash(key)] = self.launches.get(hash(key), 0) + count
+        self.sources.add(source)
+        if shape.get("out_of_range"):
+            self.outside += count
+        if "best" in shape:
+            regret = regret_of(shape)
+            sums = count, count * regret, count * regret * shape["time_us"]
+            self._add_audit(key, source, _Audit(*sums, shape.get("instance", ""), shape["best"]["instance"]))
+
+    def _add_audit(self, key: str, source: str, new: _Audit) -> None:
+        audit = self.audits.setdefault(key, {}).setdefault(source, _Audit())
+        audit.launches += new.launches
+        audit.regret += new.regret
+        audit.lost_us += new.lost_us
+        audit.instance, audit.best = new.instance, new.best
+        self._typical.pop(key, None)
+
+    def merge(self, other: "_Totals") -> None:
+        for shape, count in other.launches.items():
+            self.launches[shape] = self.launches.get(shape, 0) + count
+        self.outside += other.outside
+        self.sources |= other.sources
+        for key, by_source in other.audits.items():
+            for source, audit in by_source.items():
+                self._add_audit(key, source, audit)
+
+    def typical(self, key: str) -> _Audit:
+        """One launch of an audited shape: the median over the sources, so that two nodes outvote a bad one."""
+        if key not in self._typical:
+            audits = self.audits[key].values()
+            regret = median(audit.regret / audit.launches for audit in audits)
+            shown = min(audits, key=lambda audit: abs(audit.regret / audit.launches - regret))
+            lost_us = median(audit.lost_us / audit.launches for audit in audits)
+            self._typical[key] = _Audit(1, regret, lost_us, shown.instance, shown.best)
+        return self._typical[key]
 
 
 _Group = tuple[str, str, str]  # op, device and model
-
-
-def _add(groups: dict[_Group, _Totals], batch: "Batch") -> None:
-    op, device = batch["op"], str(DeviceInfo(**batch["device"]))  # type: ignore[arg-type]
-    for shape in batch["shapes"]:
-        if not (count := shape["launches"]):
-            continue
-        group = op, device, shape.get("model", "")
-        totals = groups.get(group) or groups.setdefault(group, _Totals(batch["source"]))
-        totals.launches[hash(shape["problem"])] += count
-        if shape.get("out_of_range"):
-            totals.outside += count
-        if "best" in shape:
-            audit, regret = totals.audits[str(shape["problem"])], regret_of(shape)
-            audit.launches += count
-            audit.regret += count * regret
-            audit.lost_us += count * regret * shape["time_us"]
-            audit.instance, audit.best = shape.get("instance", ""), shape["best"]["instance"]
+_Groups = defaultdict[_Group, _Totals]
 
 
 def estimate(
-    audited: Sequence[tuple[int, float]], others: Iterable[int]
+    audited: Sequence[tuple[int, float]], counts: Collection[int]
 ) -> tuple[float, tuple[float, float]]:
     """The mean regret over all launches, and its interval, from each audited shape's launches and regret.
 
-    `others` are the launches of the shapes that were not audited. Those are taken to be like the audited ones, so
+    `counts` are the launches of all shapes. Those that were not audited are taken to be like those that were, so
     the interval is wide while a much launched shape is among them.
     """
-    counts = list(others)
-    known, unknown = sum(count for count, _ in audited), sum(counts)
-    mean = sum(count * regret for count, regret in audited) / known
-    concentration = sum(count**2 for count, _ in audited) / known**2  # 1 over the effective sample size
-    spread = (sum((regret - mean) ** 2 for _, regret in audited) + _UNSEEN_MISS**2) / len(audited)
-    variance = (
-        spread * (concentration * unknown**2 + sum(count**2 for count in counts)) / (known + unknown) ** 2
-    )
-    margin = _Z * math.sqrt(variance + concentration * _TIMING_NOISE**2)
+    weights, regrets = np.array(audited, dtype=float).T
+    everything = np.fromiter(counts, float, len(counts))
+    known, total = weights.sum(), everything.sum()
+    mean = float(weights @ regrets / known)
+    concentration = weights @ weights / known**2  # 1 over the effective sample size
+    spread = (((regrets - mean) ** 2).sum() + _UNSEEN_MISS**2) / len(audited)
+    unaudited = concentration * (total - known) ** 2 + max(everything @ everything - weights @ weights, 0)
+    margin = _Z * math.sqrt(spread * unaudited / total**2 + concentration * _TIMING_NOISE**2)
     return mean, (max(mean - margin, 0.0), min(mean + margin, 1.0))
 
 
-def _loss(key: str, launches: int, audits: Mapping[str, list[_Audit]]) -> Loss:
-    """The median over the sources, so that one bad node among three changes nothing."""
-
-    def per_launch(name: str) -> list[float]:
-        return [sum(getattr(a, name) for a in own) / sum(a.launches for a in own) for own in audits.values()]
-
-    regrets = per_launch("regret")
-    regret = median(regrets)
-    _, (*_, shown) = min(zip(regrets, audits.values(), strict=True), key=lambda pair: abs(pair[0] - regret))
-    lost_us = launches * median(per_launch("lost_us"))
-    return Loss(orjson.loads(key), launches, regret, lost_us, shown.instance, shown.best)
-
-
-def _summary(group: _Group, parts: Sequence[_Totals]) -> Production:
-    launches: Counter[int] = Counter()
-    audits: defaultdict[str, defaultdict[str, list[_Audit]]] = defaultdict(lambda: defaultdict(list))
-    for part in parts:
-        launches.update(part.launches)
-        for key, audit in part.audits.items():
-            audits[key][part.source].append(audit)
-    total, shapes = launches.total(), len(launches)
-    losses = [_loss(key, launches.pop(hash(key)), own) for key, own in sorted(audits.items())]
-    regret, interval = None, None
-    if losses:
-        regret, interval = estimate([(loss.launches, loss.regret) for loss in losses], launches.values())
+def _summary(group: _Group, totals: _Totals) -> Production:
+    audited = [(key, totals.launches[hash(key)], totals.typical(key)) for key in sorted(totals.audits)]
+    regret, interval, launches = None, None, sum(totals.launches.values())
+    if audited:
+        regret, interval = estimate(
+            [(count, one.regret) for _, count, one in audited], totals.launches.values()
+        )
+    worst = heapq.nlargest(WORST_SHAPES, audited, key=lambda entry: entry[1] * entry[2].lost_us)
     return Production(
         *group,
-        sources=len({part.source for part in parts}),
-        launches=total,
-        shapes=shapes,
-        out_of_range=sum(part.outside for part in parts) / total,
-        audited_shapes=len(losses),
+        sources=len(totals.sources),
+        launches=launches,
+        shapes=len(totals.launches),
+        out_of_range=totals.outside / launches,
+        audited_shapes=len(audited),
         regret=regret,
         interval=interval,
-        worst=sorted((x for x in losses if x.lost_us), key=lambda x: -x.lost_us)[:WORST_SHAPES],
+        worst=[
+            Loss(json.loads(key), count, one.regret, count * one.lost_us, one.instance, one.best)
+            for key, count, one in worst
+            if one.lost_us
+        ],
     )
+
+
+def _merge(into: _Groups, groups: _Groups) -> None:
+    for group, totals in groups.items():
+        into[group].merge(totals)
 
 
 class Monitor:
@@ -167,26 +180,38 @@ class Monitor:
 
     def __init__(self, journal: Journal, days: int | None = DAYS) -> None:
         self._journal, self._days = journal, days
-        self._files: dict[Path, tuple[Cursor, dict[_Group, _Totals]]] = {}
-        self._places: object = None
-        self._latest: list[Production] = []
+        self._files: dict[Path, tuple[Cursor, _Groups]] = {}
+        self._all: _Groups | None = (
+            None  # the files' sum, which is made again once a file is gone or replaced
+        )
 
     def figures(self) -> list[Production]:
         """The most launched model comes first."""
         paths = self._journal.counted_files(self._days)
-        self._files = {path: self._files.get(path) or (Cursor(path), {}) for path in paths}
+        if self._files.keys() - paths:
+            self._all = None
+        self._files = {path: self._files.get(path) or (Cursor(path), _Groups(_Totals)) for path in paths}
         for cursor, groups in self._files.values():
-            restarts = cursor.restarts
-            with suppress(FileNotFoundError), cursor.new_lines() as lines:
-                if restarts != cursor.restarts:
-                    groups.clear()
-                for batch in batches(lines, cursor.path):
-                    _add(groups, batch)
-        if (places := [(c.path, c.restarts, c.offset) for c, _ in self._files.values()]) != self._places:
-            parts = defaultdict(list)
+            with suppress(FileNotFoundError):
+                self._read(cursor, groups)
+        if self._all is None:
+            self._all = _Groups(_Totals)
             for _, groups in self._files.values():
-                for group, totals in groups.items():
-                    parts[group].append(totals)
-            found = [_summary(group, own) for group, own in sorted(parts.items())]
-            self._places, self._latest = places, sorted(found, key=lambda entry: -entry.launches)
-        return self._latest
+                _merge(self._all, groups)
+        found = [_summary(group, totals) for group, totals in sorted(self._all.items())]
+        return sorted(found, key=lambda entry: -entry.launches)
+
+    def _read(self, cursor: Cursor, groups: _Groups) -> None:
+        restarts, new = cursor.restarts, _Groups(_Totals)
+        with cursor.new_lines() as lines:
+            if restarts not in (0, cursor.restarts):
+                groups.clear()
+                self._all = None
+            for batch in batches(lines, cursor.path):
+                op, device, source = batch["op"], str(device_of(batch)), batch["source"]
+                for shape in batch["shapes"]:
+                    if shape["launches"]:
+                        new[op, device, shape.get("model", "")].add(source, shape)
+        _merge(groups, new)
+        if self._all is not None:
+            _merge(self._all, new)

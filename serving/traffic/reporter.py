@@ -136,7 +136,8 @@ class Reporter:
         if self._started and (not self._thread.run_now(_FLUSH_S) or self._unsent):
             shapes = len(self._queue) + sum(len(batch["shapes"]) for batch in list(self._unsent))
             log.warning(
-                "the reports of %s are not delivered, and end with this process", counted(shapes, "shape")
+                "%s could not be delivered, and will be lost if this process ends first",
+                counted(shapes, "report"),
             )
 
     def _after_fork(self) -> None:

@@ -13,8 +13,8 @@ import pyarrow as pa
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.rows import conform
-from kernelrank.serving.traffic.journal import Journal
-from kernelrank.serving.traffic.served import device_of, matching
+from kernelrank.serving.traffic.journal import Journal, device_of
+from kernelrank.serving.traffic.served import matching
 
 AGREEMENT = 1.1  # two times agree if the longer is at most this many times the shorter
 FLAG = "reported"

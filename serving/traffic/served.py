@@ -10,7 +10,7 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
 from kernelrank.models.targets import differences
 from kernelrank.ops.parse import problem_from_key
-from kernelrank.serving.traffic.journal import DAYS, Journal
+from kernelrank.serving.traffic.journal import DAYS, Journal, device_of
 from kernelrank.serving.traffic.production import regret_of
 
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ class ServedProblem(NamedTuple):
     launches: int
     time_us: float | None
     regrets: dict[str, float]
-
-
-def device_of(batch: "Batch") -> DeviceInfo:
-    return DeviceInfo(**batch["device"])  # type: ignore[arg-type]
 
 
 def matching(

@@ -111,9 +111,7 @@ def test_the_interval_holds_the_true_regret(skew, share):
         counts = np.ceil(rng.lognormal(3, skew, 1000)).astype(int)
         regrets = rng.beta(0.3, 3, 1000)
         chosen = np.arange(1000) < 1000 * share
-        _, (low, high) = estimate(
-            list(zip(counts[chosen], regrets[chosen], strict=True)), counts[~chosen].tolist()
-        )
+        _, (low, high) = estimate(list(zip(counts[chosen], regrets[chosen], strict=True)), counts)
         hits.append(low <= np.average(regrets, weights=counts) <= high)
         widths.append(high - low)
     assert np.mean(hits) >= 0.92 and np.mean(widths) < (0.4 if share < 0.1 else 0.2)
