@@ -111,6 +111,10 @@ def _choice(args: list[_Form]) -> _Form:
             break
     if not kept:
         return last
-    rest = last.expr["if"] if isinstance(last.expr, dict) and "if" in last.expr else [last.expr]
+    rest = (
+        last.expr["if"]
+        if isinstance(last.expr, dict) and "if" in last.expr
+        else [last.expr] * (last.expr != NULL)
+    )
     number = all(value.number for value in (*kept[1::2], last))
     return _Form({"if": [*(form.expr for form in kept), *rest]}, number)
