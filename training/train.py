@@ -21,6 +21,7 @@ from kernelrank.training.evaluation.evaluation import NoTestProblems, evaluate, 
 from kernelrank.training.evaluation.inputs import select
 from kernelrank.training.ranker import warm
 from kernelrank.training.ranker.baseline import fit_baseline
+from kernelrank.training.ranker.cost import Limits
 from kernelrank.training.ranker.fit import fit
 from kernelrank.training.ranker.hyperparameters import FEWEST_NODES
 from kernelrank.training.ranker.recorded import with_launches
@@ -53,6 +54,7 @@ class Settings:
     pool: bool = False
     never_held_out: frozenset[str] = frozenset()
     rules: Path | bool = True
+    limits: Limits = field(default_factory=Limits)
 
 
 def _held_out(data: Dataset, share: float, settings: Settings) -> Mask:
@@ -98,20 +100,27 @@ def _fit(learning: Dataset, settings: Settings, older: Model | None) -> Model:
     if settings.recipe == "uhd_gen":
         if nodes or settings.warm_from or older or settings.roles:
             raise InputError("uhd_gen's recipe has no --max-nodes, --warm-from or --role: leave them out")
+        if any(settings.limits):
+            raise InputError("uhd_gen's recipe has no --max-terms or --max-trees: leave them out")
         if not learning:
             raise InputError(
                 "uhd_gen's recipe needs every instance's time, and these are winners: use another"
             )
         return fit_baseline(with_twins(learning), seed)
     if not learning.winners:
-        return fit(learning, seed, quick, nodes, older)
+        return fit(learning, seed, quick, nodes, older, settings.limits)
     if learning:
         older = fit(
-            replace(learning, winners=None), seed, quick, nodes and max(FEWEST_NODES, nodes * 2 // 3), older
+            replace(learning, winners=None),
+            seed,
+            quick,
+            nodes and max(FEWEST_NODES, nodes * 2 // 3),
+            older,
+            settings.limits,
         )
     elif older:
         warm.check(older, learning)
-    return fit_winners(learning, seed, quick, nodes, older)
+    return fit_winners(learning, seed, quick, nodes, older, settings.limits)
 
 
 def fit_model(data: Dataset, holdout: float, settings: Settings, older: Model | None = None) -> Model:

@@ -8,14 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers.ranker import dataset, gemms, swept, tiled
+from helpers.ranker import dataset, formula_us, gemms, revision_of, swept, tiled
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.measurement import Measurement, Status
+from kernelrank.core.store.rows import to_table
 from kernelrank.hipdnn.shipping import report, ship
+from kernelrank.training.data.loading import from_rows
 from kernelrank.training.ranker import cost
 from kernelrank.training.ranker.cost import Limits
 from kernelrank.training.ranker.fit import fit
 from kernelrank.training.ranker.hyperparameters import hyperparameters_for
+from kernelrank.training.train import Settings, fit_model
 
 DESCRIBE = runpy.run_path(Path(__file__).parents[2] / "examples/hipdnn/describe.py")["describe"]
 
@@ -68,3 +72,19 @@ def test_shipped_rankers_keep_to_the_limits_also_from_a_larger_older_model(data,
         for ranker in ship.prepare(model, tmp_path, metrics=["tflops", "time"]).rankers:
             assert report.cost(ranker)["feature_terms"] <= 600 and report.cost(ranker)["trees"] <= 60
         assert test.regret(test.scores(model)).mean() < 0.03
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("timed", [0, 20])
+def test_a_model_of_winners_keeps_to_the_limits_too(data, timed):
+    catalog, listed = tiled(), gemms(100, seed=2)
+    rows = swept(catalog, listed[:timed])
+    for problem in listed[timed:]:
+        best = min(catalog.instances, key=lambda instance: formula_us(problem, instance))
+        rows.append(Measurement(problem.key, best.label, Status.WINNER, None))
+    winners = from_rows([(revision_of(catalog), to_table(rows))], winners=True)
+    model = fit_model(winners, 0, Settings("quick", limits=Limits(600, 40)))
+    assert (
+        len(model.trees.roots) <= 40 and cost.shipped_terms(data, list(model.features.values())).sum() <= 600
+    )
+    assert data.regret(data.scores(model)).mean() < 0.06

@@ -74,7 +74,18 @@ def shipped_terms(data: Dataset, features: Sequence[Expr]) -> Floats:
     return np.array([term_count(feature) for feature in features], dtype=np.float64)
 
 
-def inheritable(source: Model, data: Dataset, limits: Limits) -> Model:
+def within_terms(
+    data: Dataset, features: Mapping[str, Expr], older: Model | None, limits: Limits | None, seed: int
+) -> tuple[Mapping[str, Expr], Model | None]:
+    """The features that new trees may read, and as much of the `older` model as they can continue from."""
+    if limits and older:
+        older = _inheritable(older, data, limits)
+    return affordable(
+        data, features, limits.terms, seed, older
+    ) if limits and limits.terms else features, older
+
+
+def _inheritable(source: Model, data: Dataset, limits: Limits) -> Model:
     """`source` with as many of its first trees as leave room for new ones. Boosting can stop after any tree."""
     terms, trees = shipped_terms(data, list(source.features.values())), source.trees
     count = source.training.get("ranking_trees", len(trees.roots))

@@ -196,19 +196,16 @@ def fit(
         warm.check(warm_from, data)
         roofline = warm.roofline(warm_from) or roofline
     features, roles, launch = choose_features(data, roles, roofline, seed)
-    source = cost.inheritable(warm_from, data, limits) if warm_from and limits else warm_from
-    kept = (
-        cost.affordable(data, features, limits.terms, seed, source) if limits and limits.terms else features
-    )
-    if warm_from is not None and source is not None:
-        kept, older = warm.inherit(source, kept)
-        features = kept
+    kept, warm_from = cost.within_terms(data, features, warm_from, limits, seed)
+    if warm_from is not None:
+        kept, older = warm.inherit(warm_from, kept)
+        features = dict(kept)
         seen["trained_on"] = (
             None if warm_from.trained_on is None else seen["trained_on"] | warm_from.trained_on
         )
     hyper, alone = (_hyperparameters(data, plain, max_nodes, older, limits) for plain in (quick, True))
     run = _Fit(data, features, hyper, alone, seed, older, kept)
-    features = kept
+    features = dict(kept)
     run.validated_stages()
     gap, scale = None, 1 / ODDS_PER_LOG_SPEED
     calibrated = bool((data.variable("flops") > 0).all())

@@ -24,7 +24,7 @@ from kernelrank.models.model import Model
 from kernelrank.training.data.contests import contests
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.preparation import with_twins
-from kernelrank.training.ranker import boosting, warm
+from kernelrank.training.ranker import boosting, cost, warm
 from kernelrank.training.ranker.fit import without_unread
 from kernelrank.training.ranker.hyperparameters import FEWEST_NODES
 
@@ -81,6 +81,7 @@ def fit_winners(
     quick: bool = False,
     max_nodes: int | None = None,
     start: Model | None = None,
+    limits: cost.Limits | None = None,
 ) -> Model:
     """Learn from `data.winners` and from every case of `data`. `start` is a model to continue from."""
     assert data.winners is not None
@@ -93,7 +94,8 @@ def fit_winners(
     examples = with_twins(timed.followed_by(contests(data.winners, data.catalog, rivals)))
     wanted = _chances(examples, np.log(examples.speed.clip(1e-9)) / _NEAR)
 
-    features, parts, scores = _features(examples), [], np.zeros(len(wanted))
+    limits, parts, scores = cost.limits_for(data.catalog, limits or cost.Limits()), [], np.zeros(len(wanted))
+    features, start = cost.within_terms(examples, _features(examples), start, limits, seed)
     if start is not None:
         features, older = warm.inherit(start, features)
         scores = examples.scores(Model(examples.catalog, features, older, (), examples.devices))
@@ -111,6 +113,8 @@ def fit_winners(
 
     leaves = int(np.clip(math.sqrt(count) / 2, 6, 31))
     rounds = _CONTINUING_ROUNDS if len(data) else _QUICK_ROUNDS if quick else _ROUNDS
+    if limits and limits.trees:
+        rounds = min(rounds, limits.trees - sum(len(part.roots) for part in parts))
     if max_nodes is not None:
         if (room := max_nodes - sum(len(part.feature) for part in parts)) < FEWEST_NODES // 4:
             raise InputError(f"{max_nodes} nodes leave no room to learn from the winners: raise --max-nodes")
@@ -135,6 +139,7 @@ def fit_winners(
         "seed": seed,
         "problems": count,
         "winners": len(data.winners),
+        **({"limits": limits._asdict()} if limits else {}),
     }
     kept = {
         key: start.training[key]

@@ -12,7 +12,10 @@ from kernelrank.core.records.operation import Operation
 from kernelrank.core.terminal import escaped
 from kernelrank.formats.timings.record import Options
 
-_FLAGS = "again|budget|cache|catalog|device|dtype|holdout|inherit|layout|max-nodes|op|pool|rules|store|unit|warm-from"
+_FLAGS = (
+    "again|budget|cache|catalog|device|dtype|holdout|inherit|layout|max-(?:nodes|terms|trees)"
+    "|op|pool|rules|store|unit|warm-from"
+)
 _COLUMN = r"""--column (['"])(.+?)="""
 # Readers, devices and the trainer word their advice for the command line. In order of application.
 _REWORDINGS = (

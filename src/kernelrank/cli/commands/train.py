@@ -54,6 +54,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--holdout-file", type=Path, metavar="FILE", help="also hold out the problems of this shape list")
     add("--holdout-region", metavar="EXPR", help="also hold out where this holds, such as 'n >= 128'")
     add_recipe_options(parser)
+    add(
+        "--max-terms",
+        type=options.positive,
+        metavar="N",
+        help="of its features in hipDNN; default: 4000 with descriptors",
+    )
+    add(
+        "--max-trees",
+        type=options.positive,
+        metavar="N",
+        help="default: 500 with descriptors, else by the data",
+    )
     add("--warm-from", metavar="MODEL|R", help="start from an older GPU's model or revision")
     add("--role", type=_role, action="append", default=[], metavar="ROLE=KNOB", help="say what a knob is")
     rules = parser.add_mutually_exclusive_group().add_argument
@@ -76,6 +88,7 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.core.store.store import Store
     from kernelrank.training.data.loading import load_dataset
     from kernelrank.training.evaluation import text
+    from kernelrank.training.ranker.cost import Limits
     from kernelrank.training.registry import tracking
     from kernelrank.training.train import Settings, train_on
 
@@ -92,6 +105,7 @@ def run(args: argparse.Namespace) -> None:
         warm_from=args.warm_from,
         roles=dict(args.role),
         pool=args.pool,
+        limits=Limits(args.max_terms, args.max_trees),
         rules=args.rules or not args.no_rules,
     )
     model, path = train_on(store, data, args.holdout, settings)
