@@ -62,7 +62,10 @@ def test_merging_replaces_only_what_a_measurement_beats_and_leaves_other_lines_a
     path.write_bytes("\r\n".join([*kept, *beaten]).encode())
     with pytest.raises(KernelrankError, match="line 7 repeats the key of line 6"):
         site.run("--to", "aiter-gemm", "--name", "a8w8_blockscale", "--check", path)
-    assert site.ship("aiter-gemm", out=path)["faults"] == []
+    result = site.ship("aiter-gemm", out=path)
+    new, old = (result["regret"][0][side] for side in ("new", "old"))
+    assert result["faults"] == [] and new["max"] == 0
+    assert (old["judged"], old["max"]) == (2, pytest.approx(1 - 11 / 50))  # from the times in its rows
     lines = path.read_bytes().decode().split("\r\n")
     assert lines[:5] == kept and lines[5].startswith("gfx950,256,16,512,256,ck,1,2,11.0,")
     find = libraries.aiter_gemm(path, **KEY)
@@ -166,6 +169,14 @@ def test_the_two_stages_are_chosen_together_and_beside_the_one_stage_kernels(sit
     assert [find(2)[name] for name in columns] == ["h", "Null", 32, 0, 1, 20]
     assert find(8)["us"] == math.inf and find(17) is None
     assert site.ship("aiter-moe", "--check")["changed"] == []
+
+    # Another tuner's row is faster only because its second stage is the wrong kernel.
+    path = site.out / "tuned_fmoe.csv"
+    path.write_text((good := path.read_text()).replace(",b,,12.0,e,,24.0,", ",new,,1.0,g,,13.0,"))
+    with pytest.raises(KernelrankError, match="key 16 gives token = 16 a kernel that was wrong"):
+        site.ship("aiter-moe", "--check")
+    site.ship("aiter-moe")
+    assert path.read_text() == good
 
 
 @pytest.mark.parametrize(

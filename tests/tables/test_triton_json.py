@@ -130,7 +130,8 @@ def test_merging_keeps_foreign_entries_and_reports_the_old_regret(site):
     [
         (FILE, '{"1": C, "1": C}', "is repeated"),
         (FILE, '{"1": C, "triton_version": "3.4.0"}', "is not a whole number"),
-        (FILE, '{"1": {"num_warps": 4}}', "lacks one of"),
+        (FILE, '{"1": {"num_warps": 4}}', "holds no config"),
+        (FILE, '{"1": C,}', "not valid JSON"),
         (FILE, "{}", "no key serves"),
         (FILE.replace("128,", "128, "), '{"1": C}', "no file of this name"),
     ],
@@ -240,7 +241,9 @@ def test_aiters_triton_file_goes_beside_the_default_and_is_compared_with_it(site
     assert {m: found(m) for m in SIZES} == {m: config(best) | extra for m, best in WINNERS.items()}
     path = site.folder / result["files"][0]
     path.write_text(json.dumps({"M_LEQ_2": config(16), "M_GEQ_64": config(32)}))
-    with pytest.raises(KernelrankError, match="'M_LEQ_2' is never tried"):
+    with pytest.raises(KernelrankError, match="no key serves M = 1"):
         site.run("--to", "aiter-triton-gemm", "--check", site.out)
     site.ship("aiter-triton-gemm")
+    unused = json.loads(site.run("--to", "aiter-triton-gemm", "--check", site.out, "--json"))["unused"]
+    assert unused == [f"{path}: the key M_LEQ_2 is never tried"]
     assert [found(m)["BLOCK_SIZE_M"] for m in (*SIZES, 10**5)] == [*WINNERS.values(), 32]

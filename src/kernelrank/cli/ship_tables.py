@@ -76,6 +76,7 @@ def _check(args: argparse.Namespace, source: "Source") -> None:
     check = ship.check(args.to, source, ship.read_workload(args.shapes, None) if args.shapes else ())
     result = report.check_json(check)
     options.emit(args, result, report.check_text(check))
+    _warn(result["unused"])
     _fail(result["faults"])
 
 

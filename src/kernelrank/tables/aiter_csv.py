@@ -61,7 +61,7 @@ class _AiterCsv(RowFormat):
         name += "_fnuz" * (name in ("fp8", "bf8") and self.device_cells()["gfx"] == "gfx942")
         return f"torch.{_TORCH_TYPES.get(name, name)}"
 
-    def rows(self, lines: Sequence[str], faults: list[str]) -> Iterator[Row]:
+    def rows(self, lines: Sequence[str], table: Table) -> Iterator[Row]:
         (_, header), *records = _records(lines)
         if lacking := [name for name in ("cu_num", *self.layout.key) if name not in header]:
             raise InputError(
@@ -72,12 +72,14 @@ class _AiterCsv(RowFormat):
             row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
             size, count = plain(row[self.SIZE]), plain(row["cu_num"])
             if len(cells) > len(header) or not size.isdecimal() or not count.isdecimal():
-                faults.append(f"line {place.stop} does not fit the header")
+                table.faults.append(f"line {place.stop} does not fit the header")
             elif row.get("_tag") != "flydsl_fallback":
                 if plain(row.get("gfx")) in ("", "0"):
                     row["gfx"] = AITER_ARCH_BY_CUS.get(int(count), self.source.device.arch)
                 if int(size) < 1 or self.lookup(group := self.group_of(row)).own_key(int(size)) != int(size):
-                    faults.append(f"line {place.stop} is never used, as no {self.SIZE} is rounded to {size}")
+                    table.unused.append(
+                        f"line {place.stop} is never used, as no {self.SIZE} is rounded to {size}"
+                    )
                 else:
                     yield place, group, int(size), Entry(self.configs_in(row), recorded(row.get("us", "")))
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.problem import Problem
-from kernelrank.tables.format import WHOLE, Config, Entry, Group, Layer, Series, named, read_text
+from kernelrank.tables.format import WHOLE, Config, Entry, Group, Layer, Series, Table, named, read_text
 from kernelrank.tables.lookups import Exact, Key, Lookup
 from kernelrank.tables.rows import Row, RowFormat, joined, recorded
 
@@ -106,7 +106,7 @@ class TunableOp(_BlasFormat):
             return {"solution": solution}
         return {"solution": f"Gemm_Hipblaslt_{index}"} if index.isdecimal() else None
 
-    def rows(self, lines: Sequence[str], faults: list[str]) -> Iterator[Row]:
+    def rows(self, lines: Sequence[str], table: Table) -> Iterator[Row]:
         validators = {}
         for number, line in enumerate(lines):
             cells = line.split(",")
@@ -118,7 +118,7 @@ class TunableOp(_BlasFormat):
                 entry = Entry({WHOLE: {"solution": cells[2]}}, recorded([*cells, ""][3], 1000))
                 yield range(number, number + 1), group, int(size[1]), entry
             elif line.strip():
-                faults.append(f"line {number + 1} names no GEMM and solution")
+                table.faults.append(f"line {number + 1} names no GEMM and solution")
         if "PT_VERSION" not in validators:
             raise InputError(
                 "it has no line for the Validator PT_VERSION, so PyTorch rejects it: name another file"
@@ -214,7 +214,7 @@ class Hipblaslt(_BlasFormat):
         index = in_tunableop[1] if in_tunableop else named(instance, "solution_index")
         return {"solution_index": index} if index.isdecimal() and int(index) else None
 
-    def rows(self, lines: Sequence[str], faults: list[str]) -> Iterator[Row]:
+    def rows(self, lines: Sequence[str], table: Table) -> Iterator[Row]:
         if _VERSION not in lines[0]:
             raise InputError(
                 f"its first line is not `{_VERSION}...`, so hipBLASLt ignores it: name another file"
@@ -235,7 +235,7 @@ class Hipblaslt(_BlasFormat):
                 or not {*_KEY} <= {*row}
                 or not all(n.isdecimal() and int(n) for n in numbers)
             ):
-                faults.append(
+                table.faults.append(
                     f"line {number + 1} is passed over: it lacks cells, or a solution_index above 0"
                 )
                 continue

@@ -1,7 +1,8 @@
 """The calls that one group of keys serves, what a key could hold, and each choice's regret on each call."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from kernelrank.core.expr.program import Floats
 from kernelrank.tables.format import Entry, Format, Layer
-from kernelrank.tables.lookups import Lookup
+from kernelrank.tables.lookups import Key, Lookup
 from kernelrank.tables.timings import Estimate, Timings
 
 _PER_OCTAVE = 4
@@ -49,6 +50,7 @@ class Choices:
     ) -> None:
         """`named` gives each layer's sizes with their roles. What the `entries` hold is among the choices."""
         self._format, self._timings, self._lookup = format, timings, lookup
+        self.layers = {layer: {s: timings.of(series) for s, series in layer.stages} for layer in named}
         calls, parts = list[Call](), defaultdict[str, list[Estimate]](list)
         for layer, roles in named.items():
             own, estimates = self._estimate(layer, roles)
@@ -57,14 +59,15 @@ class Choices:
                 parts[stage].append(estimate)
         order = np.argsort([call.size for call in calls], kind="stable")
         self.calls = [calls[i] for i in order]
+        self.named = np.array([call.role in ("workload", "timed") for call in self.calls])
         self._stages = {
             stage: Estimate(*(np.concatenate(arrays)[order] for arrays in zip(*found, strict=True)))
             for stage, found in parts.items()
         }
         self._routes = [route for route in format.ROUTES if {*route} <= self._stages.keys()]
-        held = [choice for choice in map(self.identify, entries) if choice]
+        held = [choice for choice in map(self._identify, entries) if choice]
         self.choices = sorted({*held, *(choice for route in self._routes for choice in self._offered(route))})
-        self.column = {choice: column for column, choice in enumerate(self.choices)}
+        self._columns = {choice: column for column, choice in enumerate(self.choices)}
         time, self.risk, self.measured = np.zeros((3, len(calls), len(self.choices)))
         for stage, estimate in self._stages.items():
             columns, instances = self._using(stage)
@@ -72,12 +75,13 @@ class Choices:
             self.risk[:, columns] = np.maximum(self.risk[:, columns], estimate.risk[:, instances])
             self.measured[:, columns] += estimate.measured[:, instances]
         self.measured /= [len(choice) for choice in self.choices]
+        self.timed = self.measured.any(axis=1)
         safest = self.risk <= self.risk.min(axis=1, keepdims=True, initial=np.inf)
         best = np.where(safest, time, np.inf).min(axis=1, keepdims=True, initial=np.inf)
         self.regret: Floats = np.where(np.isinf(self.risk), 1, (1 - best / time).clip(0))
 
     def _estimate(self, layer: Layer, named: Mapping[int, str]) -> tuple[list[Call], dict[str, Estimate]]:
-        stages = {stage: self._timings.of(series) for stage, series in layer.stages}
+        stages = self.layers[layer]
         roles = dict.fromkeys(self._samples(layer, named), "sample") | dict(named)
         edges = [0, *sorted(roles), _BEYOND * max(roles) + 1] if self._lookup.rounds else []
         gaps = [(low + 1, high - 1) for low, high in pairwise(edges) if high - low > 1]
@@ -152,7 +156,7 @@ class Choices:
         best: NDArray[np.intp] = np.concatenate([(sums[n:] - sums[:-n]).argmin(axis=1) for n in lengths])
         return [instances[i] for i in np.unique(best)]
 
-    def identify(self, entry: Entry) -> Choice | None:
+    def _identify(self, entry: Entry) -> Choice | None:
         """The choice that an entry holds, if its configs are the catalog's and may run together."""
         format = self._format
         for route in (route for route in self._routes if {*route} <= entry.configs.keys()):
@@ -162,7 +166,48 @@ class Choices:
                 return tuple(zip(route, found, strict=True))
         return None
 
-    def entry(self, column: int, rows: Iterable[int] = ()) -> Entry:
+    def column_of(self, entry: Entry) -> int | None:
+        return self._columns.get(self._identify(entry) or ())
+
+    def at(self, key: Key) -> range:
+        """The calls of exactly this size, by row."""
+        if not isinstance(key, int):
+            return range(0)
+        return range(
+            *(side(self.calls, key, key=lambda call: call.size) for side in (bisect_left, bisect_right))
+        )
+
+    def landing(self, keys: Collection[Key]) -> dict[Key | None, list[int]]:
+        """The calls that each key serves, by row. Those of None miss."""
+        rows = defaultdict(list)
+        for row, call in enumerate(self.calls):
+            rows[self._lookup.find(call.size, keys)].append(row)
+        return rows
+
+    def condemns(self, entry: Entry, layer: Layer, size: int) -> bool:
+        """Whether a kernel of the entry is known to be wrong or to fail there, though others may not be ours."""
+        format = self._format
+        return any(
+            self.layers[layer][stage].condemns(instance, size)
+            for stage, config in entry.configs.items()
+            if stage in self.layers[layer]
+            and (instance := format.index.get(format.identity(config))) is not None
+        )
+
+    def refuses(self, entry: Entry, row: int) -> bool:
+        """The same for one call, of which a complete sweep may also show that the entry does not serve it."""
+        column, (size, layer, _) = self.column_of(entry), self.calls[row]
+        if column is None:
+            return self.condemns(entry, layer, size)
+        return bool(np.isinf(self.risk[row, column])) and (
+            self.timed[row] or self.condemns(entry, layer, size)
+        )
+
+    def best_us(self, row: int) -> float:
+        """The measured time of the call's best choice, or 0."""
+        return sum(self.entry(int(self.regret[row].argmin()), [row]).times_us) if self.timed[row] else 0
+
+    def entry(self, column: int, rows: Iterable[int]) -> Entry:
         """With the times of the first of these calls on which all its stages have one."""
         choice = self.choices[column]
         configs = {stage: self._format.configs[instance] or {} for stage, instance in choice}

@@ -74,13 +74,14 @@ class Entry:
 class Table:
     """A file as the library would read it. `text` is empty for a new one.
 
-    `faults` are what the library would refuse, or pass over in silence.
+    `faults` are what the library would refuse or misread, and `unused` says which keys it never tries.
     """
 
     path: Path
     text: str
     groups: dict[Group, dict[Key, Entry]] = field(default_factory=lambda: defaultdict(dict))
     faults: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
     places: dict[tuple[Group, Key], list[range]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -256,5 +257,5 @@ def read_text(path: Path) -> str:
         return read_bytes(path).decode() if path.exists() else ""
     except UnicodeDecodeError:
         raise InputError(
-            f"{path} is not UTF-8 text, so the library cannot read it: save it as UTF-8"
+            f"{path}: it is not UTF-8 text, so the library cannot read it: save it as UTF-8"
         ) from None

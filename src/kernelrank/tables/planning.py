@@ -1,18 +1,19 @@
-"""What one group of keys should hold, given the entries that are there, and what that costs."""
+"""What one group of keys should hold, given the entries that are there."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelrank.core.errors import InputError
 from kernelrank.core.expr.program import Floats
+from kernelrank.tables import outcomes
 from kernelrank.tables.choices import Choices
 from kernelrank.tables.format import Entry, Format, Group, Layer, Table
 from kernelrank.tables.lookups import FirstPresent, Key
-from kernelrank.tables.search import KEPT, NOTHING, Task, search
+from kernelrank.tables.search import Task, search
 from kernelrank.tables.timings import UNPROVEN, Timings
 
 # A role's weight, as a share of the lightest call of the role before. So samples decide only where timings do not.
@@ -22,7 +23,6 @@ _LEAST_GAIN = 0.02  # of regret on one sample, for which a key is worth having
 # The regret that is assumed where the library's default runs. For a named size, any kernel that may serve it is
 # better. For a sample, only a proven one is.
 _MISS = {"workload": 2.0, "timed": 2.0, "sample": UNPROVEN / 2, "guard": 0.0}
-BASES = ("predicted", "partly measured", "measured")
 
 
 class Written(NamedTuple):
@@ -40,29 +40,15 @@ class Written(NamedTuple):
     note: str = ""
 
 
-class Outcome(NamedTuple):
-    """One call under the library's lookup. A regret is None for a miss, and NaN for a config that is not ours."""
-
-    role: str
-    basis: str
-    weight: float
-    new: float | None
-    old: float | None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     """`faults` are those of the entries that are there now, and `remaining` those that the changes leave."""
 
-    changes: dict[Key, Entry | None] = field(default_factory=dict)
-    keys: list[Written] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    remaining: list[str] = field(default_factory=list)
-
-
-def _basis(share: float) -> str:
-    return BASES[int(share > 0) + int(share == 1)]
+    keys: list[Written]
+    changes: dict[Key, Entry | None]
+    outcomes: list[outcomes.Outcome]
+    faults: list[str]
+    remaining: list[str]
 
 
 class Planner:
@@ -76,185 +62,125 @@ class Planner:
         group: Group,
         counts: Mapping[Layer, Mapping[int, int]],
     ) -> None:
-        self.format, self.timings, self.lookup = format, timings, format.lookup(group)
+        self.format, self.lookup = format, format.lookup(group)
         self.old, self.consulted = dict(table.groups[group]), format.consulted(table, group)
         roles = {
             layer: {size: "workload" if count else "timed" for size, count in sizes.items()}
             for layer, sizes in counts.items()
         }
-        self.found = Choices(format, self.lookup, timings, roles, self.consulted.values())
-        self.calls = self.found.calls
-        self.counts = np.array([counts[call.layer].get(call.size, 0) for call in self.calls], float)
-        self.named = np.array([call.role in ("workload", "timed") for call in self.calls])
-        self.timed = self.found.measured.any(axis=1)
-
-    def _column(self, entry: Entry) -> int | None:
-        return self.found.column.get(self.found.identify(entry) or ())
-
-    def _landing(self, entries: Mapping[Key, Entry]) -> dict[Key | None, list[int]]:
-        """The calls that each key serves, by row."""
-        keys = {size: self.lookup.find(size, entries) for size in {call.size for call in self.calls}}
-        rows = defaultdict(list)
-        for row, call in enumerate(self.calls):
-            rows[keys[call.size]].append(row)
-        return rows
-
-    def _at(self, key: Key) -> list[int]:
-        return [row for row, call in enumerate(self.calls) if call.size == key]
-
-    def _barred_at(self, key: Key, entry: Entry) -> bool:
-        """Whether the entry's kernels must not serve the key's own size."""
-        choice = self.found.identify(entry)
-        if not choice or not isinstance(key, int):
-            return False
-        stages = [dict(layer.stages) for layer in dict.fromkeys(call.layer for call in self.calls)]
-        return any(
-            np.isinf(self.timings.of(s[stage]).risk([key])[0, i]) for s in stages for stage, i in choice
-        )
+        self.found = found = Choices(format, self.lookup, timings, roles, self.consulted.values())
+        self.counts = np.array([counts[call.layer].get(call.size, 0) for call in found.calls], float)
+        self.timed_keys = {self.lookup.own_key(found.calls[row].size) for row in np.flatnonzero(found.timed)}
+        shares = (self.counts / max(self.counts.sum(), 1)).clip(_LEAST_COUNT)
+        asked = self.counts > 0
+        timed = shares[asked].min() * _TIMED_SHARE if asked.any() else 1 / len(shares)
+        self.weights: Floats = np.where(asked, shares, np.where(found.named, timed, timed * _SAMPLE_SHARE))
 
     def _must_keep(self, key: Key, entry: Entry) -> bool:
         """Another tuner's winner gives way only to a measurement, and then not to a slower one."""
-        if entry.elsewhere:
-            return True
-        own = [
-            r for r in np.flatnonzero(self.timed).tolist() if self.lookup.own_key(self.calls[r].size) == key
-        ]
-        if self._column(entry) is not None:
-            return bool(entry.times_us) and not own and not self._barred_at(key, entry)
-        if not entry.times_us:
-            return not own and not self.format.TIMED
-        ours = [
-            self.found.entry(int(self.found.regret[row].argmin()), [row])
-            for row in self._at(key)
-            if row in own
-        ]
-        return not any(sum(entry.times_us) >= sum(best.times_us) > 0 for best in ours)
+        if entry.elsewhere or self._is_wrong(key, entry):
+            return bool(entry.elsewhere)
+        known = self.found.column_of(entry) is not None
+        if entry.times_us and not known:
+            return not any(0 < self.found.best_us(row) <= sum(entry.times_us) for row in self.found.at(key))
+        tuned = bool(entry.times_us) if self.format.TIMED else not known
+        return tuned and key not in self.timed_keys
 
-    def _weights(self) -> Floats:
-        counts = np.where(
-            self.counts > 0, (self.counts / max(self.counts.sum(), 1)).clip(_LEAST_COUNT), np.inf
+    def _is_wrong(self, key: Key, entry: Entry) -> bool:
+        return isinstance(key, int) and any(
+            self.found.condemns(entry, layer, key) for layer in self.found.layers
         )
-        timed = counts.min() * _TIMED_SHARE if self.counts.any() else 1 / len(counts)
-        return np.where(self.counts > 0, counts, np.where(self.named, timed, timed * _SAMPLE_SHARE))
 
-    def _task(self, old: Mapping[Key, Entry]) -> Task:
-        weights, miss = self._weights(), np.array([_MISS[call.role] for call in self.calls])
-        cost = np.column_stack([self.found.regret + self.found.risk, miss, miss * self.named])
-        present = {key: self._must_keep(key, entry) for key, entry in old.items()}
-        # A row that records a time is worth having even where a rounder key holds the same.
-        wanted = {
-            self.lookup.own_key(self.calls[r].size) for r in np.flatnonzero(self.timed & self.format.TIMED)
-        }
-        sizes, price = (
-            [call.size for call in self.calls],
-            weights[self.named].min() * _SAMPLE_SHARE * _LEAST_GAIN,
+    def _choose(
+        self, old: Mapping[Key, Entry], kept: Mapping[Key, bool], most_keys: int | None
+    ) -> dict[Key, int]:
+        """The column of each key that gets one of our choices."""
+        found = self.found
+        miss = np.array([_MISS[call.role] for call in found.calls])
+        task = Task(
+            self.lookup,
+            sizes=[call.size for call in found.calls],
+            exact=[named or call.size in old for named, call in zip(found.named, found.calls, strict=True)],
+            cost=np.column_stack([found.regret + found.risk, miss, miss * found.named])
+            * self.weights[:, None],
+            present=kept,
+            price=self.weights[found.named].min() * _SAMPLE_SHARE * _LEAST_GAIN,
+            # A row that records a time is worth having even where a rounder key holds the same.
+            wanted=self.timed_keys if self.format.TIMED else (),
         )
-        exact = [named or size in old for named, size in zip(self.named.tolist(), sizes, strict=True)]
-        return Task(self.lookup, sizes, exact, cost * weights[:, None], present, price, wanted)
+        ours = {key: column for key, column in search(task, most_keys).items() if column >= 0}
+        needed = self.lookup.required(old) if isinstance(self.lookup, FirstPresent) else ()
+        while True:
+            landing = found.landing(sorted({*old, *ours}, key=self.lookup.place))
+            # Where a key is missing, a lookup may reach another in a way that the search does not follow.
+            useful = {
+                key: column
+                for key, column in ours.items()
+                if (landing[key] or key in needed) and np.isfinite(found.risk[landing[key], column]).all()
+            }
+            if useful == ours:
+                return ours
+            ours = useful
 
     def plan(self, replace: bool = False, most_keys: int | None = None) -> Plan:
         """With `replace`, the entries that are there play no part. An InputError says why nothing can be written."""
+        found = self.found
         old = {key: entry for key, entry in self.old.items() if entry.elsewhere or not replace}
-        task = self._task(old)
-        columns = search(task, most_keys) if self.found.choices else {}
-        if not columns and not old:
-            stuck = self.calls[int(np.isinf(self.found.risk).all(axis=1).argmax())]
+        kept = {key: self._must_keep(key, entry) for key, entry in old.items()}
+        ours = self._choose(old, kept, most_keys)
+        if not ours and not old:
+            size, layer, _ = found.calls[int(np.isinf(found.risk).all(axis=1).argmax())]
             raise InputError(
-                f"no kernel is known to be right for {stuck.layer.stages[0][1].at(stuck.size)}, "
+                f"no kernel is known to be right for {layer.stages[0][1].at(size)}, "
                 "and for all else that would share its key"
             )
-        needed = self.lookup.required(old) if isinstance(self.lookup, FirstPresent) else ()
-        ours = {key: column for key, column in columns.items() if column >= 0}
-        while True:
-            new = self._ordered(old | {key: self.found.entry(c, self._at(key)) for key, c in ours.items()})
-            landing = self._landing(new)
-            idle = [key for key in ours if not landing[key] and key not in needed]
-            # A lookup may reach a key in a way that the search does not follow, where another key is missing.
-            unsafe = [
-                key for key, column in ours.items() if np.isinf(self.found.risk[landing[key], column]).any()
-            ]
-            if not idle and not unsafe:
-                break
-            ours = {key: column for key, column in ours.items() if key not in (*idle, *unsafe)}
         if not self.lookup.must_hit:  # the library's default is better than a wrong kernel
-            wrong = [k for k, e in old.items() if k not in ours and not e.elsewhere and self._barred_at(k, e)]
-            new = {key: entry for key, entry in new.items() if key not in wrong}
-            landing = self._landing(new)
-        plan = Plan(outcomes=self._outcomes(new, landing), faults=self._faults(self.old))
-        plan.remaining = self._faults(new)
-        for key in self._ordered(self.old | new):
-            before, after = self.old.get(key), new.get(key)
-            if after and key in ours:
-                same = (
-                    before and self._column(before) == ours[key] and (before.times_us or not after.times_us)
-                )
-                action = "unchanged" if same else "replaced" if before else "added"
-                plan.keys.append(self._written(key, action, ours[key], landing[key], task))
-            elif after:
-                plan.keys.append(Written(key, "kept", note=self._why_kept(after, columns.get(key, KEPT))))
+            old = {key: entry for key, entry in old.items() if kept[key] or not self._is_wrong(key, entry)}
+        new = old | {key: found.entry(column, found.at(key)) for key, column in ours.items()}
+        new = {key: new[key] for key in sorted(new, key=self.lookup.place)}
+        landing, keys = found.landing(new), []
+        for key in sorted({*self.old, *new}, key=self.lookup.place):
+            if key in ours:
+                keys.append(self._written(key, new[key], ours[key], landing[key]))
+            elif key in new:
+                keys.append(Written(key, "kept", note=_why_kept(new[key], kept[key], bool(landing[key]))))
             else:
-                plan.keys.append(Written(key, "removed"))
-            if plan.keys[-1].action not in ("unchanged", "kept"):
-                plan.changes[key] = after
-        return plan
+                keys.append(Written(key, "removed"))
+        return Plan(
+            keys,
+            {
+                written.key: new.get(written.key)
+                for written in keys
+                if written.action not in ("unchanged", "kept")
+            },
+            outcomes.outcomes(found, self.counts.tolist(), new, self.consulted),
+            outcomes.faults(found, self.old),
+            outcomes.faults(found, new),
+        )
 
-    def _ordered(self, entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
-        return dict(sorted(entries.items(), key=lambda item: self.lookup.place(item[0])))
-
-    def _written(self, key: Key, action: str, column: int, rows: list[int], task: Task) -> Written:
+    def _written(self, key: Key, entry: Entry, column: int, rows: list[int]) -> Written:
         """The basis is that of the calls that weigh the most in the choice."""
-        weights = defaultdict[str, float](float)
+        found, before, weights = self.found, self.old.get(key), defaultdict[str, float](float)
         for row in rows:
-            weights[_basis(self.found.measured[row, column])] += task.cost[row, NOTHING]
-        labels = dict.fromkeys(self.format.instances[i].label for _, i in self.found.choices[column])
-        basis = max(weights, key=weights.__getitem__, default=BASES[0])
-        return Written(key, action, basis, tuple(labels), bool(self.found.risk[rows, column].any()))
-
-    def _why_kept(self, entry: Entry, column: int) -> str:
-        if entry.elsewhere:
-            return f"it is in {entry.elsewhere.name}, which the library merges with this file"
-        if column == NOTHING:
-            return "no kernel is known to be right for every size that lands on it"
-        return (
-            "it has a measured time that we do not beat"
-            if entry.times_us
-            else "we have no timing of this size"
+            weights[outcomes.basis(found.measured[row, column])] += self.weights[row]
+        gains_a_time = self.format.TIMED and entry.times_us and before and not before.times_us
+        same = before and found.column_of(before) == column and not gains_a_time
+        return Written(
+            key,
+            "unchanged" if same else "replaced" if before else "added",
+            max(weights, key=weights.__getitem__, default=outcomes.basis(0)),
+            tuple(dict.fromkeys(self.format.instances[i].label for _, i in found.choices[column])),
+            bool(found.risk[rows, column].any()),
         )
 
-    def _faults(self, entries: Mapping[Key, Entry]) -> list[str]:
-        faults = []
-        for key, rows in self._landing(entries).items():
-            if key is not None and (column := self._column(entries[key])) is not None:
-                barred = [r for r in rows if self.named[r] and np.isinf(self.found.risk[r, column])]
-                faults += [
-                    f"key {key} gives {self.calls[row].layer.size} = {self.calls[row].size} a kernel that was "
-                    "wrong, failed or does not serve it"
-                    for row in barred[:1]
-                ]
-        return faults
 
-    def _outcomes(self, new: Mapping[Key, Entry], landing: Mapping[Key | None, list[int]]) -> list[Outcome]:
-        def regrets(
-            entries: Mapping[Key, Entry], served: Mapping[Key | None, list[int]]
-        ) -> list[float | None]:
-            """An estimate is not given as the regret of a call that was measured."""
-            found: list[float | None] = [None] * len(self.calls)
-            for key, rows in served.items():
-                column = None if key is None else self._column(entries[key])
-                for row in rows if key is not None else ():
-                    judged = column is not None and (
-                        self.found.measured[row, column] == shares[row]
-                        or np.isinf(self.found.risk[row, column])
-                    )
-                    found[row] = float(self.found.regret[row, column]) if judged else np.nan
-            return found
-
-        shares = self.found.measured.max(axis=1, initial=0)
-        pairs = zip(
-            regrets(new, landing), regrets(self.consulted, self._landing(self.consulted)), strict=True
-        )
-        return [
-            Outcome(call.role, _basis(share), count or 1, *pair)
-            for call, share, count, pair in zip(self.calls, shares, self.counts.tolist(), pairs, strict=True)
-            if call.role != "guard"
-        ]
+def _why_kept(entry: Entry, protected: bool, reached: bool) -> str:
+    if entry.elsewhere:
+        return f"it is in {entry.elsewhere.name}, which the library merges with this file"
+    if protected and entry.times_us:
+        return "it records a time that no timing of ours beats"
+    return (
+        "no kernel is known to be right for all its sizes"
+        if reached and not protected
+        else "its size was not timed"
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from kernelrank.core import terminal
 from kernelrank.core.errors import counted
 from kernelrank.tables.format import read_text
-from kernelrank.tables.planning import BASES, Outcome
+from kernelrank.tables.outcomes import BASES, Outcome
 from kernelrank.tables.ship import Check, Shipment
 
 _MOST_LISTED = 60  # keys, beyond which the text has only counts
@@ -154,6 +154,7 @@ def check_json(check: Check) -> dict[str, Any]:
             for table in check.tables
         ],
         "faults": [f"{table.path}: {fault}" for table in check.tables for fault in table.faults],
+        "unused": [f"{table.path}: {note}" for table in check.tables for note in table.unused],
         "shapes": [
             {"problem": p.to_json(), "file": str(path), "key": key} for p, path, key in check.landings
         ],

@@ -22,8 +22,8 @@ class RowFormat(Format):
         """The name that the file gets where `out` is a folder."""
 
     @abstractmethod
-    def rows(self, lines: Sequence[str], faults: list[str]) -> Iterator[Row]:
-        """The entries of a file that is not empty. An InputError says that nothing can be merged into it."""
+    def rows(self, lines: Sequence[str], table: Table) -> Iterator[Row]:
+        """The entries, with faults noted in `table`. An InputError says that nothing can be merged into the file."""
 
     @abstractmethod
     def opening(self) -> list[str]:
@@ -44,9 +44,7 @@ class RowFormat(Format):
     def read(self, path: Path) -> Table:
         table = Table(path, read_text(path))
         try:
-            for place, group, key, entry in (
-                self.rows(_bare(table.text), table.faults) if table.text.strip() else ()
-            ):
+            for place, group, key, entry in self.rows(_bare(table.text), table) if table.text.strip() else ():
                 if earlier := table.places[group, key]:
                     table.faults.append(f"line {place.stop} repeats the key of line {earlier[0].stop}")
                 earlier.append(place)

@@ -156,7 +156,12 @@ class Check:
 def check(target: str, source: Source, problems: Collection[Problem] = ()) -> Check:
     """Read the files at `source.out` as the library would, with no model."""
     format = FORMATS[target](replace(source, problems=problems))
-    tables = {path: format.read(path) for path in format.files()}
+    tables = {}
+    for path in format.files():
+        try:
+            tables[path] = format.read(path)
+        except InputError as error:
+            tables[path] = Table(path, "", faults=[str(error).removeprefix(f"{path}: ")])
     if not tables:
         raise InputError(f"there is no file for {target} at {source.out}: check the path and --to")
     return Check(list(tables.values()), list(_landings(format, dict(tables), problems)))

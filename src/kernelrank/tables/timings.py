@@ -186,6 +186,18 @@ class SeriesTimings:
         below = np.searchsorted(self.sizes, sizes, side="right") - 1
         return below.clip(0, last), np.searchsorted(self.sizes, sizes).clip(0, last)
 
+    def condemns(self, instance: int, size: int) -> bool:
+        """Whether a timing or a stated rule shows that the instance must not serve this size."""
+        here, catalog = self.sizes == size, self._timings.catalog
+        if self._ran[here, instance].any():
+            return False
+        if self._wrong[instance] or np.isinf(self._times[here, instance]).any():
+            return True
+        return bool(
+            catalog.rules
+            and catalog.instances[instance].refusal(*self._timings.problems(self._series, [size]))
+        )
+
     def risk(self, sizes: Sequence[int]) -> Floats:
         """For each size and instance: 0, `UNPROVEN` or infinity."""
         catalog, record, shape = self._timings.catalog, self._record, (len(sizes), len(self._wrong))

@@ -51,6 +51,8 @@ _SETTINGS = {
     "NUM_KSPLIT": "",
 }
 _SPELLINGS = {squash(other): name for name, others in _SETTINGS.items() for other in (name, *others.split())}
+# What a config means where it leaves these out.
+_UNSTATED = {"SPLIT_K": 1, "waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1, "USE_TMA": False}
 _FROM_THE_BINARY = ("registers", "shared_bytes", "spill_bytes")
 
 _GEMM_FACTS = {"M": "m tokens", "N": "n", "K": "k", "dtype": "dtype", "block_shape": "block_shape scaling"}
@@ -75,6 +77,7 @@ class _JsonFormat(Format):
     NEEDS = "knobs for BLOCK_SIZE_M, BLOCK_SIZE_N and BLOCK_SIZE_K"
     TAKES: ClassVar[tuple[str, ...] | None] = tuple(_SETTINGS)[:-2]
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"GROUP_SIZE_M": 1}
+    REQUIRED: ClassVar[tuple[str, ...]] = _TILES
     LOOKUP: ClassVar[Lookup]
 
     @abstractmethod
@@ -82,7 +85,7 @@ class _JsonFormat(Format):
 
     @abstractmethod
     def parse_key(self, text: str) -> Key | None:
-        """None for a key that the library drops. A ValueError says why one is at fault."""
+        """None for a key that the library passes over. A ValueError says why it would refuse one."""
 
     def lookup(self, group: Group) -> Lookup:
         return self.LOOKUP
@@ -120,13 +123,25 @@ class _JsonFormat(Format):
         return {name: config[name] for name in (*_SETTINGS, *config) if name in config and name not in others}
 
     def block_shape(self, problem: Problem, default: str = "") -> list[int]:
-        """The N and K of the weights that share a scale. `scaling` names theirs last."""
-        stated = str(self.fact(problem, "block_shape", default)).rpartition("/")[2]
-        if stated.lower() in ("", "none", "row", "tensor"):
-            return []
-        if len(extents := re.findall(r"\d+", stated)) != 2:
+        """The N and K of the weights that share a scale. Of two operands' blocks, theirs is the greater."""
+        stated = str(self.fact(problem, "block_shape", default))
+        sides = [side for side in stated.lower().split("/") if side not in ("", "none", "row", "tensor")]
+        blocks = [[int(extent) for extent in re.findall(r"\d+", side)] for side in sides]
+        if any(len(block) != 2 or 0 in block for block in blocks):
             raise InputError(f"block_shape must be like 128x128, or none, not {brief(stated)}")
-        return list(map(int, extents))
+        return max(blocks, default=[])
+
+    @cached_property
+    def scale_depths(self) -> set[int]:
+        return {shape[1] for shape in map(self.block_shape, self.source.problems) if shape}
+
+    def within_scales(self, config: Config | None, exactly: bool = False) -> Config | None:
+        """The kernels load one scale for each step along K, so a longer step gives wrong results."""
+        step, depths = config["BLOCK_SIZE_K"] if config else 0, self.scale_depths or {128}
+        return config if step and all(step == d if exactly else d % step == 0 for d in depths) else None
+
+    def identity(self, config: Config) -> str:
+        return super().identity({name: v for name, v in config.items() if _UNSTATED.get(name, ...) != v})
 
     def _document(self, path: Path, faults: list[str]) -> tuple[str, dict[str, Any]]:
         def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -140,9 +155,9 @@ class _JsonFormat(Format):
         try:
             document = json.loads(text or "{}", object_pairs_hook=unique)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON ({error}): correct it, or remove it") from None
+            raise InputError(f"{path}: it is not valid JSON ({error}): correct it, or remove it") from None
         if not isinstance(document, dict):
-            raise InputError(f"{path} is not a JSON object of configs: correct it, or remove it")
+            raise InputError(f"{path}: it is not a JSON object of configs: correct it, or remove it")
         return text, document
 
     def read(self, path: Path) -> Table:
@@ -153,8 +168,8 @@ class _JsonFormat(Format):
         for text, config in document.items():
             try:
                 if (key := self.parse_key(text)) is not None:
-                    if not isinstance(config, dict) or not all(name in config for name in _TILES):
-                        raise ValueError(f"lacks one of {', '.join(_TILES)}")
+                    if not isinstance(config, dict) or not all(name in config for name in self.REQUIRED):
+                        raise ValueError(f"holds no config with {', '.join(self.REQUIRED) or 'settings'}")
                     table.groups[()][key] = Entry({s: config for route in self.ROUTES for s in route})
             except ValueError as error:
                 table.faults.append(f"the key {brief(text)} {error}")
@@ -274,22 +289,13 @@ class _ByNearestM(_JsonFormat):
         return str(block_shape).replace(" ", self.SPACE) if block_shape else ""
 
 
-def _within_scales(format: _JsonFormat, config: Config | None, exactly: bool = False) -> Config | None:
-    """The kernels load one scale for each step along K, so a longer step gives wrong results."""
-    depths = {shape[1] for shape in map(format.block_shape, format.source.problems) if shape} or {128}
-    step = config["BLOCK_SIZE_K"] if config else 0
-    return (
-        config if step and all(step == depth if exactly else depth % step == 0 for depth in depths) else None
-    )
-
-
 class VllmGemm(_ByNearestM):
     FACTS = _GEMM_FACTS | {"device_name": ""}
     NEEDS = f"{_JsonFormat.NEEDS}, of which the last divides the block of scales"
     TAKES = tuple(name for name in _JsonFormat.TAKES or () if name not in ("SPLIT_K", "USE_TMA"))
 
     def config(self, instance: Instance) -> Config | None:
-        return _within_scales(self, super().config(instance))
+        return self.within_scales(super().config(instance))
 
     def layers(self, problem: Problem) -> list[Layer]:
         dtype, block_shape = self.type_name(problem, "fp8"), self.block_shape(problem, "128x128")
@@ -348,11 +354,7 @@ class SglangMoe(VllmMoe):
 
     def config(self, instance: Instance) -> Config | None:
         config = super().config(instance)
-        return _within_scales(self, config) if self._has_blocks else config
-
-    @cached_property
-    def _has_blocks(self) -> bool:
-        return any(map(self.block_shape, self.source.problems))
+        return self.within_scales(config) if self.scale_depths else config
 
     @property
     def _splits(self) -> bool:
@@ -435,11 +437,13 @@ class AiterTritonGemm(_JsonFormat):
     """A file for one N and K replaces the kernel's default file, and must lie beside it."""
 
     FACTS = _GEMM_FACTS | {"B": "batch", "gfx": ""}
-    TAKES, LOOKUP = None, Bounds()
+    TAKES, REQUIRED, LOOKUP = None, (), Bounds()
     DEFAULTS: ClassVar = {"GROUP_SIZE_M": 1, "NUM_KSPLIT": 1, "cache_modifier": None}
     _OWN_BOUNDS: ClassVar = {
         "FF-A16W16-fused": (4, 8, 64, 4096),
         "GEMM-A16W16-gated": (64, 128, 256, 512, 2048),
+        "GEMM-AFP4WFP4_PRESHUFFLED": tuple(sorted((31, *Bounds.bounds[1:]))),
+        "BATCHED_GEMM-AFP4WFP4": tuple(sorted((320, *Bounds.bounds[1:]))),
     }
     _NAME = re.compile(r"(?:gfx\w+-)?(.*(?:GEMM|FF)-.+?)(?:-B=\d+)?(?:-N=\d+-K=\d+)?\.json")
 
@@ -461,16 +465,20 @@ class AiterTritonGemm(_JsonFormat):
         return "" if dtype == "fp4" else "GEMM-A8W8_BLOCKSCALE" if blocks else "GEMM-A8W8" if dtype else ""
 
     def lookup(self, group: Group) -> Bounds:
-        return Bounds(self._OWN_BOUNDS[self.kernel]) if self.kernel in self._OWN_BOUNDS else Bounds()
+        return Bounds(self._OWN_BOUNDS.get(self.kernel, Bounds.bounds))
 
     def is_name(self, name: str) -> bool:
         return name == "DEFAULT.json" or bool(self._NAME.fullmatch(name))
 
     def parse_key(self, text: str) -> Key | None:
-        lookup = self.lookup(())
-        if text not in (*lookup.tries(1), *lookup.tries(lookup.bounds[-1])):
-            raise ValueError("is never tried, unless the kernel passes bounds of its own")
-        return text
+        return text if re.fullmatch(r"any|M_[LG]EQ_[1-9]\d{0,8}", text) else None
+
+    def read(self, path: Path) -> Table:
+        table, named = super().read(path), self._NAME.fullmatch(path.name)
+        lookup = Bounds(self._OWN_BOUNDS.get(named[1] if named else self.kernel, Bounds.bounds))
+        tried = {*lookup.tries(1), *lookup.tries(lookup.bounds[-1])}
+        table.unused += [f"the key {key} is never tried" for key in table.groups[()] if key not in tried]
+        return table
 
     def config(self, instance: Instance) -> Config | None:
         config = super().config(instance)
@@ -478,7 +486,7 @@ class AiterTritonGemm(_JsonFormat):
             config = {name: v for name, v in config.items() if name != "SPLIT_K"} | {
                 "NUM_KSPLIT": config["SPLIT_K"]
             }
-        return _within_scales(self, config, exactly=True) if self.kernel == "GEMM-A8W8_BLOCKSCALE" else config
+        return self.within_scales(config, exactly=True) if self.kernel == "GEMM-A8W8_BLOCKSCALE" else config
 
     def identity(self, config: Config) -> str:
         """The wrapper works out the groups for itself."""
@@ -533,9 +541,7 @@ class AiterTritonMoe(_JsonFormat):
         return bool(re.fullmatch(r"gfx\w+-MOE-\w+\.json", name))
 
     def parse_key(self, text: str) -> Key | None:
-        if text not in Thirds.KEYS:
-            raise ValueError("is never tried")
-        return text
+        return text if text in Thirds.KEYS else None
 
     def folder(self) -> Path:
         return self.source.out / "moe" if (self.source.out / "moe").is_dir() else self.source.out
