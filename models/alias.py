@@ -42,9 +42,15 @@ def configure_mlflow() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """MLflow passes on whatever its database driver or HTTP library raises."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error
 
 
 class Alias:
@@ -123,7 +129,7 @@ class Alias:
                     "model",
                 ) from error
             raise KernelrankError(
-                f"cannot fetch {self.name} from {place} ({first_line(error)}): check MLFLOW_TRACKING_URI"
+                f"cannot fetch {self.name} from {place} ({first_line(_root_cause(error))}): check MLFLOW_TRACKING_URI"
             ) from error
 
     def _version(self) -> Any:

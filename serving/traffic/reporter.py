@@ -160,13 +160,15 @@ class Reporter:
                 left -= self._pack(left)
             try:
                 self._send(self._unsent[0])
-            except InputError as error:
-                log.warning("a batch of reports was refused, and is dropped: %s", error)
             except KernelrankError as error:
-                if not self._failing:
-                    log.warning("reports are held back, and will be sent again: %s", error)
-                self._failing = True
-                return
+                if not getattr(
+                    error, "field", None
+                ):  # the store or the endpoint is at fault, and not the batch
+                    if not self._failing:
+                        log.warning("reports are held back, and will be sent again: %s", error)
+                    self._failing = True
+                    return
+                log.warning("a batch of reports was refused, and is dropped: %s", error)
             self._failing = False
             self._unsent.popleft()
 
