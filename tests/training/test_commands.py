@@ -162,7 +162,9 @@ class Gate:
 
 
 @pytest.fixture
-def gate(capsys, tmp_path):
+def gate(capsys, tmp_path, monkeypatch):
+    """Each of its models is a fixed order, so the rule that refuses those is off. test_gate.py tests that rule."""
+    monkeypatch.setattr("kernelrank.training.registry.gate.beats_fixed_order", lambda *inputs: None)
     return Gate(capsys, tmp_path)
 
 
@@ -256,7 +258,8 @@ def test_mlflow_gets_the_run_and_promotion_moves_the_alias(gate, monkeypatch):
 
 def test_ctrl_c_while_mlflow_makes_its_database_does_not_break_it(gate, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    command = [sys.executable, "-m", "kernelrank.cli", "promote", gate.model("a"), "--store", gate.store.root]
+    command = [sys.executable, "-m", "kernelrank.cli", "promote", gate.model("a"), "--force"]
+    command += ["--store", gate.store.root]
 
     def has_some_tables():
         try:

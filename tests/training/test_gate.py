@@ -6,7 +6,7 @@ import pytest
 from helpers.ranker import gemm, lettered, listed, picking, stored
 from kernelrank.core.store.store import Store
 from kernelrank.training.data.loading import load_dataset
-from kernelrank.training.registry.gate import Traffic, gate, objections
+from kernelrank.training.registry.gate import Traffic, describe, gate, objections
 
 
 def regrets(random, count, missed):
@@ -38,11 +38,12 @@ def test_a_worse_tail_is_refused_under_a_better_mean():
 
 
 def two_models(tmp_path, times):
-    """The timings of 100 problems, and models that always pick `a` and always `b`."""
-    store, catalog = Store(tmp_path), lettered("ab")
-    outcomes = {gemm(m): dict(zip("ab", times(m), strict=True)) for m in range(1, 101)}
+    """The timings of 100 problems, and models that pick `a` and `b`. On 50 more, both rightly pick `c`."""
+    store, catalog = Store(tmp_path), lettered("abc")
+    outcomes = {gemm(m): dict(zip("abc", (*times(m), 200), strict=True)) for m in range(1, 101)}
+    outcomes |= {gemm(m): {"a": 200, "b": 200, "c": 100} for m in range(101, 151)}
     data = load_dataset(store, [stored(store, catalog, listed(outcomes))])
-    return data, *(picking(catalog, f"kernel.number == {number}") for number in range(2))
+    return data, *(picking(catalog, f"kernel.number == ({number} if m <= 100 else 2)") for number in range(2))
 
 
 def test_gains_on_new_shapes_do_not_hide_a_loss_on_earlier_ones(tmp_path):
@@ -62,3 +63,11 @@ def test_a_loss_on_the_shape_that_takes_most_of_the_time_is_refused_even_if_both
     outcome = gate(model, current, data, traffic=Traffic.of(launches | {gemm(7): 900}, data))
     assert outcome["served"]["regret"] == pytest.approx(900 / 999 * 8 / 108)
     assert "weighted by their time" in outcome["objections"][0]
+
+
+def test_even_a_first_model_must_beat_a_fixed_order(tmp_path):
+    data, model, _ = two_models(tmp_path, lambda m: (100, 110))
+    assert not gate(model, None, data)["objections"]
+    outcome = gate(picking(data.catalog, "kernel.number == 0"), None, data)
+    assert outcome["objections"] == ["it is no better than one fixed order of the instances"]
+    assert "best fixed order" in describe("gemm", outcome)

@@ -49,13 +49,17 @@ def gather(
             sources.append((older, rows))
             names.append(name)
     data = _dataset(sources + (trusted_rows(store.root, revision) if with_reported else []))
-    return data and replace(
-        data,
-        catalog=replace(data.catalog, checked=data.catalog.checked or catalog.checked),
-        revisions=tuple(names),
+    return (
+        None
+        if data is None
+        else replace(
+            data,
+            catalog=replace(data.catalog, checked=data.catalog.checked or catalog.checked),
+            revisions=tuple(names),
+        )
     )
 
 
 def _dataset(sources: list[tuple[Revision, pa.Table]]) -> Dataset | None:
     ran = any(np.any(pc.equal(rows["status"], "ok").to_numpy()) for _, rows in sources if len(rows))
-    return from_rows(sources, pool=True) if ran else None
+    return from_rows(sources, pool=True, winners=True) if ran else None

@@ -12,11 +12,12 @@ from scipy.special import stdtrit
 
 from kernelrank.core.expr.program import Floats
 from kernelrank.core.records.problem import Problem
+from kernelrank.core.terminal import printable, table
 from kernelrank.models.model import Model
 from kernelrank.models.ranking import range_notice
 from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.evaluation import metrics, text
-from kernelrank.training.evaluation.evaluation import NoTestProblems, compare
+from kernelrank.training.evaluation import metrics, offers, text
+from kernelrank.training.evaluation.evaluation import NoTestProblems, beats_fixed_order, compare
 
 # `python benchmarks/gate.py` shows how often these refuse a better model and pass a worse one.
 # The confidences are one-sided. That for means is low, since a worse model costs more than a delayed one.
@@ -85,7 +86,7 @@ def outside_range(model: Model, problems: Sequence[Problem]) -> Mask:
 
 
 def _regrets(data: Dataset, *models: Model) -> list[Floats]:
-    return [data.regret(data.scores(model)) for model in models]
+    return [data.regret(offers.scores(model, data)) for model in models]
 
 
 def _earlier(model: Model, current: Model, data: Dataset, new: Collection[Problem]) -> dict[str, Any] | None:
@@ -135,12 +136,22 @@ def _on_unseen(model: Model, current: Model | None, data: Dataset, only: Mask) -
     """Both models on the problems that neither trained on. With no `current`, the best fixed order stands in."""
     fresh = ~data.seen_by(current) if current else True
     comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
+    if current and "current" not in comparison.scores:
+        raise NoTestProblems("the current model trained on all of the winners")
     ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
-    found = objections(ours, theirs) if current else []
-    notes = [note for note in comparison.notes if current is None or "fixed order" not in note]
-    if not found and ours.mean() > theirs.mean():
-        chance = f"its mean regret is higher, but on {len(ours):,} problems that may be chance"
-        notes.append(chance if current else "it does worse than one fixed order")
+    found = objections(ours, theirs) if current and not comparison.of_winners else []
+    if current and comparison.of_winners and _beyond_chance(ours - theirs, _SURE):
+        found = [
+            f"it misses the winner more often, on {ours.mean():.1%} of the shapes against {theirs.mean():.1%}"
+        ]
+    notes = [
+        note for note in comparison.notes if "nearest" not in note and not (current and "fixed order" in note)
+    ]
+    if current and not found and ours.mean() > theirs.mean():
+        notes.append(f"it does worse on average, but on {len(ours):,} problems that may be chance")
+    if comparison.of_winners:
+        agreement = {"agreement": 1 - float(ours.mean()), "current_agreement": 1 - float(theirs.mean())}
+        return {"problems": len(ours), **agreement, "objections": found, "notes": notes}
     return {
         "problems": len(ours),
         "regret": metrics.summary(ours),
@@ -159,8 +170,12 @@ def gate(
 ) -> dict[str, Any]:
     """Both models on unseen problems, on earlier problems and on the served ones."""
     only, traffic = np.ones(len(data), bool) if only is None else only, traffic or Traffic()
-    earlier = current and _earlier(model, current, data.cases(only), traffic.new)
-    served = current and _weighted(model, current, data.cases(only), traffic.time)
+    earlier = served = None
+    if current and (timed := data.cases(only)):
+        earlier, served = (
+            _earlier(model, current, timed, traffic.new),
+            _weighted(model, current, timed, traffic.time),
+        )
     outcome: dict[str, Any] = {
         "current": current and current.id,
         "problems": 0,
@@ -185,6 +200,10 @@ def gate(
                 f"it is worse on the {part['problems']:,} problems {where}, "
                 f"with a regret of {part['regret']:.4f} against {part['current_regret']:.4f}"
             )
+    if not outcome["objections"] and not (current and current.id == model.id):
+        outcome["objections"] += ["it is no better than one fixed order of the instances"] * (
+            beats_fixed_order(model, data, only) is False
+        )
     if current and traffic.time and not served:
         outcome["notes"].append(
             "none of the served problems is timed in full, so the traffic was not weighed"
@@ -193,11 +212,21 @@ def gate(
 
 
 def describe(name: str, outcome: Mapping[str, Any]) -> str:
-    lines = [text.gate_result(name, outcome)]
+    lines = [f"{name}: compared on {outcome['problems']:,} unseen problems" if outcome["problems"] else name]
+    other = f"{outcome['against']} {outcome['current']}" if outcome["current"] else text.TITLES["fixed_order"]
+    if "regret" in outcome:
+        ours, theirs = text.regret_cells(outcome["regret"]), text.regret_cells(outcome["current_regret"])
+        lines.append(
+            table([["regret", *text.REGRET_HEADINGS], [text.TITLES["model"], *ours], [other, *theirs]])
+        )
+    elif "agreement" in outcome:
+        lines.append(
+            f"it picks the winner on {outcome['agreement']:.1%}, and the {other} on {outcome['current_agreement']:.1%}"
+        )
     for key, title in ("earlier", "earlier problems"), ("served", "served problems, weighted by their time"):
         if part := outcome.get(key):
             lines.append(
                 f"regret on {part['problems']:,} {title}: {part['regret']:.4f}, "
                 f"against {part['current_regret']:.4f} for the {outcome['against']} model"
             )
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"note: {printable(note)}" for note in outcome["notes"])])

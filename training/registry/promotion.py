@@ -3,7 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ def gate_all(
             raise InputError(f"{mismatch}: train one for it, with --warm-from to start from this one")
         slot, here = model_store.slot(inputs.store, model.catalog.op, device), inputs.data.device == number
         data = inputs.data.cases(here)
+        if winners := data.winners:
+            data = replace(data, winners=winners.cases(winners.device == number) or None)
         try:
             current = None if against else model_store.promoted(inputs.store, model.catalog.op, device)
             current = current and current.with_catalog(data.catalog)
