@@ -19,7 +19,7 @@ from kernelrank.core.expr.program import Floats, Indices, Program
 from kernelrank.core.files import canonical_json
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
-from kernelrank.core.records.dtypes import OCP_FORMS
+from kernelrank.core.records.dtypes import OCP_FORMS, canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph
@@ -27,7 +27,7 @@ from kernelrank.models import ranking, targets
 from kernelrank.models.native import scorer
 from kernelrank.models.native.scorer import Ranked
 from kernelrank.models.ranking import Notice, Ranking
-from kernelrank.ops.parse import parse_problem
+from kernelrank.ops.parse import has_parser, parse_problem
 
 if TYPE_CHECKING:
     from kernelrank.models.native.extension import Machine
@@ -118,7 +118,26 @@ class Model:
             if ocp in seen and fnuz not in seen and fnuz not in rules
         ]
 
+    @cached_property
+    def _type_spellings(self) -> dict[str, dict[str, str]]:
+        """For each named scalar that holds types, how the training problems spelled each of them."""
+        choices = {} if has_parser(self.catalog.op) else self.choices
+        spelled = {
+            name: {t: text for text in seen if (t := canonical_dtype(text))} for name, seen in choices.items()
+        }
+        return {name: spellings for name, spellings in spelled.items() if spellings}
+
+    def _respelled(self, problem: Problem) -> Problem:
+        """`torch.float32` is `fp32` to a model that knows only the one, and the other way round."""
+        changes = {}
+        for name, spellings in self._type_spellings.items():
+            text = problem.fields.get(name)
+            if isinstance(text, str) and text not in self.choices[name] and (dtype := canonical_dtype(text)):
+                changes[name] = spellings.get(dtype, text)
+        return parse_problem({**problem.fields, **changes}) if changes else problem
+
     def _as_trained(self, problem: Problem) -> Problem:
+        problem = self._respelled(problem)
         changes = {name: ocp for name, fnuz, ocp in self.stand_ins if problem.fields.get(name) == fnuz}
         return parse_problem({**problem.fields, **changes}) if changes else problem
 
@@ -253,7 +272,7 @@ class Model:
         asked = graph_to_problem(problem) if is_graph(problem) else parse_problem(problem)
         if asked.graph or asked.op != catalog.op:
             asked = as_ranked(asked, catalog)
-        parsed = self._as_trained(asked) if self.stand_ins else asked
+        parsed = self._as_trained(asked) if self.stand_ins or self._type_spellings else asked
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
         most, room = ranking.check_options(limit, workspace_limit, deterministic)
@@ -294,7 +313,7 @@ class Model:
             result.shortlist = near
         if pins:
             result.lift([catalog.labels[i] for i in pins], most)
-        if parsed is not asked:
+        if parsed is not asked and parsed != self._respelled(asked):
             warnings.append(ranking.OCP_STANDS_IN)
         if unknown:
             result.unknown = unknown

@@ -24,7 +24,18 @@ from kernelrank.formats.timings.read import read_timings
 from kernelrank.formats.timings.record import Options
 from kernelrank.ops.parse import parse_problem
 
-LABELS = ["=HYPERLINK(1)", "-2+3", "@x", "'quoted", "007", "<b>a,b;</b>", '$(touch "x")', "two\nlines", "nan"]
+LABELS = [
+    "=HYPERLINK(1)",
+    "-2+3",
+    "@x",
+    "'quoted",
+    "007",
+    "<b>a,b;</b>",
+    '$(touch "x")',
+    "two\nlines",
+    "nan",
+    "~1",
+]
 GEMMS = [parse_problem({"op": "gemm", "dtype": "bf16", "m": m, "n": 2, "k": 3, "lda": 64}) for m in (1, 2)]
 SUFFIXES = pytest.mark.parametrize("suffix", ["csv", "parquet"])
 
@@ -129,10 +140,10 @@ def test_a_newer_export_is_refused(tmp_path):
 def test_exports_of_a_growing_store_add_only_their_new_rows(tmp_path):
     revision, rows = collected(GEMMS)
     store, added = Store(tmp_path / "store"), []
-    for part, name in ((rows.slice(0, 9), "first.parquet"), (rows, "second.csv"), (rows, "third.parquet")):
+    for part, name in ((rows.slice(0, 10), "first.parquet"), (rows, "second.csv"), (rows, "third.parquet")):
         write_export(tmp_path / name, revision, part)
         added.append(keep(store, join(read_timings(tmp_path / name)))[0].added)
-    assert added == [9, 9, 0]
+    assert added == [10, 10, 0]
 
 
 def test_the_commands(kernelrank, tmp_path):
@@ -140,7 +151,7 @@ def test_the_commands(kernelrank, tmp_path):
     store = Store(tmp_path / "kernelrank-store")
     store.add(revision)
     store.append(revision.id, rows)
-    assert kernelrank.json("export", "--revision", revision.id[:6], "--out", "o.parquet")["rows"] == 18
+    assert kernelrank.json("export", "--revision", revision.id[:6], "--out", "o.parquet")["rows"] == 20
     assert {"instance", "status", "time_us", "samples", "m", "tile"} <= set(
         pq.read_schema(tmp_path / "o.parquet").names
     )

@@ -316,9 +316,10 @@ def test_the_output_of_hipblaslt_bench(read):
     )
     (imported,) = read(f"{start}{''.join(blocks)}Winner: \n{blocks[0]}[1]:transA,transB,m\n    T,N\n")
     assert (column(imported, "instance"), column(imported, "time_us")) == (SOLUTIONS, [5.5, 6.5])
-    assert json.loads(column(imported, "problem")[0]) == SOLVED
+    assert json.loads(column(imported, "problem")[0]) == SOLVED | {"dtype_c": "fp32"}
     assert imported.revision.conditions.device.arch == "gfx950"
     assert [entry.place for entry in imported.unread] == ["line 18"]
+    assert imported.revision.catalog[SOLUTIONS[1]].ids["solution_index"] == "1"
     with pytest.raises(InputError, match="--print_kernel_info"):
         read(blocks[0].partition("    --")[0])
 

@@ -10,7 +10,7 @@ from helpers.formats import SAVED, SAVED_TABLES, convolutions
 from kernelrank.core.errors import InputError
 from kernelrank.formats.problems import flatten
 from kernelrank.formats.shapes import read_shapes
-from kernelrank.formats.shapes.miopen import to_command
+from kernelrank.formats.tools.miopen import to_command
 from kernelrank.hipdnn.graphs.graph import problem_to_graph
 from kernelrank.ops.parse import parse_problem
 
@@ -65,22 +65,23 @@ def read(tmp_path_factory):
             f"convfp16 -F 1 {FLAGS} -m trans -u 2 -v 2 -p 1 -Y 1",
             [conv(c=32, k=16, input=[28, 23], stride=[2, 2], pad=[1, 0])],
         ),
-        ("gemmfp16 --a_w 32 --a_h 64 --b_w 128 --transB 1", [gemm(64, 128, 32, trans="NT")]),
+        ("gemmfp16 --a_w 32 --a_h 64 --b_w 128 --transB 1", [gemm(64, 128, 32, trans="TN")]),
+        ("gemmfp16 -k 32 -m 64 -n 128 -v 1 -C 1", [gemm(64, 128, 32, trans="NT")]),
         (
             "-t f16 -out_datatype f16 -transA true -transB false -g 2 -m 1 -n 2 -k 3",
-            [gemm(1, 2, 3, trans="TN", batch=2)],
+            [gemm(1, 2, 3, trans="NT", batch=2)],
         ),
         (
             "hipblaslt-bench --api_method c -m 4 -n 5 -k 6 --lda 6 --ldb 8  --alpha -1.0 --transA T --bias_vector "
             "--batch_count 3 --a_type bf16_r ",
-            [gemm(4, 5, 6, "bf16", trans="TN", ldb=8, batch=3)],
+            [gemm(4, 5, 6, "bf16", trans="TN", ldb=8, batch=3, bias=True)],
         ),
         (
             "./rocblas-bench -f gemm -r h --transposeB T -m 4 -n 5 -k 6 --batch_count 9 >> o",
             [gemm(4, 5, 6, trans="NT")],
         ),
         (f"#12 4.1 step #3 MIOpenDriver convfp16 {FLAGS} -F 2 -supportsSplitK true", [conv()]),
-        ("-t f16 -transO false -g 64 -m 1 -k 3 -n 2", [gemm(1, 2, 3, batch=64)]),
+        ("-t f16 -transO false -g 64 -m 1 -k 3 -n 2", [gemm(1, 2, 3, batch=64, trans="TT")]),
         (
             "rocmlir-gen --operation conv_bwd_data -t f16 --arch gfx950 -batchsize=8 -in_channels=16 --in_h 14 "
             "--in_w 12 --out_channels 32 --fil_h 3 --fil_w 1 --in_layout nhwgc --padding_h_r 2 -pv | rocmlir-driver",
@@ -284,8 +285,8 @@ def test_bench_yaml_multiplies_lists_and_survives_foreign_anchors(read):
 
 
 def test_a_yaml_suite_keeps_its_numbers(read):
-    shapes = read("default:\n  cases:\n  - op: attention\n    seq: 128\n    causal: true\n    tag: '7'\n")
-    assert list(shapes.counts) == [parse_problem({"op": "attention", "seq": 128, "causal": True, "tag": "7"})]
+    shapes = read("default:\n  cases:\n  - op: attention\n    seq: 128\n    causal: true\n    heads: '7'\n")
+    assert list(shapes.counts) == [parse_problem({"op": "attention", "seq": 128, "causal": True, "heads": 7})]
 
 
 def test_a_profile_among_other_output(read):
@@ -311,7 +312,7 @@ def test_a_profile_among_other_output(read):
         ("G,M,N,K,a_t,b_t\n8,1,2,3,1,0\n", {gemm(1, 2, 3, trans="TN", batch=8): 1}),
         ("M,N,K,layout\n1,2,3,TN\n1,2,3,rcr\n", {gemm(1, 2, 3, trans="TN"): 2}),
         ("m,n,k,layout_a,layout_b\n1,2,3,ColumnMajor,RowMajor\n", {gemm(1, 2, 3, trans="NT"): 1}),
-        ("m,n,k,a_type,d_type\n1,2,3,f8_fnuz_r,bf16_r\n", {gemm(1, 2, 3, "fp8_fnuz"): 1}),
+        ("m,n,k,a_type,d_type\n1,2,3,f8_fnuz_r,bf16_r\n", {gemm(1, 2, 3, "fp8_fnuz", dtype_c="bf16"): 1}),
         (
             "m,n,k,dtype\n1,2,3,torch.float8_e4m3fnuz\n1,2,3,f8E4M3FN\n",
             {gemm(1, 2, 3, "fp8_fnuz"): 1, gemm(1, 2, 3, "fp8"): 1},

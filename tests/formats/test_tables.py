@@ -94,7 +94,7 @@ def test_cells_keep_their_types_beside_gaps_and_each_is_mapped_once(values):
     ("data", "cause"),
     [
         (b"PK\x03\x04....", "save the sheet as CSV"),
-        (b"\x7fELF\x02\x00\x00\xff", "neither text nor parquet"),
+        (b"\x7fELF\x02\x00\x00\xff", "is not text"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (gzip.compress(b"m,n,k\n" * 99, mtime=0)[:-9], "damaged archive"),
         (gzip.compress(b"0" * 5000, mtime=0), "over the limit"),
@@ -109,7 +109,7 @@ def test_what_is_not_usable_text_is_named(tmp_path, monkeypatch, data, cause):
 
 
 def test_windows_text_is_read_with_a_warning(caplog):
-    assert text.decode("time (µs)".encode("cp1252"), "f") == "time (µs)"
+    assert text.as_text("time (µs)".encode("cp1252"), "f") == "time (µs)"
     assert "Windows-1252" in caplog.text
 
 

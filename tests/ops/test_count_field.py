@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kernelrank.core.errors import InputError
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.ops.parse import parse_problem
 
@@ -21,9 +22,10 @@ def test_a_catalog_s_field_is_never_a_repeat_count(tmp_path, name):
     assert read(tmp_path, records, fields=["rows"]) == ([({"op": None, "rows": 4}, 300)], "")
 
 
-def test_without_a_catalog_a_merge_is_reported_and_a_lone_number_is_a_size(tmp_path):
-    found, notes = read(tmp_path, [{"rows": 4, "count": 100}, {"rows": 4, "count": 200}])
-    assert [n for _, n in found] == [300] and "name it problem.count" in notes
+def test_without_a_catalog_a_merge_is_refused_and_a_lone_number_is_a_size(tmp_path):
+    with pytest.raises(InputError, match=r"name it problem\.count"):
+        read(tmp_path, [{"rows": 4, "count": 100}, {"rows": 4, "count": 200}])
+    assert read(tmp_path, [{"rows": 4, "calls": 100}, {"rows": 4, "calls": 200}])[0][0][1] == 300
     found, notes = read(tmp_path, [{"dtype": "fp32", "count": 100}, {"dtype": "fp32", "count": 200}])
     assert [(p["count"], n) for p, n in found] == [(100, 1), (200, 1)] and "taken as a size" in notes
 

@@ -98,32 +98,35 @@ def test_shape_lists_keep_what_a_gemm_states(tmp_path):
     assert read_shapes([tmp_path]).counts == {parse_problem(SCALED): 2, parse_problem(PLAIN): 1}
 
 
-def test_a_shape_list_may_mean_something_else_by_an_options_name(tmp_path):
-    (tmp_path / "a.csv").write_text("M,N,K,dtype,trans,bias,activation\n64,32,256,fp8,NN,fp16,leaky_relu\n")
-    shapes = read_shapes([tmp_path])
-    assert shapes.counts == {parse_problem(PLAIN): 1}
-    assert "leaky_relu" in str(shapes.notes)
+def test_an_option_whose_value_is_not_known_is_never_dropped_from_a_shape_list(tmp_path):
+    (tmp_path / "a.csv").write_text("M,N,K,dtype,trans,activation\n64,32,256,fp8,NN,leaky_relu\n")
+    with pytest.raises(InputError, match="unknown activation 'leaky_relu'"):
+        read_shapes([tmp_path])
 
 
-@pytest.mark.parametrize(
-    ("column", "values", "role"),
-    [
-        ("scaling", (1, 2), "knob"),
-        ("scaling", ("row", "tensor"), "knob"),
-        ("activation", ("leaky_relu", "leaky_relu"), "ignore (constant)"),
-        ("dtype_a", ("A16", "A16"), "ignore (constant)"),
-        ("bias", (0, 1), "ignore (describes the problem)"),
-    ],
-)
-def test_a_timing_table_may_mean_something_else_by_an_options_name(tmp_path, column, values, role):
+def with_option(tmp_path, column, values, **options):
     rows = [f"64,32,256,fp8,NN,k{i},{value},{i + 1}" for i, value in enumerate(values)]
     (tmp_path / "t.csv").write_text("\n".join([f"m,n,k,dtype,trans,instance,{column},time_us", *rows]))
-    (imported,) = read_timings(tmp_path / "t.csv", Options(parse_device("MI300X")))
-    assert imported.columns[column] == role
-    assert set(imported.rows["problem"].to_pylist()) == {parse_problem(PLAIN).key}
-    assert any(column in note for note in imported.notes) == (role != "knob")
-    if role == "knob":
-        assert column in flat_table(imported.revision, row_format.conform(imported.rows)).column_names
+    (imported,) = read_timings(tmp_path / "t.csv", Options(parse_device("MI300X"), **options))
+    return imported, set(imported.rows["problem"].to_pylist())
+
+
+def test_a_timing_table_may_mean_a_knob_by_an_options_name(tmp_path):
+    imported, problems = with_option(tmp_path, "scaling", (1, 2))
+    assert (imported.columns["scaling"], problems) == ("knob", {parse_problem(PLAIN).key})
+    assert "scaling" in flat_table(imported.revision, row_format.conform(imported.rows)).column_names
+    assert with_option(tmp_path, "bias", (0, 1))[1] == {
+        parse_problem(PLAIN | {"bias": b}).key for b in (0, 1)
+    }
+
+
+@pytest.mark.parametrize(("column", "value"), [("activation", "leaky_relu"), ("dtype_a", "A16")])
+def test_an_option_whose_value_is_not_known_stops_an_import(tmp_path, column, value):
+    with pytest.raises(InputError, match=f"'{column}' may change the GEMM"):
+        with_option(tmp_path, column, (value, value))
+    assert with_option(tmp_path, column, (value, value), columns={column: "ignore"})[1] == {
+        parse_problem(PLAIN).key
+    }
 
 
 def test_kernels_that_know_no_bias_do_not_serve_a_problem_that_has_one(tmp_path):

@@ -14,14 +14,17 @@ from kernelrank.core.toml_table import suggestion
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import constant_within, groups
 from kernelrank.formats.cells import squash, words
+from kernelrank.formats.file import File
 from kernelrank.formats.problems import Defaults, family_of
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import about
 from kernelrank.formats.timings import headings, long, wide
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, renamed
 from kernelrank.formats.timings.keep import join, with_run
+from kernelrank.formats.timings.known import read_with
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options, report
+from kernelrank.formats.tools import Tool, tool_of
 from kernelrank.ops.parse import has_parser
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.data.loading import from_rows
@@ -159,6 +162,12 @@ def _with_numbers_for_durations(sheet: Sheet, columns: Columns) -> tuple[Sheet, 
     return replace(sheet, raw=sheet.raw.assign(**numbers)), columns
 
 
+def frame_tool(sheet: Sheet, columns: Columns) -> Tool | None:
+    """The tool whose table the frame holds, unless the caller says what its problems and instances are."""
+    unstated = (columns.problem, columns.knobs, columns.instance) == (None, None, None)
+    return tool_of(File(sheet.source, table=sheet)) if unstated else None
+
+
 def read_frame(
     sheet: Sheet, columns: Columns, options: Options, pool: bool = False, operation: Operation | None = None
 ) -> Dataset:
@@ -174,9 +183,12 @@ def read_frame(
             "%s states no unit, so it is taken as microseconds: unit= names another", brief(columns.time)
         )
     try:
-        if (columns.problem, columns.knobs) != (None, None) and not wide.instance_columns(sheet, options):
-            options = replace(options, columns=_complete(sheet, columns, options))
-        imports = read_sheet(*_keeping_names(sheet, columns, options))
+        if tool := frame_tool(sheet, columns):
+            imports = read_with(tool, sheet.source, [File(sheet.source, table=sheet)], options)
+        else:
+            if (columns.problem, columns.knobs) != (None, None) and not wide.instance_columns(sheet, options):
+                options = replace(options, columns=_complete(sheet, columns, options))
+            imports = read_sheet(*_keeping_names(sheet, columns, options))
     except InputError as error:
         raise about(Path(sheet.source), error) from None
     ops = sorted({one.revision.catalog.op for one in imports})

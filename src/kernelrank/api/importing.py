@@ -32,6 +32,7 @@ def import_files(
     descriptors: Path | None = None,
     engine: str | None = None,
 ) -> ImportResult:
+    options = replace(options, stored=lambda name: store.revision(name) if name in store.ids() else None)
     if rules:
         options = replace(options, fields=declared_fields(rules, options.op), own=True)
     imports = [imported for path in paths for imported in read_timings(path, options)]

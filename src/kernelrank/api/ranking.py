@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from kernelrank.api import frames, parameters
-from kernelrank.api.columns import Columns, read_frame, unrecognised
+from kernelrank.api.columns import Columns, frame_tool, read_frame, unrecognised
 from kernelrank.api.parameters import naming_parameters, refused
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import references
@@ -134,6 +134,7 @@ def fit(
     model = fit_model(data, float(holdout), settings, older)
     # `evaluate` must find the same columns again, also once the model has been saved and loaded.
     hints = {"columns": unrecognised(sheet, given), "unit": given.unit if given.time is None else None}
+    hints["tool"] = tool.NAME if (tool := frame_tool(sheet, given)) else None
     if hints := {key: hint for key, hint in hints.items() if hint}:
         model = with_id(replace(model, training={**model.training, **hints}))
     return model
@@ -141,6 +142,8 @@ def fit(
 
 def _as_in_training(model: Model, sheet: Sheet, given: Columns) -> Columns:
     """`given`, with the model's own names for what it leaves out."""
+    if "tool" in model.training:  # its reader knows the columns
+        return given
     taken = given.stated(sheet)
     hints = {
         n: role

@@ -21,11 +21,12 @@ from kernelrank.core.errors import InputError
 from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
+from kernelrank.formats import file
 from kernelrank.formats.problems import Defaults, problems_from_record
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes import read_shapes
+from kernelrank.formats.shapes.read import read_file
 from kernelrank.formats.shapes.record import Shapes
-from kernelrank.formats.shapes.sheets import read_table
 from kernelrank.formats.tables import plain
 from kernelrank.formats.timings.record import Options
 from kernelrank.training.budget.amount import Budget, parse_budget
@@ -73,7 +74,7 @@ def _problems(given: Any, options: Options, fields: Sequence[str], own: bool) ->
         raise refused("problems", "a frame, a list of dictionaries or a shape list's file", given)
     reading = Reading("problems", Defaults(options.op, options.dtype, options.layout, fields, own))
     if isinstance(given, pd.DataFrame):
-        read_table(frames.to_sheet(given, "problems"), reading)
+        read_file(file.File("problems", table=frames.to_sheet(given, "problems")), reading)
     else:
         for place, entry in enumerate([given] if isinstance(given, str | PathLike | Mapping) else given):
             try:

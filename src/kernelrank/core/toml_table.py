@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.files import read_bytes
+from kernelrank.core.text import decode
 
 T = TypeVar("T")
 
@@ -16,11 +17,12 @@ _KINDS = {str: "text", int: "a whole number", bool: "true or false", list: "a li
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    data = read_bytes(path)
+    # Text copied from a web page has no-break spaces, which look like any other and which TOML refuses.
+    text = decode(read_bytes(path), path).replace("\xa0", " ")
     try:
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+        raise InputError(f"{path} is not valid TOML ({error}): correct it") from error
 
 
 @contextmanager

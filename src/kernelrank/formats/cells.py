@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Scalar
@@ -18,6 +19,10 @@ _GROUPED = {
     for mark, other in ((".", ","), (",", "."))
 }
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 read both ways
+# As NumPy, PyTorch, Markdown and people decorate a number.
+_DECORATED = re.compile(
+    r"(?:np|numpy)\.\w+\((.+)\)|tensor\(([^,]+)(?:, \w+=.*)?\)|(?:~|\u2248) ?(.+)|\*\*(.+)\*\*|[`\"](.+)[`\"]"
+)
 _FORMULA = re.compile(r"'*[-=+@\s]")
 
 
@@ -25,6 +30,8 @@ def parse_number(text: str, mark: str = ".") -> int | float | None:
     """The number that `text` spells with the decimal `mark`, with or without thousands separators."""
     if len(text) > 64:
         return None
+    if not text[:1].isdigit() and (decorated := _DECORATED.fullmatch(text)):
+        text = decorated[decorated.lastindex or 0]
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     if not text.isdecimal() and _GROUPED[mark].fullmatch(text):
@@ -33,6 +40,12 @@ def parse_number(text: str, mark: str = ".") -> int | float | None:
     if not _PLAIN.fullmatch(text):
         return None
     return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
+def unquoted(value: Any) -> Any:
+    """The number that a JSON or YAML string spells, if it does. `007` is a name."""
+    number = parse_number(value.strip()) if isinstance(value, str) and not re.match(r"0\d", value) else None
+    return value if number is None else number
 
 
 def decimal_mark(texts: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,9 @@ from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
 from kernelrank.ops import language_models
 from kernelrank.ops.conv.problem import CONV_OPS
-from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 from kernelrank.ops.parse import has_parser, parse_problem
 
 Record = Mapping[str, Any]
-UNUSED_DTYPE = "--dtype was not used"
-GEMM_OPTIONS = ("dtype_a", *OPTION_DEFAULTS)
 
 # A transposed convolution's forward pass is the data gradient of the plain one with input and output swapped.
 _TRANSPOSED = {FWD: DGRAD, DGRAD: FWD, WGRAD: WGRAD}
@@ -28,12 +25,17 @@ _LAYOUTS = {
     **dict.fromkeys(("NCL", "NGCW", "NGCHW", "NGCDHW", "CHANNELSFIRST", "CONTIGUOUSFORMAT"), "NCHW"),
 }
 _DEFAULTS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
+_SCALAR_NAME = re.compile(r"(?=.{1,64}$)[#\w][\w.()\[\]/%-]*( [\w.()\[\]/%-]+){0,4}")
+_PROSE = re.compile(r"[{}<>]|='|^\[[{(']|(\S+\s+){6}")
 _CONV_SIZES = {"input", "hi", "wi", "filter", "weight"}
 _YES, _NO = ("t", "c", "true", "1", "yes", "y"), ("n", "false", "0", "no", "f")
 # BLAS is column-major, so to it a row-major matrix is a transposed one.
 _ORDERS = dict.fromkeys(("r", "row", "rowmajor"), "T") | dict.fromkeys(
     ("col", "column", "colmajor", "columnmajor"), "N"
 )
+# hipBLASLt's numbers for what shares a scale. PyTorch's log of its calls gives the type of a single one.
+_SCALES = {"0": "none", "false": "none", "1": "tensor", "true": "tensor", "f32_r": "tensor", "2": "row"}
+_SCALES |= {"3": "1x32", "1001": "1x32"}
 
 
 @dataclass
@@ -127,23 +129,48 @@ def _usual_type(name: str, value: Any) -> Any:
     return (typed and canonical_dtype(value)) or value
 
 
+def check_scalars(columns: Mapping[str, Sequence[Any]]) -> None:
+    """Refuse a table's columns as named scalars if they look like pieces of a log or of a report."""
+    for name, values in columns.items():
+        stray = (
+            name
+            if not _SCALAR_NAME.fullmatch(name)
+            else next((v for v in values if _PROSE.search(str(v))), None)
+        )
+        if stray is not None:
+            raise InputError(
+                f"it looks like a log or a report, since {brief(stray)} would be part of a problem: "
+                "save a table with a plain heading for each size"
+            )
+    if columns and not any(isinstance(_whole(value), int) for values in columns.values() for value in values):
+        raise InputError(
+            f"it looks like a report, since no whole number is among {brief(', '.join(columns))}: add the sizes"
+        )
+
+
+def known_fields(op: str, record: Record, defaults: Defaults) -> Collection[str]:
+    """Those of the catalog or model, or of a built-in operation unless `record` shows that it is the user's own."""
+    if defaults.fields and defaults.op in (None, op):
+        return defaults.fields
+    built_in = language_models.declared(op).fields if op in language_models.NAMES else ()
+    return built_in if {*record, "dtype"} == {*built_in, "op"} else ()
+
+
 def scalar_problem(record: Record, defaults: Defaults) -> Problem:
-    """A problem of named scalars. A type is part of its key, so `--dtype` adds one only where it is a known field."""
+    """A problem of named scalars. A flag would change its key, so it adds a value only to a known field."""
     if not (defaults.own or defaults.fields):  # else a kernel or a rule may compare a type's own spelling
         record = {name: _usual_type(name, value) for name, value in record.items()}
     problem = parse_problem(record)
-    if defaults.dtype is None or stated(record, "dtype") is not None:
-        return problem
-    known = defaults.fields if defaults.op in (None, problem.op) else ()
-    if not known and problem.op in language_models.NAMES:
-        built_in = language_models.declared(problem.op).fields
-        known = built_in if {*record, "dtype"} == {*built_in, "op"} else ()  # else it is the user's own
-    if "dtype" in known:
-        return parse_problem({**record, "dtype": defaults.dtype})
-    defaults.notes[
-        f"{UNUSED_DTYPE}, because these problems of {brief(problem.op)} are not known to have a dtype: "
-        "if they do, state it beside their other values"
-    ] += 1
+    for name, given in (("dtype", defaults.dtype), ("layout", defaults.layout)):
+        if given is None or stated(record, name) is not None:
+            continue
+        if name in known_fields(problem.op, record, defaults):
+            problem = parse_problem({**problem.fields, name: given})
+        else:
+            defaults.notes[
+                f"--{name} was not used, because these problems of {brief(problem.op)} are not known to have a "
+                f"{name}: if they do, state it beside their other values"
+            ] += 1
     return problem
 
 
@@ -178,19 +205,24 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             defaults.gap(role)
         elif role == "weight" and isinstance(value, int | float):  # a case's importance, not a tensor
             defaults.ignored[name] += 1
-        elif role and (fault := option_fault(role, value)):
-            defaults.notes[f"{brief(name)} was passed over: {fault}"] += 1
-        elif role in fields and fields[role] != value:
+        elif role in fields and not same(role, fields[role], value):
             raise InputError(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
         elif role:
             fields[role] = value
-        elif family == "conv" and value and spellings.may_be_geometry(name):
-            raise InputError(
-                f"{brief(name)} may change the convolution, but is not known: rename or remove it", name
-            )
+        elif spellings.may_change(family, name, value):
+            raise unknown_field(name, family)
         else:
             defaults.ignored[name] += 1
     return conv_problems(fields, defaults) if family == "conv" else [gemm_problem(fields, defaults)]
+
+
+def unknown_field(name: str, family: str) -> InputError:
+    what = "GEMM" if family == "gemm" else "convolution"
+    return InputError(f"{brief(name)} may change the {what}, but is not known: rename or remove it", name)
+
+
+def same(field: str, one: Any, other: Any) -> bool:
+    return bool(_option(field, one) == _option(field, other))
 
 
 def _whole(value: Any) -> Any:
@@ -207,13 +239,19 @@ def is_true(value: Any, name: str) -> bool:
 
 
 def _dtype(fields: Record, defaults: Defaults) -> Any:
-    stated = fields.get("dtype") or defaults.need_dtype()
-    return spellings.parse_dtype(str(stated)) or stated
+    return _option("dtype", fields.get("dtype") or fields.get("dtype_a") or defaults.need_dtype())
 
 
 def _trans(fields: Record, defaults: Defaults) -> Any:
     """From `TN`, a flag for each operand, or their orders in memory: `rcr`, or RowMajor and ColumnMajor."""
     sides = {name: fields.get(name, "N") for name in ("trans_a", "trans_b")}
+    # In a list of convolutions and GEMMs, a layout such as NHWC is for the convolutions.
+    if (
+        not sides.keys() & fields.keys()
+        and defaults.layout
+        and not re.search("[WL]", defaults.layout.upper())
+    ):
+        fields = {"trans": defaults.layout, **fields}
     if "trans" in fields:
         if not re.fullmatch("[rc]{3}", orders := str(fields["trans"]).lower()):
             return fields["trans"]
@@ -221,7 +259,7 @@ def _trans(fields: Record, defaults: Defaults) -> Any:
             name: "row" if order == "r" else "column" for name, order in zip(sides, orders, strict=False)
         }
     elif not sides.keys() & fields.keys():
-        defaults.notes["no transposes are stated, so they were taken as NN"] += 1
+        defaults.notes["no transposes are stated, so they were taken as NN: --layout TN names others"] += 1
     letters = ""
     for name, value in sides.items():
         if letter := _ORDERS.get(squash(str(value))):
@@ -230,33 +268,55 @@ def _trans(fields: Record, defaults: Defaults) -> Any:
     return letters
 
 
+def row_major(transposed: bool) -> str:
+    """The `trans_a` or `trans_b` of an operand of a tool whose matrices are row-major unless transposed."""
+    return "column" if transposed else "row"
+
+
+def strided_operands(
+    sizes: Sequence[Any], strides: Sequence[Sequence[Any]], defaults: Defaults
+) -> dict[str, Any]:
+    """The fields of A(m, k) times B(k, n), from `sizes` m, n and k and each operand's two strides, if known."""
+    fields = dict(zip("mnk", sizes, strict=True))
+    if not all(strides):
+        defaults.notes["no strides are stated, so A and B were taken as row-major, which may be wrong"] += 1
+    for side, (down, across) in zip("ab", (some or (0, 1) for some in strides), strict=True):
+        fields |= {f"trans_{side}": row_major(across != 1), f"ld{side}": down if across == 1 else across}
+    return fields
+
+
 def _option(name: str, value: Any) -> Any:
     if name == "bias":
         return is_true(value, name)
     return (name.startswith("dtype") and spellings.parse_dtype(str(value))) or value
 
 
-def option_fault(name: str, value: Any) -> str | None:
-    """Why a GEMM's option cannot have this value. A file may mean something else by the same word."""
-    if name not in GEMM_OPTIONS or value is None:
-        return None
+def is_option_value(name: str, value: Any) -> bool:
     try:
-        parse_problem({"op": "gemm", "dtype": "fp32", "m": 1, "n": 1, "k": 1, name: _option(name, value)})
-    except InputError as error:
-        return str(error)
-    return None
+        return bool(gemm_problem({"dtype": "fp32", "m": 1, "n": 1, "k": 1, name: value}, Defaults()))
+    except InputError:
+        return False
+
+
+def leading_dimensions(gemm: Record) -> dict[str, int]:
+    """Those that a GEMM states, and otherwise the packed ones."""
+    m, n, k, trans = (gemm[name] for name in ("m", "n", "k", "trans"))
+    packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}
+    return {name: gemm.get(name, value) for name, value in packed.items()}
 
 
 def gemm_problem(fields: Record, defaults: Defaults) -> Problem:
     """From fields under our own flat names. Leading dimensions are kept only where they are not packed."""
     gemm = {name: _whole(fields[name]) for name in ("m", "n", "k", "batch") if name in fields}
     gemm |= {"op": "gemm", "trans": _trans(fields, defaults), "dtype": _dtype(fields, defaults)}
-    gemm |= {name: _option(name, fields[name]) for name in GEMM_OPTIONS if fields.get(name) is not None}
+    gemm |= {n: _option(n, fields[n]) for n in spellings.GEMM_OPTIONS if fields.get(n) is not None}
+    if "scale_a" in gemm or "scale_b" in gemm:
+        sides = (str(_whole(gemm.pop(name, 0))).lower() for name in ("scale_a", "scale_b"))
+        gemm["scaling"] = "/".join(_SCALES.get(side, side) for side in sides)
     problem = parse_problem(gemm)
-    m, n, k, trans = (problem.fields[name] for name in ("m", "n", "k", "trans"))
-    packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}
+    packed = leading_dimensions(problem.fields)
     strides = {name: _whole(fields[name]) for name in packed if name in fields}
-    strides = {name: value for name, value in strides.items() if value not in (0, packed[name])}
+    strides = {name: value for name, value in strides.items() if value not in (0, -1, packed[name])}
     return parse_problem(gemm | strides) if strides else problem
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Instance
+from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, Record, count_key
+from kernelrank.formats.problems import Defaults, Record, count_key, known_fields
 from kernelrank.formats.text import Unread
 from kernelrank.ops.parse import has_parser
 
@@ -19,9 +20,13 @@ MAX_COUNT = 2**53
 Row = dict[str, Any]
 
 
+class Ambiguous(InputError):
+    """A doubt about a whole file, which therefore stops its reading."""
+
+
 @dataclass
 class Reading:
-    """`unit` is that of the `timings`. `columns` says how each column was taken; the user may have one ignored.
+    """`unit` is that of the `timings`. `columns` says how each column was taken, and `chosen` what the user asked.
 
     `ids` hold for all the instances, such as the version of the library that numbered them.
     """
@@ -29,6 +34,7 @@ class Reading:
     source: str
     defaults: Defaults
     unit: str = ""
+    chosen: Mapping[str, str] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     counts: dict[Problem, int] = field(default_factory=dict)
     timings: list[Row] = field(default_factory=list)
@@ -38,6 +44,8 @@ class Reading:
     _stated: dict[Problem, Any] = field(default_factory=dict)
 
     def refuse(self, place: str, reason: object) -> None:
+        if isinstance(reason, Ambiguous):
+            raise reason
         self.unread.append(Unread(self.source, place, str(reason)))
 
     @contextmanager
@@ -53,7 +61,7 @@ class Reading:
         sheet, own = file.sheet, {squash(name): name for name in roles}
         own |= {name: name for name in roles}
         names = {name: own.get(name) or own.get(squash(name), "") for name in sheet.names}
-        names = {name: "" if self.columns.get(name) == "ignore" else known for name, known in names.items()}
+        names = {name: "" if self.chosen.get(name) == "ignore" else known for name, known in names.items()}
         self.columns |= {name: roles.get(known, "ignore") for name, known in names.items()}
         self.unread += sheet.unread
         used = [(known, *sheet.parsed(name)) for name, known in names.items() if known]
@@ -79,15 +87,22 @@ class Reading:
         self.timings.append({"problem": problem, "instance": label, "time": time, **stated})
         self.counts.setdefault(problem, 1)
 
+    def take_as_winners(self, rows_each: float = 1) -> None:
+        """Where a tool writes its winners and all its timings alike, the winners have one row for each problem."""
+        problems = {(t["problem"], t.get("arch"), t.get("cu_count"), t.get("inputs")) for t in self.timings}
+        for timing in self.timings if len(self.timings) <= len(problems) * rows_each else ():
+            timing |= {"status": timing.get("status") or Status.WINNER, "err_ratio": None}
+
     def add(self, record: Record, problems: Sequence[Problem]) -> None:
         """Count the problems of a record as often as it says."""
         key = count_key(record, self.defaults)
-        unsure = key and not self.defaults.fields and not has_parser(problems[0].op)
-        if key and unsure and self._stated.setdefault(problems[0], record[key]) != record[key]:
-            self.defaults.notes[
-                f"problems that differ only in {key} were merged, since it was taken as a repeat count: "
-                f"if it is a size, name it problem.{key}, or list it among the catalog's variables"
-            ] += 1
+        if key in ("count", "freq", "frequency") and not has_parser(op := problems[0].op):
+            unsure = not known_fields(op, problems[0].fields, self.defaults)
+            if unsure and self._stated.setdefault(problems[0], record[key]) != record[key]:
+                raise Ambiguous(
+                    f"two problems differ only in {key}, which may be a size or a repeat count: "
+                    f"name it problem.{key} if it is a size, and otherwise calls"
+                )
         self.count(problems, record[key] if key else None)
 
     def count(self, problems: Iterable[Problem], times: Any = None) -> None:

@@ -12,6 +12,7 @@ from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 
 FWD, DGRAD, WGRAD = CONV_OPS
+GEMM_OPTIONS = ("dtype_a", *OPTION_DEFAULTS, "scale_a", "scale_b")
 
 # For each list in a convolution, the flat columns that hold it, depth first.
 AXES = {
@@ -46,7 +47,7 @@ _CONV = {
     "direction": "dir convdirection",
     "forw": "",
     "grads": "gradients",
-    "layout": "inlayout inputlayout dataformat memoryformat",
+    "layout": "inlayout inputlayout outlayout outputlayout dataformat memoryformat",
     "spatial_dims": "spatialdim ndim",
     "n": "batch batchsize minibatch mb bs",
     "c": "cin ci ic inc inchannels inputchannels channels channelsin",
@@ -83,9 +84,14 @@ _GEMM = {
     "k": "sizek",
     "batch": "b batchcount batchsize batches",
     "trans": "transab transpose",
-    "trans_a": "transposea ta at atranspose opa layouta alayout",
-    "trans_b": "transposeb tb bt btranspose opb layoutb blayout",
-    **dict.fromkeys(("lda", "ldb", "ldc", "ldd", *OPTION_DEFAULTS), ""),
+    "trans_a": "transposea ta at atrans atranspose atransposed opa layouta alayout amajor transposelhs lhstransposed",
+    "trans_b": "transposeb tb bt btrans btranspose btransposed opb layoutb blayout bmajor transposerhs rhstransposed",
+    "dtype_a": "qdtypea mat1dtype lhstype lhsdtype xdtype activationdtype",
+    "dtype_b": "btype bdtype qdtypew mat2dtype rhstype rhsdtype wdtype weightdtype",
+    "dtype_c": "ctype cdtype outtype outdtype outputdtype outputtype outdatatype dtypeout",
+    "bias": "biasvector hasbias usebias",
+    "activation": "activationtype",
+    **dict.fromkeys(("lda", "ldb", "ldc", "ldd", "scaling", "scale_a", "scale_b"), ""),
 }
 
 
@@ -124,15 +130,25 @@ _BY_FILTER_AXIS = {
     for axis, flat in zip("zyx", AXES[name], strict=True)
 }
 _VAGUE = ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype", "layout")
+_TYPED = re.compile("type|prec|format|quant")
+_WORKING_TYPE = re.compile("acc|compute|scale|bias|aux|index|mfma|lds|kernel|workspace")  # not an operand's
+_MEANING = re.compile(
+    "trans(?!form|fer|la)|layout|major|scal(e|ing)(?!type)|quant|qtype|activation|bias(?!type|source)"
+)
+_OFF = ("", "0", "n", "no", "none", "false", "default", "quanttypeno")
 _COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
 _TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_r$")
 _MORE_TYPES = _index(
     {
         "fp32": "32f",
+        "int8": "s8 8i signedchar",
+        "int32": "s32 32i",
+        "int4": "s4",
+        "fp4": "e2m1 4f_e2m1",
         "fp16": "16f",
         "bf16": "16bf",
-        "fp8": "e4m3 8f_e4m3 f8e4m3 f8e4m3fn float8_e4m3",
-        "bf8": "e5m2 8f_e5m2 f8e5m2",
+        "fp8": "e4m3 fe4m3 8f_e4m3 f8e4m3 f8e4m3fn float8_e4m3",
+        "bf8": "e5m2 fe5m2 8f_e5m2 f8e5m2",
     }
 )
 
@@ -140,7 +156,7 @@ _MORE_TYPES = _index(
 @lru_cache(maxsize=256)
 def parse_dtype(text: str) -> str | None:
     """Our name for a type as a file spells it, or None."""
-    name, fnuz = re.subn("_?fnuz", "", _TYPE_AFFIXES.sub("", text.strip().lower()))
+    name, fnuz = re.subn("_?fnuz", "", _TYPE_AFFIXES.sub("", text.lower().replace(" ", "")))
     found = canonical_dtype(name) or _MORE_TYPES.get(name)
     return canonical_dtype(f"{found}_fnuz") if fnuz else found
 
@@ -157,7 +173,7 @@ def names_count(name: str) -> bool:
 
 def is_option(name: str) -> bool:
     """Whether it names what a GEMM may state beside its sizes. Knobs and other operations use these words too."""
-    return _FIELDS["gemm"].get(squash(name)) in OPTION_DEFAULTS
+    return _FIELDS["gemm"].get(squash(name)) in GEMM_OPTIONS
 
 
 def is_field(name: str) -> bool:
@@ -184,12 +200,16 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
     elif family == "gemm" and "c" not in squashed and "batch" not in map(known.get, squashed):
         known = known | {"g": "batch"}
     fields = {name: known[key] for name, key in zip(names, squashed, strict=True) if key in known}
-    if "a_type" in fields:  # beside it, this is the type of the output, D
-        fields.pop("d_type", None)
+    if (
+        family == "gemm" and "a_type" in fields and "d_type" in fields
+    ):  # hipBLASLt's D is the output, and C is added
+        fields = {name: field for name, field in fields.items() if name != "c_type"} | {"d_type": "dtype_c"}
     elif "dtype" in fields:
         of_a = [name for name in fields if squash(name) in ("dtypea", "adtype")]
         fields = {name: field for name, field in fields.items() if name not in of_a}
         fields |= dict.fromkeys(of_a if family == "gemm" else (), "dtype_a")
+    if not {"dtype", "dtype_a"} & {*fields.values()}:  # AITER's weights have the type of its activations
+        fields |= {name: "dtype" for name in fields if squash(name) == "qdtypew"}
     return fields
 
 
@@ -220,7 +240,9 @@ def is_direction(name: str) -> bool:
 
 def is_vague(name: str) -> bool:
     """Whether only the values can tell which field a heading, such as `mode` or `stage`, stands for."""
-    return squash(name) in _VAGUE
+    return squash(name) in _VAGUE or bool(
+        _TYPED.search(squash(name)) and not _WORKING_TYPE.search(squash(name))
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -230,10 +252,10 @@ def field_by_value(name: str, value: str) -> str | None:
         return None
     if squash(name) == "layout":
         return "trans" if re.fullmatch("[nt]{2}|[rc]{3}", value.lower()) else None
+    if parse_dtype(value) or squash(name) not in _VAGUE:
+        return parse_dtype(value) and "dtype"
     if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
         return "direction"
-    if parse_dtype(value):
-        return "dtype"
     return "variant" if squash(value) == "trans" or parse_op(value)[0] else None
 
 
@@ -255,8 +277,16 @@ def parse_mask(mask: object) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def may_be_geometry(name: str) -> bool:
-    """Whether a name that we do not know may change a convolution, so that passing over it would be a guess."""
+def _may_be_geometry(name: str) -> bool:
     key = squash(name)
     near = difflib.get_close_matches(key, ("stride", "strides", "padding", "dilation", "groups"), 1, 0.8)
     return len(key) == 1 or bool(_GEOMETRY.search(key) or near)
+
+
+def may_change(family: str, name: str, value: object) -> bool:
+    """Whether a value under a name that we do not know may change the problem, so that it cannot be passed over."""
+    if value is None or squash(str(value)).removesuffix("0") in _OFF:
+        return False
+    if family == "conv":
+        return _may_be_geometry(name) and (value != 1 or bool(re.search("pad|trans", name.lower())))
+    return is_option(name) or bool(_MEANING.search(squash(name)))

@@ -1,11 +1,9 @@
 """CSV as people save it, and parquet, as a pandas frame whose columns are parsed when they are asked for."""
 
-import csv
 import itertools
 import json
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
@@ -22,11 +20,12 @@ import pyarrow.parquet as pq
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats.categorical import Codes, categorical
 from kernelrank.formats.cells import decimal_mark, parse_cells, parse_number, unguard
+from kernelrank.formats.rows import TOP, split_rows, top_rows
 from kernelrank.formats.text import Unread
+from kernelrank.formats.timings.headings import time_heading
 
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000  # a wide table has one for each instance
-_HEADER_WITHIN = 100  # lines
 _BATCH_CELLS = 2**20
 _SCALARS = (str, int, float, bytes, date, time, timedelta)
 CELLS = "kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV; in `attrs`, lists them
@@ -82,8 +81,14 @@ class Sheet:
             values = [*map(plain, found)]
             if name in self.spelled:
                 values = ["" if v is None else str(v) for v in values]
+                # A column of sizes may have thousands separators where one of times has decimal commas.
+                mark = (
+                    ""
+                    if self._mark == "," and not time_heading(name) and "," in "".join(values)
+                    else self._mark
+                )
                 try:
-                    values = values if text else parse_cells(values, self._mark)
+                    values = values if text else parse_cells(values, mark)
                 except InputError as error:
                     raise InputError(f"{self.source}, column {brief(name)}: {error}", name) from None
                 values = [(unguard(v) if v else None) if isinstance(v, str) else v for v in values]
@@ -166,22 +171,6 @@ def check_header(names: Sequence[str], rows: int, source: object) -> None:
             raise InputError(f"{source} has {uses} columns named {brief(name)}: rename or remove one", name)
 
 
-def _rows(text: str, delimiter: str, source: object) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with the number of its first line."""
-    if delimiter == " ":
-        text = re.sub(r"[ \t]+", " ", text)
-    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would hold four bytes a character
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{source}, line {line}: {error}. Is a closing quote missing?") from None
-
-
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
@@ -190,32 +179,15 @@ def _numbers(cells: Sequence[str]) -> int:
     return sum(parse_number(cell.strip().replace(",", ".")) is not None for cell in cells[:200])
 
 
-def _delimiter(head: str, known: Callable[[str], bool], source: object) -> str:
-    if stated := re.match(r'"?sep=(.)"?\n', head):  # Excel's own hint
-        return stated[1]
-
-    def fit(delimiter: str) -> tuple[int, int]:
-        try:
-            rows = [cells for _, cells in _rows(head, delimiter, source) if len(cells) > 1]
-        except InputError:
-            return 0, 0
-        names = max((sum(map(known, cells[:200])) for cells in rows), default=0)
-        return names * (names > 1), max(Counter(map(len, rows)).values(), default=0)
-
-    best = max("\t;|,", key=fit)
-    return best if fit(best)[1] else " "
-
-
 def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda name: False) -> Sheet:
     """Find the delimiter and the header, and read the rows below it.
 
     The header is the row near the top with the most names that the caller says are `known`, else the widest.
     Titles above it, blank rows, comments and repeats of the header are passed over.
     """
-    head = "\n".join(text[: 2**24].lstrip("\n").split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
-    delimiter = _delimiter(head, known, source)
-    rows = _rows(text, delimiter, source)
-    top = list(itertools.islice(rows, _HEADER_WITHIN))
+    delimiter, _ = top_rows(text, known)
+    rows = split_rows(text, delimiter)
+    top = list(itertools.islice(rows, TOP))
     if not top:
         raise InputError(f"{source} is empty")
     start, header = _find_header([cells for _, cells in top], known)
@@ -230,8 +202,8 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
     for line, cells in itertools.chain(top[start:], rows):
         if cells == header or (cells[0].startswith("#") and (len(cells) != width or _filled(cells) == 1)):
             continue
-        if len(cells) != width:
-            if _filled(cells[width:]) or _filled(names[len(cells) :]):
+        if len(cells) != width:  # AITER leaves out an empty last `_tag`
+            if _filled(cells[width:]) or _filled([name for name in names[len(cells) :] if name != "_tag"]):
                 reason = (
                     f"it has {len(cells)} cells, and the {'header has' if header else 'others have'} {width}"
                 )
@@ -244,6 +216,11 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
             batches.append(_encode(cells_so_far))
             cells_so_far = []
             _check_size(len(lines), width, source)
+    if len(unread) > max(len(lines), 1):
+        raise InputError(
+            f"{source} looks like a log or a report of a tool that we do not know, as most of its lines are no rows "
+            f"of one table ({unread[0].place}: {unread[0].reason}). Save the table alone, as CSV"
+        )
     encoded = pa.chunked_array([*batches, _encode(cells_so_far)]).combine_chunks()
     texts = pd.Index(encoded.dictionary.to_numpy(zero_copy_only=False), dtype=object)
     every = pd.Categorical.from_codes(encoded.indices.to_numpy(), texts)
@@ -269,5 +246,5 @@ def _find_header(top: Sequence[list[str]], known: Callable[[str], bool]) -> tupl
     widths = Counter(map(_filled, top))
     usual = max(widths, key=lambda width: (widths[width], width))
     index = next(i for i, cells in enumerate(top) if _filled(cells) >= usual or _numbers(cells) > 1)
-    headed = _filled(top[index][:200]) > max(1, 2 * _numbers(top[index]))
+    headed = _filled(top[index][:200]) > max(len(top[index]) > 1, 2 * _numbers(top[index]))
     return (index + 1, top[index]) if headed else (index, [])

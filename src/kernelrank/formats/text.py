@@ -1,7 +1,6 @@
-"""Users' files as bytes and as text: compression, encodings, line ends and the limit on size."""
+"""Users' files as bytes and as text: compression, JSON, and the limit on size."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.text import decode
 
 MAX_BYTES = 2**30  # a CSV of five million measurements; parquet has no such limit
 PARQUET_MAGIC = b"PAR1"
@@ -25,16 +25,9 @@ _OPENERS: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an older or encrypted Excel workbook: save it as .xlsx or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
     b"SQLite format 3": "an SQLite database: export the table as CSV",
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
@@ -91,47 +84,15 @@ def _check_size(size: int, path: Path) -> None:
         )
 
 
-def decode(data: bytes, source: object) -> str:
-    """`data` as text without byte-order marks, and with `\\n` for every line end."""
+def as_text(data: bytes, source: object) -> str:
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{source} is {what}")
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise InputError(
-                f"{source} is damaged {encoding.upper()} text: save it again as UTF-8"
-            ) from error
-        text = data.decode("cp1252", errors="replace")
-        if "\0" not in text:
-            log.warning("%s is not UTF-8, so it was read as Windows-1252", source)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(
-            f"{source} is neither text nor parquet, as line {line} holds a zero byte: check the path, or remove it"
-        )
-    # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    # Text copied from a page or a chat may come with its code fence.
-    return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:400:2], data[1:400:2]
-    if odd.count(0) > 0.8 * len(odd) and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > 0.8 * len(even) and 0 not in odd:
-        return "utf-16-be"
-    return "utf-8"
+    return decode(data, source)
 
 
 def read_text(path: Path) -> str:
-    return decode(read_data(path), path)
+    return as_text(read_data(path), path)
 
 
 def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

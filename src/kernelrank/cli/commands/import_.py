@@ -1,7 +1,8 @@
 """Add timings that other tools recorded to the store.
 
-The format is told from the content: long or wide tables in CSV, parquet or JSON, MIOpen find-db text, and
-hipdnn_bench's output. It prints how it took each column. Importing a file twice adds nothing.
+The format is told from the content: a long or wide table in CSV, Excel, parquet or JSON, or the output of a tool
+such as AITER, ckProfiler, hipblaslt-bench or Triton's autotuner. It prints how it took each column. Importing a
+file twice adds nothing.
 """
 
 import argparse
@@ -46,6 +47,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a larger error is a wrong result (default: 5)",
     )
     parser.add_argument(
+        "--winners",
+        action="store_true",
+        help="each row is the best instance of its problem, and may have no time",
+    )
+    parser.add_argument(
         "--rules", metavar="FILE", type=Path, help="TOML that says which problems instances serve"
     )
     parser.add_argument("--descriptors", metavar="DIR", type=Path, help="the hipDNN engine that was timed")
@@ -68,7 +74,16 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.formats.timings.record import Options
 
     device = parse_device(args.device) if args.device else None
-    given = Options(device, args.op, args.dtype, args.layout, dict(args.column), args.unit, args.max_error)
+    given = Options(
+        device,
+        args.op,
+        args.dtype,
+        args.layout,
+        dict(args.column),
+        args.unit,
+        args.max_error,
+        winners=args.winners,
+    )
     done = import_files(Store(args.store), args.files, given, args.rules, args.descriptors, args.engine)
     kept, columns, unread = done.kept, done.columns, done.unread
     result = {

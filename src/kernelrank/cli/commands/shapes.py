@@ -1,8 +1,8 @@
 """Read shape lists, and print each distinct problem with its count as JSON Lines.
 
-The format is told from the content: MIOpenDriver, hipblaslt-bench and rocblas-bench commands, alone or in
-logs and scripts; their YAML; JSON; hipDNN graphs; CSV; and timing tables. Lines that are not read are
-reported on stderr.
+The format is told from the content: a PyTorch profiler trace or a TraceLens report; benchmark commands, alone or
+in logs and scripts; TunableOp's and AITER's CSVs; hipDNN graphs; JSON, YAML, CSV and Excel; and timings. Lines
+that are not read are reported on stderr.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kernelrank.formats.shapes import read_shapes
-    from kernelrank.formats.shapes.miopen import to_command
+    from kernelrank.formats.tools.miopen import to_command
 
     shapes = read_shapes(args.files, args.op, args.dtype, args.layout)
     shapes.report(limit=None)

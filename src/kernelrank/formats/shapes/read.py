@@ -1,7 +1,8 @@
 """Tell a shape list's format from its content, and read it."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
@@ -9,30 +10,17 @@ from pathlib import Path
 from kernelrank.core.errors import InputError
 from kernelrank.core.progress import Progress
 from kernelrank.formats import documents
-from kernelrank.formats.file import open_file
+from kernelrank.formats.file import File, open_files
 from kernelrank.formats.problems import Defaults
 from kernelrank.formats.reading import Reading
-from kernelrank.formats.shapes import commands
 from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.suites import Suite
+from kernelrank.formats.spellings import names_commands
 from kernelrank.formats.text import about, parse_json
-from kernelrank.formats.tools import tool_of
+from kernelrank.formats.tools import commands, tool_of, tracelens, triton_cache
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, parse_graph
 
-_SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".txt",
-    ".log",
-    ".csv",
-    ".tsv",
-    ".yaml",
-    ".yml",
-    ".parquet",
-    ".sh",
-    ".fb",
-    ".bin",
-)
+_SUFFIXES = "json jsonl txt log csv tsv yaml yml parquet sh fb bin xlsx gz".split()  # noqa: SIM905
 _FLOW_ENTRY = re.compile(r"- *\{.*\}$")
 _PROFILE_ENTRY = re.compile(r"- \{ *(rocblas_)?function:")  # a launcher may put a rank before it
 _NO_COMMAND = "no command there"
@@ -55,10 +43,9 @@ def read_shapes(
     """
     shapes = Shapes()
     for path in map(Path, paths):
-        files = sorted(p for p in path.rglob("*") if p.suffix in _SUFFIXES) if path.is_dir() else [path]
-        readings = [
-            _read_file(file, Defaults(op, dtype, layout, fields, own), file != path) for file in files
-        ]
+        readings = list(
+            _readings(path, lambda source: Reading(source, Defaults(op, dtype, layout, fields, own)))
+        )
         unread = [entry for reading in readings for entry in reading.unread]
         if not any(reading.counts for reading in readings):
             first = min(unread, key=lambda entry: entry.reason == _NO_COMMAND, default=None)
@@ -73,43 +60,58 @@ def read_shapes(
     return shapes
 
 
-def _read_file(path: Path, defaults: Defaults, among_others: bool) -> Reading:
-    reading = Reading(str(path), defaults)
+def _readings(path: Path, new: Callable[[str], Reading]) -> Iterator[Reading]:
+    """Among a folder's files or a workbook's sheets, one that cannot be read is only reported."""
+    listed = [path]
+    if path.is_dir():
+        listed = [*path.rglob(triton_cache.FILES)] or [
+            p for p in path.rglob("*") if p.suffix[1:] in _SUFFIXES
+        ]
+    for name in tracelens.without_repeats(sorted(map(str, listed))):
+        files: dict[str, File] = {}
+        with _trying(reading := new(name), alone=not path.is_dir()):
+            files = {file.source: file for file in open_files(Path(name))}
+        yield reading
+        for source in tracelens.without_repeats([*files]):
+            with _trying(reading := new(source), alone=not path.is_dir() and len(files) == 1):
+                read_file(files[source], reading)
+            yield reading
+
+
+@contextmanager
+def _trying(reading: Reading, alone: bool) -> Iterator[None]:
     try:
-        file = open_file(path)
-        if file.flatbuffer:
-            reading.count([graph_to_problem(parse_graph(file.flatbuffer), file.flatbuffer, defaults.op)])
-        elif tool := tool_of(file):
-            tool.read(file, reading)
-        else:
-            _read_content(file.parquet or file.text, reading)
+        yield
     except InputError as error:
-        if not among_others:
-            raise about(path, error) from None
-        reading.refuse("all of it", error)
-    return reading
+        if alone:
+            raise about(Path(reading.source), error) from None
+        reading.refuse("all of it", str(error))
 
 
-def _read_content(content: bytes | str, reading: Reading) -> None:
-    if isinstance(content, str):
-        if not content.strip():
-            raise InputError(f"{reading.source} is empty")
-        if documents.is_json(content):
-            return _read_json(content, reading)
-        if commands.has_commands(content):
-            return _read_lines(content, reading)
-    # Tables need pyarrow, which takes longer to load than most lists take to read.
-    from kernelrank.formats.shapes.sheets import read_table
-    from kernelrank.formats.timings.read import is_tool_output, open_sheet
+def read_file(file: File, reading: Reading) -> None:
+    if file.flatbuffer:
+        return reading.count(
+            [graph_to_problem(parse_graph(file.flatbuffer), file.flatbuffer, reading.defaults.op)]
+        )
+    if file.table is None and not file.text.strip():
+        raise InputError(f"{file.source} is empty")
+    if tool := tool_of(file):
+        return tool.read(file, reading)
+    if file.is_json:
+        return _read_json(file.text, reading)
+    in_column = any(len(cells) > 1 and any(map(names_commands, cells[:200])) for cells in file.top[1][:10])
+    if not (in_column and file.top[0] != " ") and commands.has_commands(file.text):
+        return _read_lines(file.text, reading)
+    if not _is_yaml(file.text):
+        from kernelrank.formats.shapes.sheets import read_table  # which loads pandas
 
-    if isinstance(content, bytes) or is_tool_output(content) or not _is_yaml(content):
-        return read_table(open_sheet(content, reading.source), reading)
+        return read_table(file.sheet, reading)
     try:
-        parsed = documents.parse_yaml(content)
+        parsed = documents.parse_yaml(file.text)
     except InputError:
-        if not _PROFILE_ENTRY.search(content) and not re.search(r"(?m)^- *\{.*\}[ \t]*$", content):
+        if not _PROFILE_ENTRY.search(file.text) and not re.search(r"(?m)^- *\{.*\}[ \t]*$", file.text):
             raise
-        return _read_lines(content, reading)  # a profile among a program's other output
+        return _read_lines(file.text, reading)  # a profile among a program's other output
     suite = Suite(reading, lambda node: getattr(node, "line", None))
     return suite.read(parsed[0] if len(parsed) == 1 else parsed)
 
@@ -150,7 +152,7 @@ def _read_lines(text: str, reading: Reading) -> None:
     # A log repeats a few hundred commands many times over.
     read_line = cache(partial(commands.read_line, defaults=reading.defaults))
     chatter: list[list[int]] = []
-    lines = list(commands.logical_lines(text))
+    lines = commands.logical_lines(text)
     with Progress("reading shapes", len(lines), "lines") as progress:
         for number, line in lines:
             progress.advance()

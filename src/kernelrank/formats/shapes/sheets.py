@@ -1,29 +1,36 @@
 """Shapes in CSV and parquet. A timing table is a shape list too, in which each problem counts once."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from kernelrank.core.errors import InputError, brief
-from kernelrank.core.records.problem import Problem
+from kernelrank.core.errors import InputError
 from kernelrank.formats import spellings
-from kernelrank.formats.categorical import first_rows, groups
-from kernelrank.formats.problems import UNUSED_DTYPE, Defaults, family_of, problems_from_record, stated
+from kernelrank.formats.categorical import distinct, first_rows, groups
+from kernelrank.formats.problems import (
+    Defaults,
+    check_scalars,
+    family_of,
+    problems_from_record,
+    stated,
+    unknown_field,
+)
 from kernelrank.formats.reading import Reading
-from kernelrank.formats.shapes.commands import read_line
 from kernelrank.formats.tables import Sheet
-from kernelrank.formats.timings import headings, wide
+from kernelrank.formats.timings import headings
+from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options
+from kernelrank.formats.tools.commands import problems_in
 from kernelrank.hipdnn.timings import read as hipdnn
 from kernelrank.ops.parse import problem_from_key
 
 
 def read_table(sheet: Sheet, reading: Reading) -> None:
-    names = sheet.names if sheet.headed else _unheaded_names(sheet, reading.defaults)
-    if not any(map(headings.is_known, names)) and not (reading.defaults.op and len(sheet)):
+    defaults = reading.defaults
+    names = sheet.names if sheet.headed else _unheaded_names(sheet, defaults)
+    if not any(map(headings.is_known, names)) and not (defaults.op and len(sheet)):
         raise InputError(
             "it holds no commands, JSON or YAML, and no header with a problem's fields, such as m,n,k. "
             "For a table of named scalars, pass --op"
@@ -31,28 +38,42 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
     roles = set(map(headings.role_of, names))
     timed = "time" in roles and ("instance" in roles or "knob" in map(headings.leaning, names))
     plain = bool(spellings.family_of_names(tuple(names)))
-    if hipdnn.is_table(names) or wide.is_tensile(sheet) or (timed and not plain):
+    if hipdnn.is_table(names) or is_export(names) or (timed and not plain):
         _read_timings(sheet, reading)
         return
-    columns = _columns(sheet, names, timed, reading.defaults)
+    command = None if plain else next(filter(spellings.names_commands, names), None)
+    columns = _columns(sheet, names, timed, defaults)
+    if not command:
+        _check(columns, defaults)
     numbers, reasons = groups(columns), {}
     records = zip(np.bincount(numbers).tolist(), first_rows(columns, numbers), strict=True)
     for number, (repeats, record) in enumerate(records):
         try:
-            problems = (
-                problems_from_record(record, reading.defaults) if plain else _other(record, reading.defaults)
-            )
-            if plain or not any(map(spellings.names_commands, record)):
-                reading.add(record, problems * repeats)
+            if command:
+                reading.count(problems_in(record.get(command), defaults) * repeats, stated(record, "count"))
             else:
-                reading.count(problems * repeats, stated(record, "count"))
+                reading.add(record, problems_from_record(record, defaults) * repeats)
         except InputError as error:
-            reasons[number] = str(error)
+            reasons[number] = error
     if timed:
         reading.counts = dict.fromkeys(reading.counts, 1)
     for row in np.flatnonzero(np.isin(numbers, list(reasons))).tolist():
         reading.refuse(sheet.place(row), reasons[numbers[row]])
     reading.unread += sheet.unread
+
+
+def _check(columns: pd.DataFrame, defaults: Defaults) -> None:
+    """A column that is not understood stops the whole table, and not only the rows where it is set."""
+    names, values = tuple(columns), {name: distinct(column) for name, column in columns.items()}
+    if "op" in spellings.fields_of(names, "").values():
+        return
+    if not (family := family_of(names, None, defaults)):
+        check_scalars(values if defaults.op and not defaults.fields else {})
+        return
+    for name in values.keys() - spellings.fields_of(names, family).keys():
+        for value in values[name]:
+            if not spellings.field_by_value(name, str(value)) and spellings.may_change(family, name, value):
+                raise unknown_field(name, family)
 
 
 def _unheaded_names(sheet: Sheet, defaults: Defaults) -> list[str]:
@@ -73,20 +94,21 @@ def _columns(sheet: Sheet, names: Sequence[str], timed: bool, defaults: Defaults
         if headings.role_of(name) == "instance":  # `kernel` is a label, unless nothing else gives the filter
             wanted = name in fields and not {"y", "x"} & set(fields.values())
         else:
-            wanted = not timed or name in fields or spellings.is_vague(name)
-        if wanted:
+            wanted = (
+                not timed
+                or name in fields
+                or not headings.role_of(name) + headings.leaning(name).removesuffix("problem")
+            )
+        if (
+            wanted
+            and not family
+            and name not in defaults.fields
+            and (headings.time_heading(name) or "_")[0] in headings.UNITS
+        ):
+            defaults.ignored[name] += 1
+        elif wanted:
             columns[name] = sheet.column(own, text=fields.get(name) in spellings.AXES)
     return pd.DataFrame(columns, range(len(sheet)))
-
-
-def _other(record: Mapping[str, Any], defaults: Defaults) -> list[Problem]:
-    """A row that holds a command, or named scalars."""
-    for name, value in record.items():
-        if spellings.names_commands(name):
-            if not (found := read_line(str(value), defaults)):
-                raise InputError(f"{brief(value)} is not a command")
-            return found[0]
-    return problems_from_record(record, defaults)
 
 
 def _read_timings(sheet: Sheet, reading: Reading) -> None:
@@ -96,4 +118,4 @@ def _read_timings(sheet: Sheet, reading: Reading) -> None:
         keys = imported.rows["problem"].unique().to_pylist()
         reading.counts |= dict.fromkeys(map(problem_from_key, keys), 1)
         reading.unread += imported.unread
-        defaults.notes.update(note for note in imported.notes if note.startswith(UNUSED_DTYPE))
+        defaults.notes.update(note for note in imported.notes if note.startswith("--"))

@@ -5,11 +5,12 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
+from kernelrank.formats.cells import unquoted
 from kernelrank.formats.documents import MAX_DEPTH, Undefined
 from kernelrank.formats.problems import family_of, problems_from_record, stated
 from kernelrank.formats.reading import Reading
-from kernelrank.formats.shapes import blas
-from kernelrank.formats.shapes.commands import read_line
+from kernelrank.formats.tools import blas
+from kernelrank.formats.tools.commands import read_line
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph
 
 MAX_REPEATS = 100_000  # visits to what YAML aliases have already shown
@@ -93,7 +94,7 @@ class Suite:
             raise InputError(
                 f"{brief('*' + aliases[0])} is defined in another file: paste the definition here"
             )
-        record = dict(node)
+        record = {name: unquoted(value) for name, value in node.items()}
         if shared:
             merged = {**shared, **node}
             family = family_of(tuple(merged), stated(merged, "op"), self._defaults)

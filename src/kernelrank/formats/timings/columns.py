@@ -10,7 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import Codes, as_floats, constant_within, distinct, groups
 from kernelrank.formats.cells import squash
-from kernelrank.formats.problems import GEMM_OPTIONS, option_fault
+from kernelrank.formats.problems import is_option_value
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
@@ -22,11 +22,13 @@ CARRIED = (
     "samples", "spread", "lower_bound", "candidates", "reason", "flags", "run", "host", "card", "toolchain",
     "measured_at",
 )  # fmt: skip
+_ONLY_EXPORTED = {"lower_bound", "measured_at", "protocol", "inputs"}
 _CHOICES = (
     "instance",
     "knob",
     "problem",
     "ignore",
+    "id",
     *STATUS_ROLES,
     *CONDITIONS,
     "samples",
@@ -37,15 +39,11 @@ _CHOICES = (
 
 @dataclasses.dataclass
 class Roles:
-    """`role` has each column's role, `field` the problem's field for those that hold one, `why` any reason.
-
-    `not_options` says why a column that is named like a GEMM's option was not taken as one.
-    """
+    """`role` has each column's role, `field` the problem's field for those that hold one, `why` any reason."""
 
     role: dict[str, str] = dataclasses.field(default_factory=dict)
     field: dict[str, str] = dataclasses.field(default_factory=dict)
     why: dict[str, str] = dataclasses.field(default_factory=dict)
-    not_options: dict[str, str] = dataclasses.field(default_factory=dict)
     chosen: Collection[str] = ()
     unit: str = ""
     chosen_knobs: list[str] = dataclasses.field(default_factory=list)
@@ -90,7 +88,8 @@ def renamed(names: Sequence[str], options: Options) -> tuple[str, ...]:
 
 
 def is_export(names: Sequence[str]) -> bool:
-    return {"revision", "instance", "status", "time_us", "lower_bound", "measured_at"} <= set(names)
+    """Also once some of its columns have been removed."""
+    return {"instance", "status", "time_us"} <= {*names} and len({*names} & _ONLY_EXPORTED) > 1
 
 
 def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
@@ -99,10 +98,12 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
     roles = Roles(chosen=set(stated))
     if is_export(sheet.names):
         roles.role = {name: name for name in (*CONDITIONS, *CARRIED) if name in sheet.names}
-        if sheet.names[0] == "op":  # the order that `export` wrote
-            label, status = sheet.names.index("instance"), sheet.names.index("status")
+        first, label, status = (
+            sheet.names.index(n) if n in sheet.names else 99 for n in ("op", "instance", "status")
+        )
+        if first < min(label, status, 3):  # the order that `export` wrote, perhaps after pandas' index
             roles.role |= dict.fromkeys(sheet.names[label + 1 : status], "knob")
-            roles.role |= dict.fromkeys(sheet.names[1 : 0 if family else label], "problem")
+            roles.role |= dict.fromkeys(sheet.names[first + 1 : 0 if family else label], "problem")
     labelled = [name for name in sheet.names if squash(name) in headings.INSTANCE_NAMES]
     free = tuple(name for name in sheet.names if name not in stated and name not in roles.role)
     fields = spellings.fields_of(tuple(map(headings.bare, free)), family)
@@ -117,10 +118,10 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             role = "problem"
         elif not family and spellings.names_count(name):
             role = "count"
-        elif family and not role and (held := _vague_field(name, sheet)):
+        elif family and not role and name not in fields and (held := _vague_field(name, sheet)):
             role, roles.field[name] = "problem", held
-        elif not role and (fault := _option_fault(sheet, name, fields.get(name, ""))):
-            roles.not_options[name] = fault
+        elif not role and not _holds_field(sheet, name, fields.get(name, "")):
+            pass
         elif role not in ("knob", "outcome", *CONDITIONS, *CARRIED) and (
             held := fields.get(headings.bare(name))
         ):
@@ -128,7 +129,7 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             if role != "instance" or (len(labelled) > 1 and not {"y", "x"} & set(fields.values())):
                 role = "bookkeeping" if held == "count" else "problem" if held != "op" else "op"
                 roles.field |= {name: held} if family or held == "op" else {}
-        elif role in ("time", "device", "failed", "") and name not in roles.role:
+        elif role in ("time", "device", "failed", "error_size", "") and name not in roles.role:
             role = _by_type(name, role, sheet)
         roles.role[name] = role
     roles.role = {name: roles.role[name] for name in sheet.names}
@@ -138,9 +139,9 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
     return roles
 
 
-def _option_fault(sheet: Sheet, name: str, field: str) -> str | None:
-    values = sheet.values(name) if field in GEMM_OPTIONS else ()
-    return next(filter(None, (option_fault(field, value) for value in values)), None)
+def _holds_field(sheet: Sheet, name: str, field: str) -> bool:
+    """A table may mean a knob by the name of a GEMM's option, such as `scaling`."""
+    return field not in spellings.GEMM_OPTIONS or all(is_option_value(field, v) for v in sheet.values(name))
 
 
 def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
@@ -178,11 +179,13 @@ def _by_type(name: str, role: str, sheet: Sheet) -> str:
         return "cache" if set(values) <= {"warm", "cold"} else role
     if role == "device":  # an ordinal, such as 0 or cuda:0, names no product
         return "bookkeeping" if numbers or any(str(v).startswith(("cuda:", "hip:")) for v in values) else role
-    if role == "failed":
+    if role in ("failed", "error_size") and any(str(value).endswith("%") for value in values):
+        return "err_pct"
+    if role in ("failed", "error_size"):
         return "error_size" if any(isinstance(v, float) and not v.is_integer() for v in values) else role
     if numbers or not values or (headings.time_heading(name) or ("", 0))[0]:
         return role
-    with_unit = any(headings.unit_of(str(value).lstrip("0123456789.,")) for value in values[:100])
+    with_unit = any(headings.unit_of(str(value).lstrip("0123456789., ")) for value in values[:100])
     return role if with_unit else "runtime" if squash(name) == "runtime" else "bookkeeping"
 
 
@@ -194,7 +197,7 @@ def _keep_one(roles: Roles, role: str, preferred: list[str]) -> None:
         )
         for name in names:
             if name != keep:
-                roles.ignore(name, "another label")
+                roles.role[name] = "id"
 
 
 def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
@@ -202,9 +205,12 @@ def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
     headed = {name: found for name in roles.of("time") if (found := headings.time_heading(name))}
     best = roles.of("chosen time")
     if not best:
+        if not headed and options.winners:
+            return
         if not headed:
             raise InputError(
-                f"no column holds times ({brief(', '.join(sheet.names), 100)}): name one, as in --column NAME=us"
+                f"no column holds times ({brief(', '.join(sheet.names), 100)}): name one, as in --column NAME=us, "
+                "or pass --winners if each row names the best instance of its problem"
             )
         first = min(rank for _, rank in headed.values())
         best = [name for name, (_, rank) in headed.items() if rank == first]
@@ -237,7 +243,7 @@ def _measured(column: pd.Series) -> bool:
     return sum(isinstance(value, float) and not value.is_integer() for value in distinct(column)) > 8
 
 
-def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
+def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -> None:
     """Settle the remaining columns of one operation on one device. A knob is constant within an instance."""
     for name in roles.of("error_size"):
         if any(distinct(columns[name])):
@@ -249,7 +255,6 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
         raise InputError(
             f"a {family} has no field {brief(extra[0])}: rank it as named scalars, with --op NAME"
         )
-    _options_of_instances(columns, roles)
     counts = roles.of("count")
     for name in counts:
         roles.ignore(name, "a repeat count")
@@ -274,36 +279,28 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str) -> None:
             roles.ignore(name, "empty")
         elif leans == "knob" or (leans == "" and len(column.unique()) > 1):
             roles.role[name] = "knob"
-        elif family == "conv" and _may_be_set_geometry(name, column):
-            raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
         elif family:
-            roles.ignore(name, "constant" if len(column.unique()) == 1 else "describes the problem")
+            _pass_over(
+                column,
+                roles,
+                family,
+                "constant" if len(column.cat.categories) == 1 else "describes the problem",
+            )
         else:
             roles.role[name] = "problem"
     if family:
         _leftovers(columns, roles, instances, family)
     else:
-        _named_scalars(columns, roles, instances, counts)
+        _named_scalars(columns, roles, instances, counts, winners)
 
 
-def _options_of_instances(columns: pd.DataFrame, roles: Roles) -> None:
-    """Options that would leave each problem with one instance, of several, describe the instances."""
-    names = [n for n, field in roles.field.items() if field in GEMM_OPTIONS and n not in roles.chosen]
-    if not names or not roles.of("instance") or is_export(list(roles.role)):
-        return
-    instances, problem = groups(columns[roles.of("instance")]), roles.of("problem")
-    names = [n for n in names if constant_within(columns[n], instances) and len(columns[n].unique()) > 1]
-    plain = [name for name in problem if name not in names]
-    if _count(columns[plain]) < _count(columns[problem]) == _count(columns[problem], instances):
-        for name in names:
-            del roles.field[name]
-            roles.role[name], roles.not_options[name] = "", "each problem would be left with one instance"
-
-
-def _may_be_set_geometry(name: str, column: pd.Series) -> bool:
-    """Whether an unknown column may hold padding, a stride or the like, at other than its default."""
-    default = 0 if "pad" in name.lower() else 1
-    return spellings.may_be_geometry(name) and any(type(v) is int and v > default for v in distinct(column))
+def _pass_over(column: pd.Series, roles: Roles, family: str, why: str) -> None:
+    name = str(column.name)
+    if any(spellings.may_change(family, name, value) for value in distinct(column)):
+        raise needs_choice(
+            name, f"may change the {'GEMM' if family == 'gemm' else 'convolution'}", "FIELD", "ignore"
+        )
+    roles.ignore(name, why)
 
 
 def _varying_knob(name: str, *other_choices: str) -> InputError:
@@ -336,13 +333,13 @@ def _leftovers(columns: pd.DataFrame, roles: Roles, instances: Codes, family: st
             raise needs_choice(name, cause, "problem", "ignore")
         if not constant_within(columns[name], problems):
             roles.ignore(name, "outcome")
-        elif family == "conv" and spellings.may_be_geometry(name):
-            raise needs_choice(name, "may change the convolution", "FIELD", "ignore")
         else:
-            roles.ignore(name, "describes the problem")
+            _pass_over(columns[name], roles, family, "describes the problem")
 
 
-def _named_scalars(columns: pd.DataFrame, roles: Roles, instances: Codes, counts: list[str]) -> None:
+def _named_scalars(
+    columns: pd.DataFrame, roles: Roles, instances: Codes, counts: list[str], winners: bool
+) -> None:
     """A column belongs to the problem unless it varies among the instances of what the others call one.
 
     One of the `counts` does only where it tells apart whole sets of rows that would otherwise be one problem.
@@ -372,8 +369,11 @@ def _named_scalars(columns: pd.DataFrame, roles: Roles, instances: Codes, counts
             roles.ignore(name, "outcome")
     if not roles.of("problem"):
         raise InputError("no column describes the problem: name those that do, as in --column NAME=problem")
-    if kept and problems.max() + 1 > len(instances) / 1.5 and instances.max() > 0:
+    if kept and problems.max() + 1 > len(instances) / 1.5 and instances.max() > 0 and not winners:
         widest = max(kept, key=lambda name: len(columns[name].unique()))
         raise needs_choice(
-            widest, "leaves most problems with one row, so it may be an outcome", "ignore", "problem"
+            widest,
+            "leaves most problems with one row. Unless those are --winners, it may be an outcome",
+            "ignore",
+            "problem",
         )

@@ -1,8 +1,8 @@
 """A revision as one flat table, and the way back from it.
 
 The columns run: the problem, `instance`, the knobs, `status` and the rest of the measurement, the conditions,
-`revision`. What no column holds, such as rules, digests and graph files, is in the parquet file's metadata, or
-beside a CSV file in `NAME.csv.revision.json`.
+`revision`, and other libraries' ids. What no column holds, such as rules, digests and graph files, is in the
+parquet file's metadata, or beside a CSV file in `NAME.csv.revision.json`.
 """
 
 import json
@@ -29,7 +29,7 @@ from kernelrank.formats.tables import CELLS, PANDAS_ATTRS, Sheet, spelled_column
 from kernelrank.formats.text import parse_json, read_text
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS
-from kernelrank.formats.timings.record import Imported
+from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import problem_from_key
 
@@ -113,6 +113,12 @@ def flat_table(revision: Revision, rows: pa.Table, as_csv: bool = False) -> pa.T
             own = rows["cache"].combine_chunks().cast(pa.string())
             column = pc.if_else(pc.equal(own, ""), column, own)
         add(name, column)
+    for name in dict.fromkeys(name for instance in catalog.instances for name in instance.ids):
+        ids = [
+            catalog[label].ids.get(name, "") if label in catalog.index else ""
+            for label in labels.dictionary.to_pylist()
+        ]
+        add(f"id.{name}", pa.DictionaryArray.from_arrays(labels.indices, pa.array(ids, pa.string())))
     fields = [field.with_name(guard(field.name)) if as_csv else field for field, _ in columns]
     return pa.table([array for _, array in columns], schema=pa.schema(fields))
 
@@ -181,13 +187,15 @@ def _describes(whole: Revision, flat: Revision) -> bool:
     )
 
 
-def restore(sheet: Sheet, imports: Sequence[Imported]) -> list[Imported]:
+def restore(sheet: Sheet, imports: Sequence[Imported], options: Options) -> list[Imported]:
     """Give the imports of an export their revision back, with its rules and digests."""
-    manifest, restored = _manifest(sheet), []
+    recorded, restored = _manifest(sheet), []
     for imported in imports:
+        stored = options.stored(imported.name)  # a copy under another name has no companion
+        manifest = recorded or (stored and (stored, "", imported.graphs))
         if manifest and _describes(manifest[0], imported.revision):
             imported = replace(imported, revision=manifest[0], name=manifest[1], graphs=manifest[2])
-        elif imported.revision.id != imported.name:
+        elif imported.name not in (imported.revision.id, ""):
             cause = (
                 "its columns were edited" if manifest else f"{_beside(Path(sheet.source)).name} is missing"
             )

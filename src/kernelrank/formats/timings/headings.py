@@ -78,11 +78,14 @@ _KNOB_WORDS = re.compile(
     r"family|prefetch|swizzle|mfma|kpack|registers|regs|vgprs?|lds|shared|spills?|threads|ctas|scheduler|"
     r"persistent|cluster|workgroup"
 )
+_KNOB_NAMES = re.compile(
+    r"group(size)?[mn]|(kernel|lib|backend|impl|solver|instance)(type|kind|class|version)"
+)
 _PROBLEM_WORDS = re.compile(
     r"stage|dtype|type|layout|direction|batch|tokens?|seq|seqlen|heads?|dim|hdim|hidden|experts?|topk|causal|"
-    r"mask|window|dropout|bias|activation|act|alpha|beta|outdtype|trans"
+    r"mask|window|dropout|bias|activation|act|alpha|beta|outdtype|trans|doweight|g1u1"
 )
-_PREFIXES = {"kernel.": "knob", "knob.": "knob", "problem.": "problem", "q.": "problem"}
+_PREFIXES = {"kernel.": "knob", "knob.": "knob", "id.": "id", "problem.": "problem", "q.": "problem"}
 
 
 def unit_of(word: str) -> str | None:
@@ -134,7 +137,7 @@ def leaning(name: str) -> str:
     key, parts = squash(name), words(name)
     if key in ("m", "n", "k", "biasvector"):
         return "problem"
-    if any(map(_KNOB_WORDS.fullmatch, parts)) or re.fullmatch("group(size)?[mn]", key):
+    if any(map(_KNOB_WORDS.fullmatch, parts)) or _KNOB_NAMES.fullmatch(key):
         return "knob"
     return "problem" if any(map(_PROBLEM_WORDS.fullmatch, parts)) else ""
 

@@ -21,7 +21,8 @@ def json_sheet(values: list[Any], source: str) -> Sheet:
         records += _records(value, {}, 0)
     names = dict.fromkeys(name for record in records for name in record)
     table = pa.table({name: _array([r.get(name) for r in records]) for name in names})
-    return Sheet(source, from_arrow(table))
+    texts = {column.name for column in table.schema if column.type == pa.string()}  # which may spell numbers
+    return Sheet(source, from_arrow(table), spelled=texts)
 
 
 def _records(node: Mapping[str, Any], shared: Mapping[str, Any], depth: int) -> Iterator[dict[str, Any]]:

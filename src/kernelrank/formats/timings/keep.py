@@ -36,6 +36,8 @@ def _joined(a: Revision, b: Revision) -> Revision | None:
     ours, theirs = a.catalog, b.catalog
     if (a.conditions.key, ours.op, ours.engine) != (b.conditions.key, theirs.op, theirs.engine):
         return None
+    if {**ours.ids, **theirs.ids} != {**theirs.ids, **ours.ids}:
+        return None
     if ours.checked or theirs.checked or ours.index.keys().isdisjoint(theirs.index):
         return None
     instances = {instance.label: instance for instance in ours.instances}

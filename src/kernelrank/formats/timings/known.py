@@ -1,18 +1,20 @@
 """Imports from the timings that a known tool's reader has found."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.formats.categorical import categorical, distinct, groups, map_cells
+from kernelrank.formats.categorical import as_floats, categorical, distinct, groups, map_cells
 from kernelrank.formats.cells import squash
 from kernelrank.formats.file import File
 from kernelrank.formats.problems import Defaults
 from kernelrank.formats.reading import Reading
+from kernelrank.formats.text import about
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CONDITIONS, Roles
 from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured, split
@@ -20,18 +22,18 @@ from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.tools import Tool
 
 
-def read_with(tool: Tool, files: Sequence[File], options: Options) -> list[Imported]:
-    """Several files are one tool's folder."""
+def read_with(tool: Tool, source: str, files: Iterable[File], options: Options) -> list[Imported]:
+    """Several files are those of one folder."""
     defaults = Defaults(options.op, options.dtype, options.layout, options.fields, options.own)
     units = filter(None, (headings.unit_of(role.removeprefix("time_")) for role in options.columns.values()))
-    ignored = {name: role for name, role in options.columns.items() if role == "ignore"}
-    reading = Reading(files[0].source, defaults, next(units, options.unit or ""), ignored)
+    reading = Reading(source, defaults, next(units, options.unit or ""), options.columns)
     for file in files:
-        reading.source = file.source
-        tool.read(file, reading)
-    reading.source = files[0].source
+        try:
+            tool.read(file, reading)
+        except InputError as error:
+            raise about(Path(file.source), error) from None
     if not reading.timings:
-        if reading.unread and not reading.counts:
+        if reading.unread:
             raise InputError(f"it is {tool.NAME}, but no timing could be read from {reading.unread[0]}")
         raise InputError(f"it is {tool.NAME}, but holds no timings: `kernelrank shapes` lists its problems")
     taken = {squash(name): role for name, role in reading.columns.items()}
@@ -41,7 +43,7 @@ def read_with(tool: Tool, files: Sequence[File], options: Options) -> list[Impor
                 f"it is {tool.NAME}, whose {brief(name)} is taken as {how}, so --column was not used"
             ] += 1
     first, *others = _imports(reading, options)
-    notes = [*first.notes, *defaults.notes]
+    notes = [*first.notes, *defaults.remarks()]
     return [replace(first, columns=reading.columns, notes=notes, unread=reading.unread), *others]
 
 
@@ -60,5 +62,10 @@ def _imports(reading: Reading, options: Options) -> list[Imported]:
         some = columns[rows]
         instances = tuple(reading.instances[label] for label in distinct(some[LABEL]))
         catalog = Catalog(catalog_name(reading.source), some[PROBLEM].iloc[0].op, instances, ids=reading.ids)
-        imports.append(measured(some, roles, catalog, np.full(len(some), np.nan), reading.source, options))
+        flops = as_floats(
+            map_cells(
+                some[PROBLEM], lambda p: reading.unit in headings.FLOPS_PER_US and p.variables.get("flops")
+            )
+        )
+        imports.append(measured(some, roles, catalog, flops, reading.source, options))
     return imports

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from kernelrank.formats.categorical import (
     as_text,
     categorical,
     cells,
+    constant_within,
     distinct,
     factorized,
     first_rows,
@@ -44,7 +47,7 @@ from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, Roles
 from kernelrank.formats.timings.devices import resolve_device
 from kernelrank.formats.timings.outcomes import Floats, outcomes
 from kernelrank.formats.timings.record import Imported, Options
-from kernelrank.formats.tools.kernel_names import knobs_in_name
+from kernelrank.formats.tools.kernel_names import knobs_in_name, spread
 from kernelrank.ops import lookup
 from kernelrank.ops.conv.problem import CONV_OPS
 
@@ -53,17 +56,13 @@ MAX_REVISIONS = 256
 UNNAMED_OP = "custom"
 PROBLEM, LABEL = " problem", " label"  # no heading starts with a space
 
+_LIST = re.compile(r"[\[(]?\d{1,9}( ?[x×,] ?\d{1,9}){1,7}[\])]?")
 _TEXT_ROLES = (
-    "instance",
-    "revision",
-    "device",
-    "compiler",
-    "runtime",
-    "reason",
-    "flags",
-    "run",
-    "host",
-    "card",
+    "instance", "id", "revision", "device", "compiler", "runtime", "reason", "flags", "run", "host", "card", "toolchain"
+)  # fmt: skip
+# What AITER and hipBLASLt select a kernel by, whatever else these columns are taken for.
+_LIBRARY_IDS = re.compile(
+    "kernelName|kernel_name|kernelId|solidx|solution_index|libtype|splitK|block_m|ksplit"
 )
 
 
@@ -92,7 +91,7 @@ class Part:
 
 
 def _is_text(name: str, roles: Roles) -> bool:
-    return roles.role[name] in (*_TEXT_ROLES, "toolchain") or roles.field.get(name) in spellings.AXES
+    return roles.role[name] in _TEXT_ROLES or roles.field.get(name) in spellings.AXES
 
 
 def split(numbers: Codes) -> Iterator[NDArray[np.bool_]]:
@@ -130,7 +129,7 @@ def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
         directions = _directions(whole, roles, family, options)
         for some in split(groups(whole[roles.of(*CONDITIONS, "revision")], directions.codes)):
             part = Part(sheet, family, deepcopy(roles), whole[some])
-            column_roles.by_values(part.columns, part.roles, family)
+            column_roles.by_values(part.columns, part.roles, family, options.winners or exported)
             yield part
 
 
@@ -156,12 +155,16 @@ def read_problems(part: Part, defaults: Defaults) -> pd.Categorical:
     ]
     for name, field in zip(names, fields, strict=True):
         twin = names[fields.index(field)]
-        if twin != name and True in map_rows(part.columns[[twin, name]], _differ):
+        if twin != name and True in map_rows(part.columns[[twin, name]], partial(_differ, field)):
             raise column_roles.needs_choice(
                 name, f"and {brief(twin)} both give {field}, and differ", "ignore"
             )
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
+    if not part.family and not defaults.own:
+        problem_format.check_scalars(
+            {name: distinct(part.columns[name]) for name in part.roles.of("problem")}
+        )
     for name, field in zip(names, fields, strict=True):
         if part.family and part.columns[name].hasnans:
             defaults.gap(field)
@@ -178,9 +181,9 @@ def read_problems(part: Part, defaults: Defaults) -> pd.Categorical:
     return categorical(numbers, found)
 
 
-def _differ(row: dict[str, Any]) -> bool:
+def _differ(field: str, row: dict[str, Any]) -> bool:
     """A gap differs from nothing: in a table of convolutions and GEMMs, each leaves the other's columns empty."""
-    return len({*row.values()} - {None}) > 1
+    return None not in row.values() and not problem_format.same(field, *row.values())
 
 
 def _problem(record: dict[str, Any], family: str, defaults: Defaults) -> Problem:
@@ -247,14 +250,39 @@ def _labels(part: Part) -> pd.Categorical:
     return map_rows(_knobs(part, [*knobs]).join(part.columns[named]), label)
 
 
+def _listed_knobs(knobs: dict[str, Any]) -> dict[str, Scalar]:
+    """A list, such as `128x64` or `[128, 64]`, is a knob for each of its places."""
+    flat: dict[str, Scalar] = {}
+    for name, value in knobs.items():
+        listed = isinstance(value, str) and _LIST.fullmatch(value)
+        flat |= spread(name, [*map(int, re.findall(r"\d+", value))]) if listed else {name: value}
+    return flat
+
+
 def _instances(part: Part, labels: pd.Categorical) -> tuple[Instance, ...]:
+    """Knobs in a kernel's name add to those in columns. Beside those, only the ones that vary do."""
     knobs = {name: part.stored_name(name) for name in part.roles.of("knob")}
     numbers, found = factorized(labels)
-    instances = []
-    for label, row in zip(found, first_rows(_knobs(part, [*knobs]), numbers), strict=True):
-        stated = {knobs[name]: value for name, value in row.items() if value is not None}
-        instances.append(Instance(label, stated if knobs else knobs_in_name(label)))
-    return tuple(instances)
+    stated = [
+        {knobs[n]: v for n, v in row.items() if v is not None}
+        for row in first_rows(_knobs(part, [*knobs]), numbers)
+    ]
+    if not column_roles.is_export(part.sheet.names):
+        named = [knobs_in_name(label) for label in found]
+        uses = Counter(item for some in named for item in some.items()) if knobs else Counter()
+        stated = [
+            {n: v for n, v in some.items() if n not in knobs.values() and uses[n, v] < len(found)}
+            | _listed_knobs(row)
+            for some, row in zip(named, stated, strict=True)
+        ]
+    names = [n for n in part.columns if part.roles.role[n] == "id" or _LIBRARY_IDS.fullmatch(n)]
+    ids = first_rows(
+        part.columns[[name for name in names if constant_within(part.columns[name], numbers)]], numbers
+    )
+    return tuple(
+        Instance(label, some, ids={headings.bare(n): str(_knob(v)) for n, v in row.items() if v is not None})
+        for label, some, row in zip(found, stated, ids, strict=True)
+    )
 
 
 def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
@@ -278,7 +306,9 @@ def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
 
 
 def _flops(part: Part, problems: pd.Categorical) -> NDArray[np.float64]:
-    if part.roles.unit in headings.US_PER_UNIT:  # `variables` is dear for hundreds of thousands of problems
+    if part.roles.unit in headings.US_PER_UNIT or not part.roles.of(
+        "time"
+    ):  # `variables` is dear for hundreds of thousands of problems
         return np.full(len(problems), np.nan)
     stated = [name for name in part.sheet.names if squash(name) in ("flops", "flop", "totalflops")]
     if stated and not part.family:
@@ -328,9 +358,13 @@ def measured(
     rows = {
         "problem": as_text(map_cells(columns[PROBLEM], lambda problem: problem.key)),
         "instance": as_text(columns[LABEL]),
-        **outcomes(columns, roles, flops, options.max_error_pct),
+        **outcomes(columns, roles, flops, options),
         **_carried(columns, roles),
     }
+    if not {"ok", "winner"} & set(rows["status"].unique().to_pylist()):
+        notes.append(
+            f"every row of {catalog.op} on {device} is a failure, which is suspect: check how it was timed"
+        )
     return Imported(Revision(catalog, conditions), pa.table(rows), source, notes=notes)
 
 
@@ -342,9 +376,20 @@ def _imported(
     imported = measured(columns, part.roles, catalog, _flops(part, problems), source, options)
     name = str(part.first("revision") or "")
     notes = [*imported.notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
-    notes += [
-        f"{brief(column)} was not taken as part of the problem: {why}"
-        for column, why in part.roles.not_options.items()
-        if part.roles.role[column] != "knob"
-    ]
+    unnamed = catalog.op == UNNAMED_OP != options.op and not (options.winners or defaults.own)
+    if unnamed and groups(columns[[PROBLEM, LABEL]]).max() == groups(columns[[PROBLEM]]).max() > 0:
+        raise InputError(
+            "it looks like a profiler's report, since no problem has two instances to compare: "
+            "if it is a table of timings, name its operation with --op"
+        )
+    statuses = set(imported.rows["status"].unique().to_pylist())
+    if (
+        not statuses & {"ok", "winner"}
+        and len(columns) == len(part.sheet) > 1
+        and not part.roles.of("status")
+    ):
+        reason = imported.rows["reason"][0].as_py()
+        raise InputError(
+            f"every row would be a failure ({reason}): correct that column, or pass --column NAME=ignore"
+        )
     return replace(imported, name=name, columns=part.roles.describe(), notes=notes)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from kernelrank.formats.categorical import as_text, categorical, factorized, map
 from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import STATUS_ROLES, Roles, needs_choice
+from kernelrank.formats.timings.record import Options
 
 Floats = NDArray[np.float64]
 Failure = tuple[Status, str] | None  # None if the cell does not speak against the time
@@ -38,6 +40,9 @@ _STATUSES = {
     for word in (status.value, *others.split())
 }
 _UNSTATED = ("unknown", "unchecked", "nocheck", "notchecked", "skipped")
+_FAILURE = re.compile(
+    r"(?i)fail|err|exception|oom\b|out ?of|crash|abort|time[d ]*out|support|invalid|^[-+]?inf|nan\b"
+)
 _WITH_UNIT = re.compile(r"([-+\d.,eE]*\d)\s*([^\d\s]+)")
 
 
@@ -73,20 +78,25 @@ def _failure(role: str, name: str, value: Any, max_error_pct: float) -> Failure:
             text = value.removesuffix("%").strip()
             percent = parse_number(text, decimal_mark([text]) or ".")
         scale = 100 if role == "err_ratio" and not str(value).endswith("%") else 1
+        if percent is None and not _FAILURE.search(value):
+            if value.lower() in MISSING:
+                return None
+            raise needs_choice(name, f"holds {brief(value)}, which is no number. Correct it, or", "ignore")
         if not isinstance(percent, int | float) or abs(percent) * scale > max_error_pct:
             return Status.WRONG, stated
     return None
 
 
 def _reading(value: Any, unit: str) -> tuple[float, str]:
-    """A cell as a number and its unit. NaN stands for anything that is not a number."""
+    """A cell as a number and its unit. NaN stands for a gap, or for words that tell of a failure."""
     if type(value) in (int, float):
         return float(value), unit
     text = str(value).strip()
     number, stated = found.groups() if (found := _WITH_UNIT.fullmatch(text)) else (text, "")
     parsed = parse_number(number, decimal_mark([number]) or ("," if "," in number else "."))
     if parsed is None or (stated and not headings.unit_of(stated)):
-        if any(map(str.isdigit, text)) and text[:1] in "0123456789+-.,":
+        failed = _FAILURE.search(text) or _STATUSES.get(squash(text), Status.OK) != Status.OK
+        if not (value is None or text.lower() in MISSING or (failed and not text[0].isdigit())):
             raise InputError(f"{brief(value)} is not a time")
         return math.nan, unit or "us"
     return float(parsed), headings.unit_of(stated) or unit
@@ -119,18 +129,19 @@ def _no_time(value: Any) -> Failure:
     if value is None or (isinstance(value, str) and value.lower() in MISSING):
         return Status.FAILED, "the source has no time"
     if isinstance(value, str) and math.isnan(_reading(value, "us")[0]):
-        status = _STATUSES.get(squash(value), Status.FAILED)
-        return Status.FAILED if status == Status.OK else status, f"the source has {brief(value)} for a time"
+        return _STATUSES.get(squash(value), Status.FAILED), f"the source has {brief(value)} for a time"
     return Status.INVALID, f"the source has {brief(value)} for a time"
 
 
-def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, max_error_pct: float) -> dict[str, pa.Array]:
+def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, options: Options) -> dict[str, pa.Array]:
     """The `status`, `time_us` and `reason` columns. `flops` is each row's, or NaN."""
+    if not roles.of("time"):  # winners need none
+        columns, roles = columns.assign(time=None), replace(roles, role={**roles.role, "time": "time"})
     (name,) = roles.of("time")
     times = _times(columns[name], name, roles.unit, flops)
     unusable = ~is_possible(times)
     failures = {
-        other: map_cells(columns[other], partial(_failure, role, other, max_error_pct=max_error_pct))
+        other: map_cells(columns[other], partial(_failure, role, other, max_error_pct=options.max_error_pct))
         for role in STATUS_ROLES
         for other in roles.of(role)
     }
@@ -141,7 +152,13 @@ def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, max_error_pct: 
     stated = {other: columns[other].array for other in roles.of("reason")[:1]}
 
     def outcome(row: dict[str, Any]) -> tuple[Status, Any]:
-        status, reason = next((row[other] for other in failures if row[other]), (Status.OK, ""))
+        found = sorted(
+            (row[other] for other in failures if row[other] and other != name),
+            key=lambda f: f[0] == Status.WINNER,
+        )
+        status, reason = next(
+            iter(found), (Status.WINNER, "") if options.winners else row[name] or (Status.OK, "")
+        )
         return status, next((row[other] for other in stated if row[other]), reason)
 
     codes, found = factorized(map_rows(pd.DataFrame(failures | stated), outcome))

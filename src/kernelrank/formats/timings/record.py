@@ -1,7 +1,7 @@
 """What a reader of timings returns, and what the user may tell it."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -40,6 +40,7 @@ class Options:
     A row whose error is over `max_error_pct` is wrong. `fields` are those that the operation is known to have.
     `own` says that rules may compare the problems' values, so that a type must keep its spelling.
     `winners` says that each row is the best instance of its problem, and may have no time.
+    `stored` gives the revision of an id, if the store has it.
     """
 
     device: DeviceInfo | None = None
@@ -52,6 +53,7 @@ class Options:
     fields: Collection[str] = ()
     own: bool = False
     winners: bool = False
+    stored: Callable[[str], Revision | None] = field(default=lambda name: None, compare=False)
 
 
 def report(imports: Sequence[Imported]) -> list[Unread]:

@@ -8,7 +8,22 @@ from typing import Protocol
 
 from kernelrank.formats.file import File
 from kernelrank.formats.reading import Reading
-from kernelrank.formats.tools import aiter, tunableop
+from kernelrank.formats.tools import (
+    aiter,
+    autoheuristic,
+    ck_profiler,
+    cutlass,
+    find_db,
+    hipblaslt,
+    inductor,
+    kernel_tuner,
+    rocke,
+    tensile,
+    torch_trace,
+    tracelens,
+    triton_cache,
+    tunableop,
+)
 
 
 class Tool(Protocol):
@@ -19,7 +34,22 @@ class Tool(Protocol):
     def read(self, file: File, reading: Reading) -> None: ...
 
 
-TOOLS: tuple[Tool, ...] = (tunableop, aiter)
+TOOLS: tuple[Tool, ...] = (
+    torch_trace,
+    triton_cache,
+    kernel_tuner,
+    autoheuristic,
+    tunableop,
+    find_db,
+    rocke,  # whose log may hold ckProfiler's
+    ck_profiler,
+    cutlass,
+    hipblaslt,
+    inductor,
+    tracelens,
+    tensile,
+    aiter,
+)
 
 
 def tool_of(file: File) -> Tool | None:

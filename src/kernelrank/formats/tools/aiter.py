@@ -11,33 +11,33 @@ from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, gemm_problem, is_true, scalar_problem
+from kernelrank.formats.layouts import AITER_ARCH_BY_CUS, AITER_MOE_TABLE
+from kernelrank.formats.problems import Defaults, family_of, gemm_problem, is_true, scalar_problem
 from kernelrank.formats.reading import Reading, Row
 from kernelrank.formats.spellings import parse_dtype
-from kernelrank.formats.timings.headings import is_known
+from kernelrank.formats.timings.headings import is_known, leaning
 from kernelrank.formats.tools.kernel_names import knobs_in_name
 
 NAME = "AITER's CSV"
 MOE_OP = "fused_moe"
 
-_MOE = (
-    "token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type",
-    "use_g1u1", "doweight_stage1", "shared_expert_id", "hidden_pad", "intermediate_pad", "gate_mode", "stage",
-)  # fmt: skip
+_MOE = (*AITER_MOE_TABLE.key, "shared_expert_id", "hidden_pad", "intermediate_pad", "gate_mode", "stage")
 _GEMM = ("B", "M", "N", "K", "bias", "dtype", "outdtype", "q_dtype_w", "scaleAB", "bpreshuffle")
 _SETTINGS = ("libtype", "splitK", "block_m", "ksplit")
+_SWITCHES = ("flat", "v2")  # in the label only where they are on
 _NUMBERS = ("kernelId", "solidx")
 _ERRORS = ("errRatio", "err_ratio", "err")
 _ROLES = {
     **dict.fromkeys((*_MOE, *_GEMM), "problem"),
-    **dict.fromkeys(_SETTINGS, "knob"),
+    **dict.fromkeys((*_SETTINGS, *_SWITCHES), "knob"),
     **dict.fromkeys(_NUMBERS, "id"),
     **dict.fromkeys(("kernelName", "kernelName1", "kernelName2"), "instance"),
     **dict.fromkeys(("us", "us1", "us2"), "time_us"),
     **dict.fromkeys((*_ERRORS, "err1", "err2"), "err_ratio"),
     "gfx": "arch",
     "cu_num": "cu_count",
-    "run_1stage": "problem (stage)",
+    **dict.fromkeys(("run_1stage", "xbf16"), "problem (stage)"),
+    "_tag": "status",
     "soltimes": "time",
     **dict.fromkeys(("tflops", "bw"), "ignore (outcome)"),
 }
@@ -60,10 +60,7 @@ def recognises(file: File) -> bool:
     gemm = file.header_with("m", "n", "k")
     marked = gemm & _GEMM_MARKS or gemm >= {"kernelid", "splitk"} or (gemm and _FILE_NAME.match(file.name))
     header = gemm if marked else file.header_with("token", "modeldim", "interdim", "expert", "topk", "qtype")
-    timed = header & {"us", "soltimes"}
-    return bool(header and (timed or "kernelname" not in header or marked)) and not any(
-        map(is_known, header - _OWN)
-    )
+    return bool(header) and not any(map(is_known, header - _OWN))
 
 
 def _text(cell: Any) -> str:
@@ -86,9 +83,7 @@ def _gemm(row: Row, family: tuple[str, str] | None, defaults: Defaults) -> Probl
             defaults.notes[
                 f"{dtype} was taken from the name of the file or its kernels: --dtype names another"
             ] += 1
-        if dtype == "fp8" and (
-            row.get("gfx") == "gfx942" or (not row.get("gfx") and row.get("cu_num") in (80, 304))
-        ):
+        if dtype == "fp8" and row.get("gfx", AITER_ARCH_BY_CUS.get(row.get("cu_num", 0))) == "gfx942":
             dtype = "fp8_fnuz"
     if not (known := parse_dtype(str(dtype))):
         raise InputError(f"unknown type {brief(dtype)}")
@@ -107,7 +102,9 @@ def _stages(row: Row) -> Iterator[Row]:
         yield row
         return
     single = is_true(row.get("run_1stage", False), "run_1stage")
-    for number, stage in [(1, "asm_1stage")] if single else [(1, "stage1"), (2, "stage2")]:
+    for number, stage in (
+        [(1, "asm_1stage" + "_xbf16" * bool(row.get("xbf16")))] if single else [(1, "stage1"), (2, "stage2")]
+    ):
         if _text(row.get(f"kernelName{number}")):
             yield (
                 row
@@ -116,55 +113,61 @@ def _stages(row: Row) -> Iterator[Row]:
             )
 
 
-def _instance(row: Row) -> tuple[str, dict[str, Any], dict[str, str]]:
+def _instance(row: Row, settings: list[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
     """The label, the knobs and the ids. One kernel may run with several splits, so those are in the label."""
-    ids = {name: text for name in ("kernelName", *_NUMBERS, *_SETTINGS) if (text := _text(row.get(name)))}
+    ids = {name: text for name in ("kernelName", *_NUMBERS, *settings) if (text := _text(row.get(name)))}
     name = ids.get("kernelName", "")
     knobs = knobs_in_name(name)
-    telling = [key for key in ids if key != "kernelName" and (not knobs or key in _SETTINGS[1:])]
-    label = ",".join(filter(None, [name, *(f"{key}={ids[key]}" for key in telling)]))
-    return label, knobs | {key: row[key] for key in _SETTINGS if key in ids}, ids
+    evident = {
+        "kernelName",
+        *(key for key in _SWITCHES if not row.get(key)),
+        *(("libtype", *_NUMBERS) if knobs else ()),
+    }
+    label = ",".join(
+        filter(None, [name, *(f"{key}={text}" for key, text in ids.items() if key not in evident)])
+    )
+    return label, knobs | {key: row[key] for key in settings if key in ids}, ids
 
 
 def read(file: File, reading: Reading) -> None:
     defaults, moe = reading.defaults, bool(file.header_with("token", "modeldim"))
+    scalars = _MOE if moe else () if family_of(("m", "n", "k"), None, defaults) else _GEMM  # as --op may ask
     timed = any(map(file.header_with, ("us", "kernelname", "kernelname1", "solidx")))
-    rows = list(reading.rows(file, _ROLES))
-    reading.unit = "us" if file.header_with("us") or not file.header_with("soltimes") else reading.unit
+    unknown = [name for name in file.sheet.names if squash(name) not in _OWN]
+    knobs = dict.fromkeys((name for name in unknown if leaning(name) == "knob"), "knob")
+    defaults.ignored.update(name for name in unknown if name not in knobs)
+    rows = list(reading.rows(file, _ROLES | knobs))
+    reading.unit = reading.unit if file.header_with("soltimes") else "us"
     kernels = Counter(_family(str(row.get("kernelName"))) for _, row in rows[:1000])
     family = next(filter(None, (*(found for found, _ in kernels.most_common()), _family(file.name))), None)
     for place, whole in rows:
         with reading.at(place):
+            if "fallback" in str(whole.get("_tag")):
+                raise InputError("it is a fallback, and no winner")
             for row in _stages(whole):
-                if moe:
-                    fields = {name: row[name] for name in _MOE if row.get(name) is not None}
-                    problem = scalar_problem({"op": defaults.op or MOE_OP, **fields}, defaults)
-                else:
-                    problem = _gemm(row, family, defaults)
-                shuffled = is_true(row.get("bpreshuffle", False), "bpreshuffle")
-                if shuffled:
+                fields = {name: row[name] for name in scalars if row.get(name) is not None}
+                op = {"op": defaults.op or MOE_OP}
+                problem = scalar_problem(op | fields, defaults) if scalars else _gemm(row, family, defaults)
+                if shuffled := is_true(row.get("bpreshuffle", False), "bpreshuffle"):
                     defaults.notes[
-                        "a problem does not say that its weights are preshuffled: only timings are kept apart by it"
+                        "preshuffled weights are no part of a problem, but their timings are kept apart"
                     ] += 1
                 if not timed:
                     reading.count([problem])
                     continue
-                label, knobs, ids = _instance(row)
+                label, values, ids = _instance(row, [*_SETTINGS, *_SWITCHES, *knobs])
                 time = row.get("us", row.get("soltimes"))
+                stated = {
+                    "arch": row.get("gfx"),
+                    "cu_count": row.get("cu_num"),
+                    "inputs": "preshuffled weights" * shuffled,
+                }
+                stated["err_ratio"] = next((row[name] for name in _ERRORS if _text(row.get(name))), None)
                 reading.time(
-                    *(problem, label, time, knobs, ids),
-                    status=Status.FAILED if time == -1 else None,
-                    err_ratio=next((row[name] for name in _ERRORS if _text(row.get(name))), None),
-                    arch=row.get("gfx"),
-                    cu_count=row.get("cu_num"),
-                    inputs="preshuffled weights" * shuffled,
+                    problem, label, time, values, ids, status=Status.FAILED if time == -1 else None, **stated
                 )
-    if not moe:
+    if not scalars:
         defaults.notes[
-            "AITER's GEMM is X(M, K) by W(N, K) transposed, so it was taken as TN with m = M and n = N"
+            "AITER's GEMM is X(M, K) by W(N, K) transposed, so it was taken as TN, with m = M"
         ] += 1
-    # A profile has the same header as a tuned file, but many rows for each problem.
-    problems = len({(t["problem"], t["arch"], t["cu_count"], t["inputs"]) for t in reading.timings})
-    if len(reading.timings) <= problems * (1.5 if "tuned" in file.name.lower() else 1):
-        for timing in reading.timings:
-            timing["status"], timing["err_ratio"] = timing["status"] or Status.WINNER, None
+    reading.take_as_winners(1.5 if "tuned" in file.name.lower() else 1)  # a tuned file may repeat a few keys

@@ -1,11 +1,12 @@
 """The knobs that Tensile, Composable Kernel (CK), AITER and CUTLASS spell in a kernel's name."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from kernelrank.core.records.problem import Scalar
-from kernelrank.formats.cells import words
+from kernelrank.formats.cells import unquoted, words
 
 Knobs = dict[str, Scalar]
 
@@ -28,6 +29,10 @@ _GENERATED = re.compile(
 )
 _LIST = re.compile(r"t?\d{1,6}(x\d{1,6})+")
 _TYPE = re.compile(r"(?i)[aw]?(b?fp?|b|i|int|mxfp)(4|8|16|32)(x2)?|gfx\w+|a\d+w\d+")
+_CHOICES = re.compile(
+    r"(?P<elementwise>(MulAB|TypeCast)\w*)|(?P<pipeline>compv\d|mem)|(?P<scheduler>int(ra|er)wave|default)"
+)
+_ROCKE_LISTS = {"": "tile", "t": "tile", "w": "warp", "a": "atom", "v": "vector"}
 _SEVERAL_WORDS = re.compile(
     r"(split_k|block_[mnk]_warp|async_copy|[bc]_to_lds|b_preshuffle)(?=\d|True|False)"
 )
@@ -63,6 +68,20 @@ def spread(stem: str, numbers: Sequence[Scalar], axes: str = "") -> Knobs:
     """A list as a knob for each place: `tile_m`, `tile_n` if it runs along `axes`, else `tile_0`, `tile_1`."""
     places = axes if len(numbers) <= len(axes) else map(str, range(len(numbers)))
     return {f"{stem}_{place}": number for place, number in zip(places, numbers, strict=False)}
+
+
+def configured(settings: Mapping[str, Any]) -> tuple[str, Knobs]:
+    """The label and the knobs of an instance that has only settings."""
+    knobs: Knobs = {}
+    for name, value in settings.items():
+        if value is not None:
+            listed = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+            knobs |= (
+                spread(name, value)
+                if listed
+                else {name: value if isinstance(value, int | float) else unquoted(str(value))}
+            )
+    return ",".join(f"{name}={value}" for name, value in knobs.items()), knobs
 
 
 def _numbers(text: str) -> list[int]:
@@ -128,9 +147,27 @@ def _generated(name: str) -> Knobs:
     for i, token in enumerate(tokens):
         if (i < at and not token[:1].isdigit()) or i == at or i in lists or _TYPE.fullmatch(token):
             continue
+        if choice := _CHOICES.fullmatch(token):
+            knobs[str(choice.lastgroup)] = token
+            continue
         token = token.replace("True", "1").replace("False", "0").replace("-", "_").lower()
         for setting, number in re.findall(r"([a-z_]+)(\d{0,9})", re.sub(r"^(\d+)(\D+)$", r"\2\1", token)):
             knobs.setdefault({"v": "pipeline_version"}.get(setting, setting), int(number or 1))
+    return knobs
+
+
+def knobs_in_words(name: str) -> Knobs:
+    """rocKE's styles: `t128x64x32-w2x2-compv4-sk2`, the same with underscores, or `tile=128x64x32 warp=2x2`."""
+    knobs: Knobs = {}
+    for token in re.split(r"[-\s/@]+" if re.search(r"[- ]", name) else "_", name):
+        stem, value = re.split(r"=|(?=\d)|$", token, maxsplit=1)
+        if _LIST.fullmatch(value):
+            stem = _ROCKE_LISTS.get(stem, stem)
+            knobs |= spread(
+                stem, _numbers(value), "abc" if stem == "vector" else "mnk" * (stem in _ROCKE_LISTS.values())
+            )
+        elif stem and not _TYPE.fullmatch(token):
+            knobs[stem] = unquoted(value) if value else 1
     return knobs
 
 

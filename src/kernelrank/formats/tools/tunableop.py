@@ -9,6 +9,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.formats.file import File
 from kernelrank.formats.problems import Defaults, gemm_problem
 from kernelrank.formats.reading import Reading
+from kernelrank.formats.rows import split_rows
 
 NAME = "TunableOp's CSV"
 
@@ -44,17 +45,26 @@ def read(file: File, reading: Reading) -> None:
     start = _START.search(file.head)
     assert start
     arch, reading.unit = None, "ms"
-    for place, line in file.lines():
-        operator, signature, solution, time, *_ = [*(c.strip(' "') for c in line.split(start[2])), "", "", ""]
+    for number, cells in split_rows(file.text, start[2]):
+        operator, signature, solution, time, *_ = [*map(str.strip, cells), "", "", ""]
         if operator.lower() == "validator":
             reading.ids[f"Validator,{signature}"] = solution
             arch = solution if signature.upper() == "GCN_ARCH_NAME" else arch
         elif operator and not operator.startswith("#"):
-            with reading.at(place):
+            with reading.at(f"line {number}"):
                 problem = problem_of(operator, signature, reading.defaults)
+                reading.ids |= {} if "_ld_" in signature else {"signature": "short"}
                 if not solution or solution.startswith("-"):  # untuned, perhaps with its call in YAML
                     reading.count([problem])
                     continue
                 library = re.sub(r"(?i)^Gemm_|_.*", "", solution)
                 knobs, ids = {"library": library}, {"solution": solution}
-                reading.time(problem, solution, time or None, knobs, ids, status=Status.WINNER, arch=arch)
+                reading.time(
+                    problem,
+                    solution,
+                    time.replace(",", ".") or None,
+                    knobs,
+                    ids,
+                    status=Status.WINNER,
+                    arch=arch,
+                )

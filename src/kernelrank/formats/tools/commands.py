@@ -1,14 +1,14 @@
 """Benchmark commands, a line each: alone, or among the other lines of a log or a script."""
 
 import re
-from collections.abc import Iterator
+import shlex
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.problems import Defaults
-from kernelrank.formats.shapes.blas import read_bench
-from kernelrank.formats.shapes.miopen import Flags, read_driver, read_rocmlir
-from kernelrank.formats.spellings import names_commands
+from kernelrank.formats.tools.blas import read_bench
+from kernelrank.formats.tools.miopen import Flags, read_driver, read_rocmlir
+from kernelrank.formats.tools.torch_calls import problems_of
 
 MAX_LINE = 100_000
 
@@ -16,7 +16,7 @@ _START = re.compile(
     r"(?i:MIOpenDriver(?:\.exe)?)[\"']?[ \t]+(?P<driven>\w+)"
     r"|(?P<bench>(?i:hipblaslt|hipblas|rocblas))[-_](?i:bench)(?:\.exe)?[\"']?(?=[ \t]+-|[ \t]*$)"
     r"|(?P<rocmlir>rocmlir-gen)(?=[ \t]+-)"
-    r"|(?<![^\s\"'])(?P<word>(?i:conv|gemm)\w{0,8})(?=[ \t]+-\S+[ \t])"
+    r"|(?<![^\s\"'])(?P<word>(?i:conv|gemm)\w{0,8}|matmul)(?=[ \t]+-\S+[ \t])"
     r"|^[ \t]*(?P<other>(?!echo|set|cd|rm|ls|mkdir|export|make)[a-z]\w{2,30})(?=[ \t]+--?[a-zA-Z]\w*[ \t]+\d)",
     re.MULTILINE,
 )
@@ -27,35 +27,49 @@ _END = re.compile(r"(?<![-\\])(?:[;|&<>#`]|\s\d>)|[\"')],?\s*$")
 _LEADING_COUNT = re.compile(r"\s*(\d{1,15})\s+(?:MIOpen\S*: Command \[\w+\] )?(?:[^\s:\]]*/)?")
 _COMMENT = re.compile(r"(^|\s)#(?!\d)|^//")  # logs number their steps and lines as #12
 _TRAILING_COUNT = re.compile(r"#\s*count\s*[=:]?\s*(\d{1,15})\s*$")
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_FLAG = re.compile(r"(?<!\S)--?[a-zA-Z]\w*")
+_REST = re.compile(r"(\w +)?((\d{1,12}|N[A-Z]+|conv|trans|true|false|\w+_r|[NT]) +)?--?[a-zA-Z]\w*([ =]|$)")
+_OPERATOR = re.compile(
+    r"\s*(aten::\w+) +([\"'].*)"
+)  # IREE's driver takes a call as PyTorch's profiler records it
 _TYPED = str.maketrans(
     {"\u2013": "-", "\u2212": "-", "\u2014": "--", "\u201c": '"', "\u201d": '"', "\u00a0": " "}
 )
 
 
 def has_commands(text: str) -> bool:
-    """Whether `text` is to be read line by line. A table with a column of commands is not."""
-    for line in text[:2000].split("\n")[:10]:
-        cells = re.split(r"[,;\t]", line)
-        if len(cells) > 1 and any(map(names_commands, cells)):
-            return False
-    if any(found.lastgroup != "other" for found in _START.finditer(text)):
-        return True
-    return bool(_BARE.search(text))
+    named = any(found.lastgroup != "other" for found in _START.finditer(text))
+    return named or bool(_BARE.search(text) or _OPERATOR.match(text))
 
 
-def logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that hold something, joined where one ends in a backslash, each with its number."""
-    start = 0
+def _continues(command: str, line: str) -> bool:
+    """Whether a paste wrapped `line` off the end of `command`, which then has none of its flags."""
+    lacks_value = re.fullmatch(r"\d{1,12}|N[A-Z]+", line) and _FLAG.fullmatch(command.rpartition(" ")[2])
+    if not (lacks_value or _REST.match(line)) or any(start.lastgroup != "other" for start in _starts(line)):
+        return False
+    flags = _FLAG.findall(command)
+    return (
+        len(flags) > 2
+        and not _END.search(command, command.rfind(flags[-1]))
+        and {*flags}.isdisjoint(_FLAG.findall(line))
+    )
+
+
+def logical_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that hold something, each with its number. One joins the last after a backslash, or if wrapped."""
+    lines: list[tuple[int, str]] = []
     held: list[str] = []
-    for number, line in enumerate([*_COLOURS.sub("", text).split("\n"), ""], 1):
-        line = line.rstrip()
-        start = start if held else number
-        held.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            if joined := " ".join(held).strip():
-                yield start, joined if joined.isascii() else joined.translate(_TYPED)
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        held.append(line.rstrip().removesuffix("\\"))
+        if not line.rstrip().endswith("\\"):
+            joined = " ".join(held).strip()
+            joined = joined if joined.isascii() else joined.translate(_TYPED)
+            if lines and joined and len(lines[-1][1]) < MAX_LINE and _continues(lines[-1][1], joined):
+                lines[-1] = lines[-1][0], f"{lines[-1][1]} {joined}"
+            elif joined:
+                lines.append((number + 1 - len(held), joined))
             held = []
+    return lines
 
 
 def _flags(text: str) -> Flags:
@@ -81,7 +95,7 @@ def _starts(line: str) -> list[re.Match[str]]:
     words = [
         s
         for s in found
-        if s["word"] and not re.search(r"(^|\s)-\S+\s+$", line[max(s.start() - 40, 0) : s.start()])
+        if s["word"] and not re.search(r"(^|\s)-(?!-dump)\S+\s+$", line[max(s.start() - 40, 0) : s.start()])
     ]
     return words or [start for start in found if start["other"]]
 
@@ -90,6 +104,11 @@ def read_line(line: str, defaults: Defaults) -> tuple[list[Problem], int] | None
     """The problems of the line's commands and their count. None if it holds no command."""
     if len(line) > MAX_LINE:
         raise InputError(f"it is longer than {MAX_LINE:,} characters")
+    if call := _OPERATOR.fullmatch(line):
+        try:
+            return problems_of(call[1], [*shlex.split(call[2]), "", "", ""][:4], defaults), 1
+        except ValueError as error:
+            raise InputError(str(error)) from None
     starts = _starts(line)
     if not starts:
         if _BARE.match(line):
@@ -112,6 +131,13 @@ def read_line(line: str, defaults: Defaults) -> tuple[list[Problem], int] | None
         defaults.notes["a number before a command was taken as its count, as from `uniq -c`"] += 1
     count = leading or _TRAILING_COUNT.search(line)
     return problems, int(count[1]) if count else 1
+
+
+def problems_in(cell: object, defaults: Defaults) -> list[Problem]:
+    """Those of a table's cell that must hold a command."""
+    if not (found := read_line(str(cell or ""), defaults)) or not found[0]:
+        raise InputError(f"{brief(cell or '')} is not a command")
+    return found[0]
 
 
 def _bare(flags: Flags, defaults: Defaults) -> list[Problem]:

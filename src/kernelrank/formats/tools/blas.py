@@ -11,24 +11,20 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import squash
 from kernelrank.formats.documents import Undefined
 from kernelrank.formats.problems import Defaults, gemm_problem
-from kernelrank.formats.shapes.miopen import Flags
 from kernelrank.formats.spellings import fields_of, parse_dtype
-from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
+from kernelrank.formats.tools.miopen import Flags
 
 MAX_CASES = 100_000  # of one YAML entry, whose lists multiply
 
-_SHORT = {"f": "function", "r": "precision", "rocblasfunction": "function"}
+_SHORT = {"f": "function", "r": "precision", "rocblasfunction": "function", "dtype": "outtype"}  # that of D
 _LETTERS = {"h": "fp16", "s": "fp32", "d": "fp64"}
 _GEMM = re.compile(r"(?:rocblas_|hipblas_?)?([hsd]?)(?:gemm|matmul)(_strided|_batched)*(?:_ex\d?)?(?:_64)?")
 _TYPE_IN_NAME = re.compile(r"bf16|fp?16|half|fp?32|single|fp?64|double|fp?8|bf8|i(?:nt)?8")
-# Settings that choose another kernel, with the values that mean "off".
-_EPILOGUE = {
-    "biasvector": ("0", "false"),
-    "activationtype": ("none",),
-    "gradient": ("0", "false"),
-    "usee": ("0", "false"),
-    "scalea": ("0", "false"),
-    "scaleb": ("0", "false"),
+# Settings that a problem cannot describe unless they are off.
+_UNDESCRIBED = {
+    "groupedgemm": "a grouped GEMM",
+    "gradient": "a gradient's epilogue",
+    "usee": "a second output",
 }
 _LISTS = ("matrix_size", "transA_transB", "arguments")
 _MARKS = {"function", "rocblas_function", "a_type", *_LISTS[:2]}
@@ -37,7 +33,7 @@ _MARKS = {"function", "rocblas_function", "a_type", *_LISTS[:2]}
 def read_bench(program: str, flags: Flags, defaults: Defaults) -> list[Problem]:
     settings: dict[str, Any] = {}
     for flag, value in flags:
-        name = _SHORT.get(squash(flag), squash(flag))
+        name = _named(flag)
         if settings.setdefault(name, value or "true") != (value or "true"):
             raise InputError(
                 f"{brief(flag)} is given twice, as in a grouped GEMM, which a problem cannot describe"
@@ -79,32 +75,33 @@ def _dtype(settings: Mapping[str, Any], letter: str, defaults: Defaults) -> str:
             f"{brief('*' + stated.name)} is defined in another file, so {dtype} was taken {how}"
         ] += 1
         return dtype
-    dtype = _type(stated) if stated else defaults.need_dtype()
-    if any(_type(settings.get(name, dtype)) != dtype for name in ("btype", "dtype")):
-        defaults.notes["where a GEMM mixes types, its dtype is that of A"] += 1
-    return dtype
+    return _type(stated) if stated else defaults.need_dtype()
 
 
 def _gemm(settings: Mapping[str, Any], defaults: Defaults) -> Problem:
     """`settings` has squashed names."""
     function = _function(settings)
-    if str(settings.get("groupedgemm", "0")).lower() not in ("0", "false"):
-        raise InputError("a problem cannot describe a grouped GEMM")
-    known = fields_of(tuple(name for name in settings if name != "b"), "gemm")
-    fields = {"trans_a": "N"} | {
-        field: settings[name] for name, field in known.items() if field not in OPTION_DEFAULTS
-    }
+    for name, what in _UNDESCRIBED.items():
+        if str(settings.get(name, "0")).lower() not in ("0", "false"):
+            raise InputError(f"a problem cannot describe {what}")
+    # C is added, and D is the output.
+    known = fields_of(
+        tuple(n for n in settings if n != "b" and not (n == "ctype" and "outtype" in settings)), "gemm"
+    )
+    fields = {"trans_a": "N"} | {field: settings[name] for name, field in known.items()}
+    fields |= {name: _type(fields[name]) for name in ("dtype_b", "dtype_c") if name in fields}
     if "matmul" not in function[0] and not function[2]:  # rocBLAS reads batch_count only in batched functions
         fields.pop("batch", None)
-    for name in ("lda", "ldb", "ldc", "ldd"):
-        if str(fields.get(name)) == "-1":
-            del fields[name]
-    for name, off in _EPILOGUE.items():
-        if str(settings.get(name, off[0])).lower() not in off:
-            defaults.notes[
-                "bias, activation and scaling are not read from a bench's settings, and were passed over"
-            ] += 1
     return gemm_problem(fields | {"dtype": _dtype(settings, function[1], defaults)}, defaults)
+
+
+def _named(key: str) -> str:
+    return _SHORT.get(squash(key), squash(key) or key)
+
+
+def bench_problem(record: Mapping[str, Any], defaults: Defaults) -> Problem:
+    """From a line of values under the bench's own headings."""
+    return _gemm({_named(key): value for key, value in record.items()}, defaults)
 
 
 def is_entry(node: Mapping[str, Any]) -> bool:
@@ -123,7 +120,7 @@ def _choices(name: str, value: Any) -> list[dict[str, Any]]:
                 f"its {name} is {brief('*' + item.name)}, from another file: paste the definition here"
             )
         if isinstance(item, dict):
-            choices.append({_SHORT.get(squash(key), squash(key) or key): v for key, v in item.items()})
+            choices.append({_named(key): v for key, v in item.items()})
         elif isinstance(item, str) and re.fullmatch(r"\d{1,10}\.\.\d{1,10}(\.\.[1-9]\d{0,9})?", item):
             first, last, *step = map(int, item.split(".."))
             choices += [{name: size} for size in range(first, last + 1, *step)[: MAX_CASES + 1]]
@@ -138,11 +135,12 @@ def expand(entry: Mapping[str, Any], defaults: Defaults) -> Iterator[tuple[Probl
     """Each problem of a YAML entry, with its count."""
     axes = []
     for key, value in entry.items():
-        name = _SHORT.get(squash(key), squash(key) or key)
-        matters = name in ("function", "precision", "<<", "groupedgemm", "btype", *_EPILOGUE) or key in _LISTS
-        if name in _EPILOGUE and isinstance(value, list):
-            value = value[-1:]
-        if matters or fields_of((name,), "gemm"):
+        name = _named(key)
+        if (
+            name in ("function", "precision", "<<", *_UNDESCRIBED)
+            or key in _LISTS
+            or fields_of((name,), "gemm")
+        ):
             axes.append(_choices(name, value))
     if math.prod(map(len, axes)) > MAX_CASES:
         raise InputError(f"its lists make over {MAX_CASES:,} problems: split it")

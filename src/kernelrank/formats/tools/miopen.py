@@ -1,4 +1,7 @@
-"""MIOpenDriver's commands, with the dialects of rocMLIR and IREE: read, and written back."""
+"""MIOpenDriver's commands, with the dialects of rocMLIR and IREE: read, and written back.
+
+Their GEMMs are row-major.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +9,7 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.problems import Defaults, conv_problems, flatten, gemm_problem
+from kernelrank.formats.problems import Defaults, conv_problems, flatten, gemm_problem, is_true, row_major
 from kernelrank.formats.spellings import AXES, parse_op
 from kernelrank.ops.conv.problem import CONV_OPS
 
@@ -34,7 +37,7 @@ _CONV_FLAGS = """
     dilation_d --dilation_d -^; dilation_h -l --dilation_h; dilation_w -j --dilation_w;
     output_pad_d --trans_output_pad_d -%; output_pad_h -Y --trans_output_pad_h;
     output_pad_w -X --trans_output_pad_w;
-    spatial_dims --spatial_dim -_; forw -F --forw; mode -m --mode; pad_mode -z --pad_mode;
+    spatial_dims --spatial_dim -_; forw -F --forw; mode -m --mode; dtype --fp16 --bf16; pad_mode -z --pad_mode;
     in_layout --in_layout -I; fil_layout --fil_layout -f; out_layout --out_layout -O;
     tensor_vect -Z --tensor_vect; vector_length -L --vector_length; pad_val -r --pad_val;
     in_cast_type -U --in_cast_type; wei_cast_type -R --wei_cast_type; out_cast_type -T --out_cast_type;
@@ -45,10 +48,15 @@ _CONV_FLAGS = """
 """
 _GEMM_FLAGS = """
     m -m --a_h; n -n --b_w; k -k --a_w; batch -b --batch_count -g; trans_a -u --transA -transA;
-    trans_b -v --transB -transB; trans_out -transO -transC;
-    run -F --forw -C --isColMajor -A --alpha -B --beta -i --iter -V --verify -t --time -out_datatype
-    -supportsSplitK
+    trans_b -v --transB -transB; trans_out -transO -transC; column_major -C --isColMajor; dtype_c -out_datatype;
+    run -F --forw -A --alpha -B --beta -i --iter -V --verify -t --time -supportsSplitK
 """
+_MATMUL_FLAGS = """
+    m -M --m; n -N --n; k -K --k; batch -B --b; dtype --a_type; dtype_b --b_type; dtype_c --out_type;
+    trans_a --transA; trans_b --transB; bias --bias; run --bias_type
+"""
+# In the driver of IREE's Fusilli these take no value.
+_SWITCHES = {"--fp16": "fp16", "--bf16": "bf16", "--transA": "1", "--transB": "1", "--bias": "1"}
 # Those of rocmlir-gen that say how to build and check a problem, without their dashes.
 _GENERATOR_FLAGS = re.compile(
     r"arch|num_cu|num_chiplets|perf_config|kernel-repeats|ph|pr|pv\w*|rand\w*|mfma|wmma"
@@ -64,9 +72,9 @@ def _table(text: str) -> dict[str, list[str]]:
 
 
 _WRITTEN = {field: flags[0] for field, flags in _table(_CONV_FLAGS).items()}
-_CONV, _GEMM = (
+_CONV, _GEMM, _MATMUL = (
     {flag: field for field, flags in _table(text).items() for flag in flags}
-    for text in (_CONV_FLAGS, _GEMM_FLAGS)
+    for text in (_CONV_FLAGS, _GEMM_FLAGS, _MATMUL_FLAGS)
 )
 
 
@@ -76,7 +84,7 @@ def _fields(flags: Flags, known: Mapping[str, str], defaults: Defaults) -> dict[
         if flag not in known:
             raise InputError(f"unknown flag {brief(flag)}")
         if known[flag] != "run":
-            if value is None:
+            if (value := _SWITCHES.get(flag) if value is None else value) is None:
                 raise InputError(f"{flag} has no value: is the line cut short?")
             parsed = int(value) if value.isdecimal() and len(value) < 20 else value
             if fields.get(known[flag], parsed) != parsed:
@@ -103,11 +111,13 @@ def read_driver(word: str | None, flags: Flags, defaults: Defaults) -> list[Prob
     """`word` is the driver's first argument, such as `convfp16`, or None on a line of bare flags."""
     if word is None:
         return _conv(_fields(flags, _CONV, defaults), False, defaults)
+    if word == "matmul":
+        return _gemm(_fields(flags, _MATMUL, defaults), False, defaults)
     kind, dtype = word[:4].lower(), (_TYPES | _ALSO_TYPES).get(word[4:].lower())
     if kind not in _READERS or dtype is None:
         raise InputError(f"{brief(word)} is not a convolution or a GEMM")
     known, read = _READERS[kind]
-    return read(_fields(flags, known, defaults) | {"dtype": dtype}, True, defaults)
+    return read({"dtype": dtype} | _fields(flags, known, defaults), True, defaults)
 
 
 def read_rocmlir(flags: Flags, defaults: Defaults) -> list[Problem]:
@@ -131,7 +141,10 @@ def _gemm(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Probl
     if str(fields.get("trans_out", "false")).lower() not in ("false", "0"):
         raise InputError("a problem cannot describe a transposed output")
     _fill(fields, dict.fromkeys("mnk", 256), named, defaults)
-    return [gemm_problem({"trans_a": 0} | fields, defaults)]
+    for name in ("trans_a", "trans_b"):
+        transposed = is_true(fields.get(name, 0), name)
+        fields[name] = transposed if is_true(fields.get("column_major", 0), "-C") else row_major(transposed)
+    return [gemm_problem(fields, defaults)]
 
 
 def _conv(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Problem]:
@@ -149,6 +162,8 @@ def _conv(fields: dict[str, Any], named: bool, defaults: Defaults) -> list[Probl
     for name, plain in _PLAIN.items():
         if str(fields.get(name, plain)) != plain:
             raise InputError(f"a problem cannot describe --{name} {brief(fields[name])}")
+    if type(fields.get("mode")) is int:  # Fusilli's long name for -F
+        fields["forw"] = fields.pop("mode")
     if (mode := str(fields.get("mode", "conv")).lower()) not in ("conv", "trans"):
         raise InputError(f"-m must be conv or trans, not {brief(mode)}")
     if "direction" not in fields and (named or not defaults.op):

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-import pandas as pd
-
 from kernelrank.core.errors import InputError, brief
-from kernelrank.formats.spellings import AXES
-from kernelrank.formats.tables import Sheet
-from kernelrank.formats.text import Unread
+from kernelrank.formats.file import File
+from kernelrank.formats.problems import conv_problems
+from kernelrank.formats.reading import Reading
+
+NAME = "MIOpen's find-db"
 
 _KEY = re.compile(
     r"(?P<sizes>\d[-\dx]{20,200})-(?P<layouts>[A-Z]\w{2,5}(?:-[A-Z]\w{2,5}-[A-Z]\w{2,5})?)-"
@@ -16,18 +16,13 @@ _KEY = re.compile(
     re.IGNORECASE,
 )
 _LINE = re.compile(r"^[ \t]*\d+-\d+-\d+-[-\dx]+-[A-Za-z][^=\n]{5,80}=[^:\n]{1,200}:", re.MULTILINE)
-_DIRECTIONS = {"F": "fwd", "B": "dgrad", "W": "wgrad"}
-_SIZES = ("n", "c", "k", "groups", "spatial_dims")
-_LISTS = ("input", "output", "filter", "pad", "stride", "dilation")
-_NUMBERS = (*_SIZES, *(flat for name in _LISTS for flat in AXES[name]))
 
 
-def is_find_db(text: str) -> bool:
-    return bool(_LINE.search(text, 0, 100_000))
+def recognises(file: File) -> bool:
+    return bool(_LINE.search(file.head))
 
 
-def _problem(key: str) -> list[Any]:
-    """Direction, type and layout, then `_NUMBERS`."""
+def _fields(key: str) -> dict[str, Any]:
     found = _KEY.fullmatch(key)
     parts = found["sizes"].lower().split("-") if found else []
     rank = (len(parts) - 8) // 2
@@ -43,8 +38,8 @@ def _problem(key: str) -> list[Any]:
         raise InputError(f"its tensors have different layouts ({found['layouts']}), and a problem has one")
     values = iter(map(int, numbers))
 
-    def extents() -> list[int | None]:
-        return [*[None] * (3 - rank), *(next(values) for _ in range(rank))]
+    def extents() -> list[int]:
+        return [next(values) for _ in range(rank)]
 
     c, source, window = next(values), extents(), extents()
     k, result, n = next(values), extents(), next(values)
@@ -52,9 +47,13 @@ def _problem(key: str) -> list[Any]:
     if direction != "F":  # the key of a gradient starts with dy
         c, k, source, result = k, c, result, source
     dtype = re.split(r"(?<=\d)(?=\D)", found["types"])[0]  # INT8INT8INT32 lists input, weights and output
-    layout, groups = found["layouts"].partition("-")[0], int(found["groups"] or 1)
-    head = [_DIRECTIONS[direction], dtype, layout, n, c, k, groups, rank]
-    return [*head, *source, *result, *window, *extents(), *extents(), *extents()]
+    fields: dict[str, Any] = {
+        "direction": direction,
+        "dtype": dtype,
+        "layout": found["layouts"].partition("-")[0],
+    }
+    fields |= {"n": n, "c": c, "k": k, "groups": found["groups"] or 1, "input": source, "filter": window}
+    return fields | {"output": result, "pad": extents(), "stride": extents(), "dilation": extents()}
 
 
 def _entry(text: str) -> tuple[str, str, float]:
@@ -72,20 +71,13 @@ def _entry(text: str) -> tuple[str, str, float]:
     return solver, algorithm.rpartition("Algo")[2], time_ms
 
 
-def read_find_db(text: str, source: str) -> Sheet:
-    rows, lines, unread = [], [], []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        key, _, values = line.strip().partition("=")
-        try:
-            problem, found = _problem(key.strip()), [_entry(entry) for entry in values.rstrip(";").split(";")]
-        except InputError as error:
-            unread.append(Unread(source, f"line {number}", str(error)))
-            continue
-        rows += [(*problem, *entry) for entry in found]
-        lines += [number] * len(found)
-    if not rows:
-        raise InputError(f"no line could be read from {unread[0]}")
-    names = ["direction", "dtype", "layout", *_NUMBERS, "instance", "kernel.algorithm", "time_ms"]
-    return Sheet(source, pd.DataFrame(rows, pd.Index(lines, name="line"), names, object), unread=unread)
+def read(file: File, reading: Reading) -> None:
+    reading.unit = "ms"
+    for place, line in file.lines():
+        if not line.startswith("#"):
+            key, _, values = line.partition("=")
+            with reading.at(place):
+                fields, entries = _fields(key.strip()), [*map(_entry, values.rstrip(";").split(";"))]
+                (problem,) = conv_problems(fields, reading.defaults)
+                for solver, algorithm, time in entries:
+                    reading.time(problem, solver, time, {"algorithm": algorithm})
