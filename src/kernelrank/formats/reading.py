@@ -84,6 +84,7 @@ class Reading:
             raise InputError("it names no instance")
         if label not in self.instances:
             self.instances[label] = Instance(label, knobs or {}, ids=ids or {})
+        time = "inf" if time == float("inf") else time  # which is how tuners mark a failure
         self.timings.append({"problem": problem, "instance": label, "time": time, **stated})
         self.counts.setdefault(problem, 1)
 
