@@ -103,7 +103,7 @@ class Alias:
 
     def _warn(self, error: KernelrankError) -> None:
         if not self._failure:
-            log.warning("%s. The model that was last fetched is used", error)
+            log.warning("%s%s", error, ". The model that was last fetched is used" * self.path.exists())
         self._failure = str(error)
 
     def _fetch(self) -> None:

@@ -45,28 +45,40 @@ class Registry:
     `errors` says, for each file that could not be loaded, why. Its last good version is still served.
     `catalog` names a catalog whose instances and rules replace those of the models for its operation.
     `aliases` are followed through their local copies, by path, which `refresh_aliases` keeps up to date.
+    If it `waits`, it may start with no model, and a folder or an alias need not exist yet.
     """
 
     def __init__(
-        self, sources: Sequence[Path], catalog: str | None = None, policy: Path | None = None
+        self,
+        sources: Sequence[Path],
+        catalog: str | None = None,
+        policy: Path | None = None,
+        waits: bool = False,
     ) -> None:
         self.served: tuple[Served, ...] = ()
         self.models: tuple[Model, ...] = ()
         self.policy: Policy | None = None
         self.errors: dict[Path, str] = {}
-        self.aliases = {alias.open(): alias for alias in map(Alias, filter(is_alias, sources))}
+        self.aliases = {alias.path: alias for alias in map(Alias, filter(is_alias, sources))}
+        for alias in self.aliases.values():
+            (alias.refresh if waits else alias.open)()
         sources = [Alias(source).path if is_alias(source) else source for source in sources]
+        self._awaited = {
+            path for path in sources if waits and (path in self.aliases or path.suffix != SUFFIX)
+        }
         self._sources, self._catalog, self._policy_path = sources, catalog, policy
         self._stamps: dict[Path, object] = {}
         self._missing_since: dict[Path, float] = {}
         self.refresh(quiet=True)
         named = [self.errors[path] for path in (*sources, policy) if path in self.errors]
-        if named or not self.models:
+        if named or not (self.models or waits):
             empty = f"{sources[0]} holds no model: name a {SUFFIX} file, or run `kernelrank promote` first"
             raise InputError(next(iter(named or self.errors.values()), empty))
         for message in self.errors.values():
             log.warning("%s", message)
-        if catalog and not any(self._catalog_for(model) for model in self.models):
+        if not self.models:
+            log.warning("there is no model yet, so sorts are refused and logged until one is promoted")
+        elif catalog and not any(self._catalog_for(model) for model in self.models):
             raise InputError(f"catalog {catalog} is for another operation than any model here: name theirs")
 
     def _catalog_for(self, model: Model) -> Catalog | None:
@@ -93,7 +105,8 @@ class Registry:
         """Load whatever changed on disk."""
         served = {entry.path: entry for entry in self.served}
         try:
-            paths = list(dict.fromkeys(path for source in self._sources for path in _model_paths(source)))
+            present = [source for source in self._sources if source not in self._awaited or source.exists()]
+            paths = list(dict.fromkeys(path for source in present for path in _model_paths(source)))
         except OSError:  # a file went away while its folder was listed: look again next time
             return
         watched = [*paths, *filter(None, [self._policy_path])]

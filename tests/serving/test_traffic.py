@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from kernelrank.serving.traffic import journal as journals
 from kernelrank.serving.traffic.journal import Journal
 from kernelrank.serving.traffic.production import Monitor, estimate
 from kernelrank.serving.traffic.rows import trusted_rows
-from kernelrank.serving.traffic.served import read_served
+from kernelrank.serving.traffic.served import read_served, sources
 from kernelrank.training.data.loading import from_rows
 
 
@@ -115,3 +116,13 @@ def test_the_interval_holds_the_true_regret(skew, share):
         hits.append(low <= np.average(regrets, weights=counts) <= high)
         widths.append(high - low)
     assert np.mean(hits) >= 0.92 and np.mean(widths) < (0.4 if share < 0.1 else 0.2)
+
+
+def test_stored_reports_of_version_1_open_whole():
+    store = Path(__file__).parents[1] / "pipeline" / "stored" / "v2" / "reports"
+    served = [(entry.problem.fields["m"], *entry[1:]) for entry in read_served(store, days=None)]
+    assert served == [(128, 6, 20.0, {"m1": 0.5}), (256, 2, None, {}), (8192, 2, None, {})]
+    assert [one[3:] for one in sources(Journal(store), None)] == [
+        (10, 4, None),
+        (9, 0, "its card was throttled"),
+    ]

@@ -222,3 +222,14 @@ def test_rockes_ranker_follows(endpoint, callers, remote):
         files.rule('[[ban]]\ninstance = "first"')
         eventually(lambda: order() == ["atomic", "liked", "fast", "first"])
     assert threading.current_thread() not in callers
+
+
+def test_an_endpoint_that_starts_with_no_model_ends_the_fallbacks_with_its_first(built, tmp_path, callers):
+    with serving(tmp_path / "promoted", "--log-shapes", tmp_path / "served.jsonl") as server:
+        with Dispatcher(built.folder, device="cpu", endpoint=server.url, timeout_s=30, refresh_s=0.02) as d:
+            assert picks(d) == ["first"] * 3 and server.call("/healthz")[0] == 503
+            callers.clear()
+            Files(tmp_path / "promoted", built)
+            settles(d, ["liked"] * 3)
+        assert threading.current_thread() not in callers
+    assert "no model yet" in server.log and len((tmp_path / "served.jsonl").read_text().splitlines()) == 3

@@ -12,6 +12,9 @@ import kernelrank as kr
 from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.backends.python.source import source_digest
 from kernelrank.core.store.store import Store
+from kernelrank.serving.traffic.audits import REPORT_S
+from kernelrank.serving.traffic.reporter import reporter_for
+from kernelrank.serving.traffic.served import read_served
 
 CONFIGS = [triton.Config({"BLOCK": block}) for block in (64, 16, 32, 128)]
 X = torch.arange(100.0)
@@ -151,3 +154,13 @@ def test_torch_compile_traces_the_chosen_config_and_not_the_tuner():
     assert work.tuning.last.source == "timed"
     torch.compiler.reset()
     assert torch.compile(model, backend="eager", fullgraph=True)(X).equal(X.sin() + 1)
+
+
+def test_a_kernels_launches_are_reported_and_its_policy_holds(tmp_path):
+    (policy := tmp_path / "policy.toml").write_text('[[ban]]\ninstance = "BLOCK=64*"')
+    kernel = kr.autotune(CONFIGS, ["n"], do_bench=once, report=tmp_path, policy=policy)(add)
+    for _ in range(3):
+        assert torch.equal(launch(kernel, X, torch.zeros(100), EVEN=False), X)
+    assert len(kernel.tuning.last.tried) > 1 and not any("BLOCK=64" in x for x in kernel.tuning.last.tried)
+    reporter_for(tmp_path, None, REPORT_S).flush()
+    assert [entry[1:3] for entry in read_served(tmp_path)] == [(3, 1000.0)]

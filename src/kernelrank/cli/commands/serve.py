@@ -1,6 +1,7 @@
 """Serve models over HTTP: POST /v1/sort returns the catalog, best first.
 
-The files are followed: a model that is replaced, as `promote` does, is served within a second.
+The files are followed: a model that is replaced, as `promote` does, is served within a second. With --log-shapes or
+--reports it starts even before the first model is promoted.
 """
 
 import argparse
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
     token = read_text(args.token_file) if args.token_file else os.environ.get(TOKEN_VARIABLE) or None
     token = None if token is None else check_token(token)
-    registry = Registry(args.models, args.catalog, args.policy)
+    registry = Registry(args.models, args.catalog, args.policy, waits=bool(args.log_shapes or args.reports))
 
     def announce(url: str) -> None:
         lines = [f"serving on {url} (routes: {url}/docs)"]
