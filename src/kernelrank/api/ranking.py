@@ -101,6 +101,8 @@ def fit(
     roles: Mapping[str, str] | None = None,
     pool: bool = False,
     rules: bool | str | PathLike[str] = True,
+    max_terms: int | None = None,
+    max_trees: int | None = None,
 ) -> Model:
     """Fit a ranker to a frame with a row for each timing of one instance on one problem.
 
@@ -111,6 +113,7 @@ def fit(
     The other parameters are the flags of `kernelrank train`, except that by default no problem is held out.
     `rules` is a rules file, or says whether to infer which instances serve which problems.
     """
+    from kernelrank.training.ranker.cost import Limits
     from kernelrank.training.train import RECIPES, Settings, fit_model  # which loads LightGBM
 
     if not isinstance(holdout, Real) or not 0 <= holdout < 1:
@@ -125,6 +128,10 @@ def fit(
         max_nodes=None if max_nodes is None else parameters.whole("max_nodes", max_nodes, 1),
         roles=roles or {},
         rules=rules if isinstance(rules, bool) else Path(rules),
+        limits=Limits(
+            None if max_terms is None else parameters.whole("max_terms", max_terms, 1),
+            None if max_trees is None else parameters.whole("max_trees", max_trees, 1),
+        ),
     )
     older = None if warm_from is None else _model("warm_from", warm_from)
     sheet, given = frames.to_sheet(frame, "frame"), _columns(problem, knobs, instance, time, unit, columns)
