@@ -1,7 +1,6 @@
 """Bans and pins: a TOML file that overrules a model for some devices and shapes, without retraining."""
 
 import logging
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -17,11 +16,11 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.expr.expressions import KERNEL, Evaluator, evaluator, references
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.expr.program import Floats, Indices
-from kernelrank.core.files import check_format, digest, read_bytes
+from kernelrank.core.files import check_format, digest
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo, is_description, is_generic, names_product
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.text import decode
+from kernelrank.core.toml_table import read_toml
 from kernelrank.models.targets import differences, may_be_amd, parse_device, partition_modes, product_arch
 from kernelrank.ops.lookup import BUILT_IN
 
@@ -194,12 +193,7 @@ def _entry(name: str, pins: bool, table: Mapping[str, Any]) -> Entry:
 
 
 def load_policy(path: str | PathLike[str]) -> Policy:
-    # Text copied from a web page has no-break spaces, which look like any other and which TOML refuses.
-    text = decode(read_bytes(Path(path)), path).replace("\xa0", " ")
-    try:
-        stored = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML ({error}): correct it") from error
+    stored = read_toml(Path(path))
     check_format({"format": FORMAT, "version": VERSION} | stored, FORMAT, VERSION, path)
     return parse_policy(stored, path)
 
