@@ -16,6 +16,7 @@ from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.features.definitions import Definitions, guarded
 from kernelrank.features.grids import launched_blocks
 from kernelrank.features.launch import knob_value
+from kernelrank.features.tokens import needless_tokens
 from kernelrank.ops import lookup, tiling
 
 # A text value is a feature of its own. A knob with more values than this is a name rather than a choice.
@@ -53,7 +54,7 @@ def plain_features(rows: Iterable[Mapping[str, Scalar]]) -> dict[str, Expr]:
 
 def problem_values(catalog: Catalog, problems: Sequence[Problem]) -> list[dict[str, Scalar]]:
     """What a ranker may read of each problem by name. It reads derived values through their expressions."""
-    hidden = lookup.unranked(catalog)
+    hidden = lookup.unranked(catalog) | needless_tokens([problem.fields for problem in problems])
     return [{n: v for n, v in problem.variables.items() if n not in hidden} for problem in problems]
 
 

@@ -1,5 +1,6 @@
 """The runner against the stand-in bench, whose kernels really crash and hang."""
 
+import gc
 import os
 from collections import Counter
 from dataclasses import replace
@@ -177,3 +178,19 @@ def test_what_cannot_work_is_said_at_the_start(bench):
         find_bench("no_such_bench", NAME, None)
     with pytest.raises(InputError, match="runs on HIP"):
         set_up("cpu")
+
+
+def test_kernels_that_share_their_knobs_are_timed_from_a_copy_of_the_tree(tree, bench, caplog):
+    with tree.edit("ued") as ued:
+        ued["knobs"].remove("tile_n")
+    before, worker = tree.snapshot(), Worker(bench)
+    rows = worker.measure(faults={BAD: "crash"})
+    assert (len(rows), not_ok(rows)) == (18, {BAD: "crashed"})
+    assert "list tile_n among the knobs" in caplog.text and tree.snapshot() == before
+    assert "tile_n" not in worker.setup.revision.catalog.knob_names
+    with pytest.raises(InputError, match=r"lists no kernel.*Ambiguous.*--descriptors"):
+        make_setup(replace(worker.setup.bench, env={}), None, "auto", [dgrad(dtype="fp16"), PROBE])
+    copy = worker.setup.bench.tree.root
+    del worker
+    gc.collect()
+    assert not copy.exists()

@@ -1,13 +1,23 @@
 import copy
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers.hipdnn_bench_graphs import graph_features
+from helpers.hipdnn_graphs import attention, conv_with_bias, flatbuffer, rms_norm
 from helpers.hipdnn_problems import convolutions, gemms
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance
-from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph, problem_to_graph
+from kernelrank.hipdnn.graphs.binary import decode
+from kernelrank.hipdnn.graphs.graph import (
+    as_ranked,
+    graph_to_problem,
+    is_graph,
+    parse_graph,
+    problem_to_graph,
+)
 from kernelrank.hipdnn.graphs.variables import graph_variables
 from kernelrank.ops.parse import parse_problem
 
@@ -98,8 +108,8 @@ def test_a_row_major_matmul_is_the_gemm_with_its_operands_exchanged(strides, exp
 
 
 def test_other_graphs_pass_through_as_named_features():
-    attention = matmul()
-    attention["nodes"] = [
+    graph = matmul()
+    graph["nodes"] = [
         {
             "type": "SdpaAttributes",
             "inputs": {"q_tensor_uid": 1, "k_tensor_uid": 2, "attn_mask_tensor_uid": None},
@@ -107,7 +117,7 @@ def test_other_graphs_pass_through_as_named_features():
             "attributes": {"causal_mask": True},
         }
     ]
-    problem = graph_to_problem(attention)
+    problem = graph_to_problem(graph)
     assert problem.op == "SdpaAttributes"
     assert problem.variables["graph.nodes[0].q.dims[1]"] == 128
     assert problem.variables["graph.nodes[0].causal_mask"] is True
@@ -161,7 +171,7 @@ JUNK = st.recursive(
 )
 
 
-@given(st.sampled_from([dgrad(), matmul(4)]), st.data())
+@given(st.sampled_from([dgrad(), matmul(4), attention(causal=True), conv_with_bias()]), st.data())
 def test_any_damage_gives_a_problem_or_an_input_error(graph, data):
     for _ in range(5):
         damaged = changed(graph, data.draw(st.sampled_from(paths(graph))), data.draw(JUNK))
@@ -169,3 +179,77 @@ def test_any_damage_gives_a_problem_or_an_input_error(graph, data):
             assert graph_to_problem(damaged).op
         except InputError as error:
             assert error.field == "graph"
+
+
+OWN_GRAPHS = [
+    attention(causal=True),
+    attention(backward=True),
+    rms_norm(),
+    conv_with_bias(),
+    dgrad(),
+    matmul(),
+]
+
+
+@pytest.mark.parametrize("graph", OWN_GRAPHS)
+def test_json_and_a_flatbuffer_give_the_names_that_the_bench_binds(graph):
+    names = graph_variables(graph)
+    assert graph_variables(parse_graph(flatbuffer(graph))) == names
+    assert graph_features(graph).items() <= names.items()
+
+
+@given(st.sampled_from([flatbuffer(graph) for graph in OWN_GRAPHS]), st.data())
+def test_a_damaged_flatbuffer_gives_a_problem_or_an_input_error(intact, data):
+    damaged = bytearray(intact[: data.draw(st.integers(len(intact) // 2, 2 * len(intact)))])
+    for _ in range(2):
+        damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
+    with suppress(InputError):
+        assert graph_to_problem(decode(bytes(damaged))).op
+
+
+def test_graphs_of_an_unknown_node_type_stay_apart():
+    first, second = (parse_graph(flatbuffer(attention(causal=causal), {12: 99})) for causal in (False, True))
+    assert graph_to_problem(first) != graph_to_problem(second) and graph_to_problem(first).op == "99"
+
+
+@given(
+    st.integers(1, 9), st.integers(1, 9), st.integers(-1, 9).filter(bool), st.integers(-1, 9), st.booleans()
+)
+def test_attention_counts_the_pairs_that_its_mask_keeps(queries, keys, left, right, from_end):
+    graph = attention(1, queries, keys)
+    alignment = "BOTTOM_RIGHT" if from_end else "TOP_LEFT"
+    graph["nodes"][0]["attributes"] = {
+        "left_bound": left,
+        "right_bound": right,
+        "diagonal_alignment": alignment,
+    }
+    past = [key - query - from_end * (keys - queries) for query in range(queries) for key in range(keys)]
+    pairs = sum((left < 0 or -left < step) and (right < 0 or step <= right) for step in past)
+    assert graph_variables(graph).get("graph.flops", 0) == 4 * 8 * 64 * pairs
+
+
+def test_a_gemms_graph_has_the_memory_of_its_column_major_matrices():
+    sizes = {"op": "gemm", "dtype": "fp8", "dtype_b": "bf8", "dtype_c": "bf16", "m": 8, "n": 3, "k": 5}
+    graph = problem_to_graph(parse_problem(sizes | {"trans": "TN", "bias": True, "activation": "silu"}))
+    assert [(t["data_type"], t["dims"][1:], t["strides"][1:], t["virtual"]) for t in graph["tensors"]] == [
+        ("fp8_e5m2", [3, 5], [5, 1], False),  # as PyTorch holds x in x @ weight.T
+        ("fp8_e4m3", [5, 8], [1, 5], False),
+        ("float", [3, 8], [8, 1], True),
+        ("bfloat16", [1, 8], [8, 1], False),
+        ("float", [3, 8], [8, 1], True),
+        ("bfloat16", [3, 8], [8, 1], False),
+    ]
+    names = graph_variables(graph)
+    assert [names[f"graph.nodes[{i}].operation"] for i in (1, 2)] == [2, 44]
+    assert (names["graph.nodes[1].in_0.virtual"], names["graph.nodes[2].out_0.virtual"]) == (True, False)
+    with pytest.raises(InputError, match="file of your own graph"):
+        problem_to_graph(parse_problem(sizes | {"scaling": "row"}))
+
+
+def test_a_graph_takes_the_form_that_a_model_ranks():
+    plain = graph_to_problem(matmul(4))
+    assert as_ranked(plain, catalog_of("graph")).fields["graph.nodes[0].a.dims[1]"] == 128
+    assert as_ranked(plain, catalog_of("MatmulAttributes")).op == "MatmulAttributes"
+    assert as_ranked(plain, catalog_of("SdpaAttributes")) is plain
+    assert as_ranked(plain, catalog_of("gemm", name="e", matrices="column-major")).fields["m"] == 256
+    assert as_ranked(plain, catalog_of("gemm", name="of an earlier release")).fields["m"] == 128

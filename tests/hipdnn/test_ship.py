@@ -23,6 +23,7 @@ from kernelrank.hipdnn.shipping import ship as shipping
 from kernelrank.hipdnn.shipping.check import check
 from kernelrank.models import load
 from kernelrank.models.file import save
+from kernelrank.ops.parse import parse_problem
 
 KERNEL = "bf16_mem_32x32_v1"
 
@@ -390,3 +391,19 @@ def test_passed_through_operations_ship_by_their_own_names(tree):
     assert len(ship(model, tree.root).check.decisions[0].picks) == 2
     problem = {"op": "SdpaAttributes", name: 512, "flops": 1e8, "graph.flops": 1e8}
     assert [e.instance for e in load(tree.root).sort(problem)] == [e.instance for e in model.sort(problem)]
+
+
+def test_a_matmul_ranker_of_an_earlier_release_keeps_hipdnns_own_m(tree):
+    """Its timings were stored with hipDNN's M as m, which is now n."""
+    blocks = ["value_or_default(m / kernel.tile_m, -1)"]
+    model = model_for(tree.root, 0, blocks, [[0, 1, 20, 64]], "gemm")
+    earlier = replace(
+        model.catalog, engine={k: v for k, v in model.catalog.engine.items() if k != "matrices"}
+    )
+    graph = problem_to_graph(parse_problem({"op": "gemm", "dtype": "bf16", "m": 64, "n": 4096, "k": 8}))
+    orders = []
+    for own in (model, replace(model, catalog=earlier)):
+        ship(own, tree.root)
+        orders.append([entry.instance for entry in own.sort(graph)])
+        assert Reader(tree.root).rank(graph, orders[-1], DEVICE) == orders[-1]
+    assert orders[0] != orders[1]

@@ -46,6 +46,13 @@ def configure(group: argparse._ArgumentGroup) -> None:
         help="also ship the model of the engine's speed; default: where the engine has one",
     )
     add("--selector-revision", metavar="TEXT", help="what that model must name; default: ask hipdnn_bench")
+    add(
+        "--bench",
+        metavar="PATH",
+        help="the hipdnn_bench to validate with; default: from PATH, if it is there",
+    )
+    add("--plugin-dir", metavar="DIR", type=Path, action="append", help="passed to the bench (repeatable)")
+    add("--no-validate", action="store_true", help="ship without running the model through the bench")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -82,7 +89,7 @@ def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
 
 def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.core.store.store import Store
-    from kernelrank.hipdnn.shipping import report, ship
+    from kernelrank.hipdnn.shipping import report, ship, validate
     from kernelrank.hipdnn.shipping.estimate import with_estimators
     from kernelrank.hipdnn.shipping.evidence import gather, timings
     from kernelrank.models import load
@@ -103,10 +110,18 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
     )
     data = timings(store, args.revision, shipment)
     wanted = True if args.selector_revision and args.predict_engine is None else args.predict_engine
-    shipment = with_estimators(shipment, data, lambda: args.selector_revision, wanted)
+    bench = validate.Options(args.bench, args.plugin_dir or (), not args.no_validate)
+    validator = validate.Validator(bench, shipment, store.graphs, data, problems)
+    shipment = with_estimators(
+        shipment, data, lambda: args.selector_revision or validator.selector_revision(), wanted
+    )
+    validation = validator.validate(shipment)
     evidence = gather(store, data, args.descriptors, shipment)
     changed, diff = shipment.changes, report.diff(shipment) if args.dry_run else ""
-    commands, text = report.dvc_commands(shipment), report.pull_request(shipment, evidence)
+    commands, text = (
+        report.dvc_commands(shipment),
+        f"{report.pull_request(shipment, evidence)}\n\n{validation}",
+    )
     if not args.dry_run:
         shipment.write()
     if args.selector_revision and shipment.estimators and shipment.changes_rankers:
@@ -144,6 +159,7 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         "pruned": shipment.pruned,
         "outdated": shipment.outdated,
         "evidence": evidence,
+        "validation": validation.to_json(),
         "check": report.check_json(shipment.check),
         "dvc": commands,
         "pull_request": text,

@@ -98,6 +98,10 @@ def run(args: argparse.Namespace) -> None:
     )
     own.report()
     held_out.report()
+    if own.counts and all(problem.is_graph for problem in own.counts):
+        raise InputError(
+            "graphs with these nodes cannot be varied: give the files to `collect --shapes` as they are"
+        )
     if op is None:
         if len(ops := {problem.op for problem in own.counts}) != 1:
             raise InputError(

@@ -15,6 +15,9 @@ from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.parse import parse_problem
 
 _CROSS_CORRELATION = 2
+_OPPOSITES = {"m": "n", "n": "m", "lda": "ldb", "ldb": "lda", "trans_a": "trans_b", "trans_b": "trans_a"}
+
+EXCHANGED = {name: f"${other}" for name, other in _OPPOSITES.items()}  # what `exchanged` does to variables
 
 
 class NotPlain(InputError):
@@ -167,10 +170,11 @@ def _gemm(a: Tensor, b: Tensor, c: Tensor) -> dict[str, Any]:
 def exchanged(gemm: Problem) -> Problem:
     """The GEMM that has the same memory when its matrices are taken as row-major."""
     f = gemm.fields
-    names = {"m": "n", "n": "m", "lda": "ldb", "ldb": "lda"}
     types = {
         "dtype": f.get("dtype_b", f["dtype"]),
         "dtype_b": f["dtype"],
         "dtype_c": f.get("dtype_c", f["dtype"]),
     }
-    return parse_problem({names.get(k, k): v for k, v in f.items()} | types | {"trans": f["trans"][::-1]})
+    return parse_problem(
+        {_OPPOSITES.get(k, k): v for k, v in f.items()} | types | {"trans": f["trans"][::-1]}
+    )

@@ -23,7 +23,7 @@ _LAYERS = (
     (64, 128, 128, 56, 3, 1, 32),
     (16, 96, 96, 112, 3, 2, 96),
 )
-_MATRICES = ((1, 4096, 4096), (128, 256, 64), (4096, 1024, 512), (8192, 8192, 8192))
+_MATRICES = ((4096, 1, 4096, "TN"), (128, 256, 64, "NT"), (4096, 1024, 512, "NN"), (8192, 8192, 8192, "TT"))
 
 
 def sample_problems(model: ShippedModel, kernels: Sequence[Kernel]) -> Iterator[Problem]:
@@ -33,7 +33,8 @@ def sample_problems(model: ShippedModel, kernels: Sequence[Kernel]) -> Iterator[
     if op == "gemm":
         for dtype in dtypes:
             yield from (
-                parse_problem({"op": op, "dtype": dtype, "m": m, "n": n, "k": k}) for m, n, k in _MATRICES
+                parse_problem({"op": op, "dtype": dtype, "m": m, "n": n, "k": k, "trans": trans})
+                for m, n, k, trans in _MATRICES
             )
     elif op in CONV_OPS:
         seen = 3 if any(str(entry).endswith(".dims[4]") for entry in model.features.values()) else 2

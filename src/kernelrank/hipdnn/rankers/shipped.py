@@ -21,7 +21,14 @@ from kernelrank.hipdnn.descriptors.dvc import require_pulled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, flatten, load_engine
 from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Tree
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS, Uhd
-from kernelrank.hipdnn.graphs.graph import problem_variables
+from kernelrank.hipdnn.graphs.graph import (
+    as_ranked,
+    graph_to_problem,
+    is_graph,
+    is_row_major,
+    problem_variables,
+)
+from kernelrank.hipdnn.graphs.plain import exchanged
 from kernelrank.hipdnn.graphs.schema import NODE, NODE_TYPES, OPERATIONS
 from kernelrank.hipdnn.rankers.gbdt import NO_TREES
 from kernelrank.hipdnn.rankers.provenance import remembered
@@ -71,7 +78,7 @@ class ShippedModel(Model):
     @cached_property
     def _plain(self) -> Model | None:
         """The same ranker as an ordinary model, which the native scorer takes, where there is one."""
-        if self.hipdnn is None or not self.hipdnn.is_plain:
+        if self.hipdnn is None or not self.hipdnn.is_plain or is_row_major(self.catalog):
             return None
         read = {name for name in references(self.hipdnn.features) if name.startswith(KERNEL)}
         if not all(read <= instance.variables.keys() for instance in self.catalog.instances):
@@ -101,7 +108,8 @@ class ShippedModel(Model):
     ) -> Ranking:
         if self._plain is None:
             return super().sort(problem, candidates, limit, **constraints)
-        parsed = self._as_trained(parse_problem(problem))
+        asked = graph_to_problem(problem) if is_graph(problem) else parse_problem(problem)
+        parsed = self._as_trained(as_ranked(asked, self.catalog))
         return self._plain.sort(_as_graph(parsed), candidates, limit, **constraints)
 
     def feature_rows(
@@ -113,6 +121,7 @@ class ShippedModel(Model):
     ) -> Floats:
         if self.hipdnn is None:
             return np.zeros((len(problem_index), 0))
+        problems = list(map(exchanged, problems)) if is_row_major(self.catalog) else problems
         return self.hipdnn.rows(problems, self.knobs, problem_index, instance_index, self._completed(device))
 
     def _completed(self, device: DeviceInfo | None) -> DeviceInfo:

@@ -15,6 +15,7 @@ from kernelrank.hipdnn.descriptors.dvc import require_pulled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, choose_slot, load_slots
 from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Tree
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS
+from kernelrank.hipdnn.graphs.graph import as_ranked
 from kernelrank.hipdnn.rankers.provenance import rankers_estimated
 from kernelrank.hipdnn.rankers.runtime import (
     ESTIMATOR_ROLE,
@@ -143,7 +144,7 @@ def _score(
 ) -> None:
     catalog, scorer = model.catalog, model.hipdnn
     assert scorer is not None
-    problems = [problem for problem in given if problem.op == catalog.op]
+    problems = [form for problem in given if (form := as_ranked(problem, catalog)).op == catalog.op]
     if given and not problems:
         raise InputError(f"{decision.ranker} ranks {catalog.op}, and no problem given is one: check --shapes")
     problems = problems or list(dict.fromkeys(sample_problems(model, list(kernels.values()))))[:_MOST_SAMPLES]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
-from kernelrank.core.expr.expressions import KERNEL, Expr
+from kernelrank.core.expr.expressions import KERNEL, Expr, substitute
 from kernelrank.core.expr.simplify import term_count
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.problem import Problem, Scalar
@@ -19,6 +19,8 @@ from kernelrank.hipdnn.descriptors.catalog import fingerprint, labelled, source_
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, load_engine
 from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Tree
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS
+from kernelrank.hipdnn.graphs.graph import is_row_major
+from kernelrank.hipdnn.graphs.plain import EXCHANGED, exchanged
 from kernelrank.hipdnn.rankers.metric import per_millisecond
 from kernelrank.hipdnn.rankers.provenance import estimator_provenance, provenance, remembered
 from kernelrank.hipdnn.rankers.runtime import ESTIMATOR_ROLE, TIME, Ranker, is_generic, load_rankers
@@ -161,6 +163,7 @@ def prepare(
         choices = ", ".join([*(a for a in engine.arches if not is_generic(a)), DEFAULT_ARCH])
         raise InputError(f"{cause} {brief(arch)}: use one of {choices}", "arch")
     labels, semantics = _same_kernels(model, engine, arch), oracle.semantics(semantics_revision)
+    _require_both_gradient_types(model, engine, arch, labels)
     form = Form(semantics.revision, compact, sorted({device.arch for device in model.devices if device.arch}))
     models = {metric: _for_metric(model, metric) for metric in metrics or _default_metrics(engine, arch)}
 
@@ -250,6 +253,21 @@ def _same_kernels(model: Model, engine: Engine, arch: str) -> dict[str, str]:
     return {label: instance.label for label, instance in found.items()}
 
 
+def _require_both_gradient_types(model: Model, engine: Engine, arch: str, labels: Mapping[str, str]) -> None:
+    """A ranker replaces the engine's scorer on every graph, though the type of dW divides its kernels in two."""
+    kernels, direct = (
+        labelled(engine.selectable(arch)),
+        {kernel.id for kernel in engine.fp32_dw_kernels(arch)},
+    )
+    timed = {kernels[label].id in direct for label, ours in labels.items() if ours not in model.unmeasured}
+    if direct and (untimed := {kernel.id in direct for kernel in kernels.values()} - timed):
+        kind = "an fp32 dW, which the direct kernels serve" if True in untimed else "a 16-bit dW"
+        raise KernelrankError(
+            f"not shipped, because the model would also decide on graphs with {kind}, and none was timed. "
+            "Collect such graphs too, as `collect` does for the shapes from `corpus --engine`, and train again"
+        )
+
+
 def _alteration(model: Model, instance: Instance, matcher: Matcher, label: str) -> str:
     engine, kernel = matcher.engine, matcher.kernels[label]
     then = model.catalog.engine.get("kernels", {}).get(instance.label, {})
@@ -315,6 +333,8 @@ def _for_metric(model: Model, metric: str) -> Model:
 def _entry(model: Model, arch: str, metric: str, translate: Translator) -> Entry:
     """A ranker, of the features that a tree reads."""
     trees, features = model.trees, list(model.features.values())
+    if is_row_major(model.catalog):
+        features = [substitute(feature, EXCHANGED) for feature in features]
     split = trees.feature >= 0
     used = np.unique(trees.feature[split])
     signature: list[Expr] = translate(features[i] for i in used) or ["$graph.node_count"]
@@ -346,7 +366,8 @@ def _require_same_scores(model: Model, labels: Mapping[str, str], decision: Deci
         return
     problems, problem_index, kernel_index = decision.pairs
     ours = np.array([model.catalog.index[labels[label]] for label in decision.model.catalog.labels])
-    expected = model.raw_scores(problems, problem_index, ours[kernel_index])
+    asked = list(map(exchanged, problems)) if is_row_major(model.catalog) else problems
+    expected = model.raw_scores(asked, problem_index, ours[kernel_index])
     for row in np.flatnonzero(decision.model.raw_scores(*decision.pairs) != expected)[:1]:
         raise _DifferentScores(
             f"not shipped, because hipDNN would score {decision.model.catalog.labels[kernel_index[row]]} on "
