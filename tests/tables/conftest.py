@@ -54,7 +54,7 @@ class Site:
         self.adopt()
 
     def adopt(self):
-        data = load_dataset(self.store, ["latest"])
+        data = load_dataset(self.store, ["latest"], winners=True).everything
         trees = ensemble([(0, 0, 0.0, 0.0)])
         Model(data.catalog, {"one": 1}, trees, data.revisions, data.devices, "log", **data.provenance()).save(
             self.model

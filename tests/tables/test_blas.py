@@ -73,6 +73,17 @@ def test_solutions_of_one_build_are_not_merged_into_the_file_of_another(site):
         site.ship("hipblaslt", out=path)
 
 
+def test_imported_winners_go_back_as_they_came(site):
+    rows = [
+        f"GemmTunableOp_Half_TN,tn_64_{n}_32_ld_32_32_64,{s}"
+        for n, s in ((8, "Gemm_Rocblas_5,0.01"), (9, "Default,0.25"))
+    ]
+    (path := site.folder / "results0.csv").write_text(OPENING + "\n".join(rows) + "\n")
+    site.imported(path)
+    site.ship("tunableop")
+    assert (site.out / "tunableop_results0.csv").read_text() == path.read_text()
+
+
 @pytest.mark.parametrize("by_header", [True, False])
 def test_both_of_hipblaslts_parsers_find_one_solution_for_each_key(site, by_header):
     def fastest_is_zero(problem, instance):

@@ -55,7 +55,8 @@ def test_each_timed_size_gets_its_winner_and_the_change_falls_where_the_times_cr
     result = site.ship(f"{library}-gemm")
     assert {m: picked(site, m, library) for m in SIZES} == {m: config(best) for m, best in WINNERS.items()}
     assert [picked(site, m, library)["BLOCK_SIZE_M"] for m in (25, 45, 400)] == [16, 64, 256]
-    assert regret(result)["new"]["max"] == 0 and len(result["entries"]) <= 4
+    assert regret(result)["new"]["max"] == 0
+    assert [entry["key"] for entry in result["entries"] if entry["basis"] == "measured"] == [*SIZES]
     assert site.ship(f"{library}-gemm", "--check")["changed"] == []
 
 

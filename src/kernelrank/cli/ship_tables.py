@@ -97,7 +97,7 @@ def _ship(args: argparse.Namespace, source: "Source") -> None:
         shipment.write()
     faults = report.faults(shipment, after=not args.check)
     _warn([f"no entry for {counted(count, 'shape')}: {reason}" for reason, count in shipment.skipped.items()])
-    if unproven := sum(entry["unproven"] for entry in result["entries"]):
+    if unproven := sum(entry["unproven"] and entry["action"] != "unchanged" for entry in result["entries"]):
         log.warning(
             "%s marked unproven: no rule or timing shows that the kernel serves every size that lands there",
             counted(unproven, "key"),

@@ -51,6 +51,7 @@ class Choices:
         """`named` gives each layer's sizes with their roles. What the `entries` hold is among the choices."""
         self._format, self._timings, self._lookup = format, timings, lookup
         self.layers = {layer: {s: timings.of(series) for s, series in layer.stages} for layer in named}
+        self.only_winners = timings.only_winners
         calls, parts = list[Call](), defaultdict[str, list[Estimate]](list)
         for layer, roles in named.items():
             own, estimates = self._estimate(layer, roles)

@@ -63,7 +63,7 @@ def outcomes(
         for call, share, count, least, pair in zip(
             found.calls, shares, counts, best.tolist(), slowdowns.T.tolist(), strict=True
         )
-        if call.role != "guard"
+        if call.role != "guard" and (share or not found.only_winners)
     ]
 
 

@@ -105,8 +105,8 @@ class Planner:
             * self.weights[:, None],
             present=kept,
             price=self.weights[found.named].min() * _SAMPLE_SHARE * _LEAST_GAIN,
-            # A row that records a time is worth having even where a rounder key holds the same.
-            wanted=self.timed_keys if self.format.TIMED else (),
+            # Then the file shows what was measured, even where another key would give the same.
+            wanted=self.timed_keys,
         )
         ours = {key: column for key, column in search(task, most_keys).items() if column >= 0}
         needed = self.lookup.required(old) if isinstance(self.lookup, FirstPresent) else ()

@@ -12,6 +12,7 @@ from kernelrank.tables.lookups import FirstPresent, Key, Lookup
 # Two columns follow those of the choices. `NOTHING` is a lookup that misses, or an entry that no choice can
 # replace. `KEPT` is an entry that is not ours to change.
 NOTHING, KEPT = -2, -1
+_REWARD = 50  # in prices of a key
 _MOST_CANDIDATES = 512  # the search for nearest keys takes time in the square of this
 
 
@@ -20,7 +21,7 @@ class Task:
     """`cost` has a row for each of the ascending `sizes`, and is infinite where a choice must not serve one.
 
     `present` has the keys that the table has already, and whether each must keep its entry. A new key has a
-    `price`, but those in `wanted` earn it.
+    `price`, but those in `wanted` earn a reward.
     """
 
     lookup: Lookup
@@ -39,7 +40,7 @@ class Task:
         elif key in self.present:
             cost[:KEPT] = 0
         else:
-            cost[:NOTHING] = -self.price if key in self.wanted else self.price
+            cost[:NOTHING] = -_REWARD * self.price if key in self.wanted else self.price
         return cost
 
 

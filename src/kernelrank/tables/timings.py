@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.core.errors import InputError
-from kernelrank.core.expr.program import Floats
+from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
@@ -32,18 +32,26 @@ _INTERPOLATED = (
     0.25  # the share of a prediction between timed sizes that comes from their times, not the model
 )
 _BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
+_NONE = np.zeros(0, np.intp)
 
 
 @dataclass(frozen=True)
 class _Case:
     """One timed problem. A time is infinite for a failure, and NaN for a winner whose source gave none.
 
-    In a `complete` case, an instance without a row does not serve the problem.
+    `untimed` lists the other instances that serve it, or is None where that is not known.
     """
 
-    instances: np.typing.NDArray[np.intp]
+    instances: Indices
     times_us: Floats
-    complete: bool
+    untimed: Indices | None = None
+
+    def absent(self, width: int) -> Mask:
+        """The instances that failed on the problem, or are known not to serve it."""
+        absent = np.full(width, self.untimed is not None)
+        absent[_NONE if self.untimed is None else self.untimed] = False
+        absent[self.instances] = np.isinf(self.times_us)
+        return absent
 
 
 class Estimate(NamedTuple):
@@ -90,27 +98,44 @@ class Timings:
         self._width = len(self.catalog.instances)
 
     def _load(self, store: Store, names: Sequence[str]) -> None:
-        data = load_dataset(store, names, pool=True)
+        data = load_dataset(store, names, pool=True, winners=True)
         self.model, self.device = self.model.with_catalog(data.catalog), data.devices[0]
         if len(data.devices) > 1:
             log.warning("the tables are for %s: --revision names the timings of another device", self.device)
         for number in np.flatnonzero(data.device == 0).tolist():
-            rows = slice(data.starts[number], data.starts[number] + data.sizes[number])
-            case = _Case(data.instance[rows], data.time_us[rows], bool(data.complete[number]))
-            self.cases[data.problems[number]] = case
-        # A dataset tells no wrong result from a crash, and has no problem on which every instance failed.
+            problem, rows = (
+                data.problems[number],
+                slice(data.starts[number], data.starts[number] + data.sizes[number]),
+            )
+            untimed = _NONE if data.complete[number] else data.skipped.get(problem.id)
+            self.cases[problem] = _Case(data.instance[rows], data.time_us[rows], untimed)
+        winners = data.winners and data.winners.cases(data.winners.device == 0)
+        winner_us = dict.fromkeys((problem.key for problem in (winners.problems if winners else ())), np.nan)
+        # A dataset tells no wrong result from a crash, lacks a problem on which all failed, and has no winner's time.
         for revision in map(store.revision, data.revisions):
             if revision.conditions.device.identity != self.device.identity:
                 continue
             self.preshuffled |= "preshuffled" in revision.conditions.inputs
             table = store.read(revision.id, ("problem", "instance", "status", "time_us"))
-            notable = pc.is_in(table["status"].cast(pa.string()), pa.array([Status.WRONG, Status.WINNER]))
-            for row in table.filter(notable).to_pylist():
-                problem, index = problem_from_key(row["problem"]), data.catalog.index.get(row["instance"])
-                if index is not None and row["status"] == Status.WRONG:
-                    self.wrong[problem].add(index)
-                elif index is not None and problem not in self.cases:
-                    self.cases[problem] = _Case(np.array([index]), np.array([row["time_us"]], float), False)
+            status = table["status"].cast(pa.string())
+            for row in table.filter(pc.equal(status, Status.WRONG)).to_pylist():
+                if row["instance"] in data.catalog.index:
+                    self.wrong[problem_from_key(row["problem"])].add(data.catalog.index[row["instance"]])
+            for row in table.filter(pc.equal(status, Status.WINNER)).to_pylist():
+                if row["problem"] in winner_us and row["time_us"]:
+                    winner_us[row["problem"]] = np.fmin(winner_us[row["problem"]], row["time_us"])
+        for problem, instance in (
+            zip(winners.problems, winners.instance.tolist(), strict=True) if winners else ()
+        ):
+            known = self.cases.get(problem, _Case(_NONE, np.zeros(0)))
+            if instance not in known.instances and instance not in self.wrong.get(problem, ()):
+                times = np.append(known.times_us, winner_us[problem.key])
+                self.cases[problem] = _Case(np.append(known.instances, instance), times)
+
+    @cached_property
+    def only_winners(self) -> bool:
+        """Then the model gives an order, but nothing says how far behind an instance is."""
+        return bool(self.cases) and all(len(case.instances) == 1 for case in self.cases.values())
 
     @cached_property
     def _flags(self) -> set[str]:
@@ -140,7 +165,7 @@ class Timings:
                 if case := self.cases.get(problem):
                     ran = case.instances[~np.isinf(case.times_us)]
                     failed[case.instances[np.isinf(case.times_us)]] = True
-                    always &= np.isin(np.arange(self._width), ran) | (not case.complete)
+                    always &= ~case.absent(self._width)
                     size = problem.fields[series.size]
                     least[ran], most[ran] = np.fmin(least[ran], size), np.fmax(most[ran], size)
             self._records[series.size, kind] = _Record(failed, wrong, always, least, most)
@@ -172,7 +197,7 @@ class SeriesTimings:
     ) -> None:
         self._timings, self._series, self._wrong, self._record = timings, series, wrong, record
         self.sizes = np.array([*cases], dtype=np.int64)
-        self._complete = np.array([case.complete for case in cases.values()], bool)
+        self._absent = np.array([case.absent(len(wrong)) for case in cases.values()])
         self._times = np.full((len(cases), len(wrong)), np.nan)
         self._ran = np.zeros(self._times.shape, bool)
         for row, case in enumerate(cases.values()):
@@ -217,12 +242,11 @@ class SeriesTimings:
             proven &= ~record.failed & (record.always_ran | bool(catalog.checked or catalog.inferred))
             return np.where(barred, np.inf, np.where(proven, 0, UNPROVEN))
         below, above = self._around(sizes)
-        absent = ~self._ran & self._complete[:, None]
         barred |= np.isinf(self._times[below]) | np.isinf(self._times[above])
         if not catalog.checked:
-            proven &= (self._ran[below] | self._ran[above]) & ~absent[below] & ~absent[above]
+            proven &= (self._ran[below] | self._ran[above]) & ~self._absent[below] & ~self._absent[above]
         timed = (self.sizes[below] == sizes)[:, None]
-        barred |= timed & absent[below]
+        barred |= timed & self._absent[below]
         return np.where(timed & self._ran[below], 0, np.where(barred, np.inf, np.where(proven, 0, UNPROVEN)))
 
     def estimate(self, sizes: Sequence[int]) -> Estimate:
