@@ -11,6 +11,7 @@ from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.store import Store
+from kernelrank.formats.timings.export import write_export
 from kernelrank.formats.timings.record import Options
 from kernelrank.models.model import Model
 from kernelrank.ops.parse import parse_problem
@@ -52,6 +53,13 @@ class Site:
     def imported(self, path):
         import_files(self.store, [path], Options())
         self.adopt()
+
+    def through_an_export(self):
+        """Go on with a new store, which has only what an export of this one holds."""
+        revision, path = self.store.revision("latest"), self.folder / "export.csv"
+        write_export(path, revision, self.store.read(revision.id))
+        self.store = Store(self.folder / "second")
+        self.imported(path)
 
     def adopt(self):
         data = load_dataset(self.store, ["latest"], winners=True).everything

@@ -204,3 +204,22 @@ def test_aiters_real_sweep_from_import_to_its_tuned_csv(kernelrank, shared, tmp_
         ours = sum(times[row["block_m"], f"stage{n}", row[f"kernelName{n}"]] for n in (1, 2))
         best = times.groupby(["block_m", "stage"]).min().groupby("block_m").sum().min()
         assert ours == pytest.approx(best, rel=1e-4) and row["us"] == pytest.approx(ours, abs=1e-3)
+
+
+def test_a_gemm_profile_keeps_its_ids_through_an_export_and_takes_aiters_own_shape_list(site):
+    rows = [
+        f"gfx950,256,{m},512,256,{libtype},{number},{split},{us},a8w8_blockscale_1x128x128_256x{tile}x64x128,1,1,{err}"
+        for m in (16, 64)
+        for libtype, number, split, tile, us, err in [
+            ("ck", 3, 0, 16, m, 0), ("ck", 3, 1, 16, m - 1, 0), ("cktile", 3, 0, 64, 40, 0), ("ck", 9, 0, 32, 1, 0.9)
+        ]
+    ]  # fmt: skip
+    (profile := site.folder / "profile.csv").write_text("\n".join([HEADER, *rows]))
+    site.imported(profile)
+    site.through_an_export()
+    (shapes := site.folder / "shapes.csv").write_text("M,N,K\n16, 512, 256\n64, 512, 256\n")
+    result = site.ship("aiter-gemm", "--shapes", shapes)
+    find = libraries.aiter_gemm(site.out / FILE, **KEY)
+    found = [[find(m)[name] for name in ("libtype", "kernelId", "splitK", "us")] for m in (16, 64)]
+    assert found == [["ck", 3, 1, 15], ["cktile", 3, 0, 40]]
+    assert (result["regret"][0]["shapes"], result["regret"][0]["basis"]) == ("workload", "measured")

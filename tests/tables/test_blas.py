@@ -108,3 +108,26 @@ def test_both_of_hipblaslts_parsers_find_one_solution_for_each_key(site, by_head
     path.write_text(good.replace(",11,", ",0,"))
     with pytest.raises(KernelrankError, match="line 3 is passed over"):
         site.run("--to", "hipblaslt", "--check", path)
+
+
+def test_a_solutions_index_survives_import_export_and_import_and_the_file_that_is_shipped_imports(site):
+    header = "transA,transB,batch_count,m,n,k,a_type,b_type,c_type,d_type,compute_type,us"
+    blocks = [
+        f"[{place}]:{header}\n    T,N,1,64,{n},32,f32_r,f32_r,f32_r,f32_r,xf32_r,{us}\n"
+        f"    --Solution index: {index}\n    --Solution name:  Cijk_MT{index}x64\n"
+        for n in (8, 128)
+        for place, (index, us) in enumerate([(16, n), (32, 50)])
+    ]
+    (log := site.folder / "bench.log").write_text("hipBLASLt git version: abc\n" + "".join(blocks))
+    site.imported(log)
+    site.through_an_export()
+    site.ship("hipblaslt")
+    path = site.out / "hipblaslt_tuning.txt"
+    found = libraries.hipblaslt(path, "abc", by_header=True)
+    assert {(key[4], key[-1]): indices for key, indices in found.items()} == {
+        ("8", "xf32_r"): [16],
+        ("128", "xf32_r"): [32],
+    }
+    site.imported(path)
+    site.ship("hipblaslt", out=site.folder / "again.txt")
+    assert (site.folder / "again.txt").read_text() == path.read_text()

@@ -190,11 +190,10 @@ class AiterGemm(_AiterCsv):
         cells["B"] = self.whole(problem, "B", 1)
         if cells["B"] > 1 and "B" not in self.layout.key:
             raise InputError(f"{self.file_name} has no batches")
-        ids = self.source.catalog.ids if self.source.catalog else {}
         usual = {"scaleAB": "scaling" in problem.fields, "bpreshuffle": self.source.preshuffled}
         for name in self.layout.key:
             if name in _FLAGS:
-                cells[name] = self.fact(problem, name, ids.get(name, usual.get(name, False)))
+                cells[name] = self.fact(problem, name, usual.get(name, False))
             elif "dtype" in name:
                 cells[name] = self.torch_type(self.fact(problem, name))
         return [Layer(self.file, self.group_of(cells), ((WHOLE, self.series(problem)),))]

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.problems import leading_dimensions
 from kernelrank.tables.format import WHOLE, Config, Entry, Group, Layer, Series, Table, named, read_text
 from kernelrank.tables.lookups import Exact, Key, Lookup
 from kernelrank.tables.rows import Row, RowFormat, joined, recorded
@@ -42,12 +43,6 @@ class _BlasFormat(RowFormat):
                 f"its {what} is {brief(theirs)}, and that of the timings is {brief(ours)}. Solutions are numbered "
                 "anew in each build: write a new file, or time that build"
             )
-
-
-def _leading_dimensions(gemm: Mapping[str, Any]) -> dict[str, int]:
-    m, n, k, trans = (gemm[name] for name in ("m", "n", "k", "trans"))
-    packed = {"lda": k if trans[0] == "T" else m, "ldb": n if trans[1] == "T" else k, "ldc": m, "ldd": m}
-    return {name: gemm.get(name, value) for name, value in packed.items()}
 
 
 def _types(gemm: Mapping[str, Any], spellings: Mapping[str, str]) -> list[str]:
@@ -94,7 +89,7 @@ class TunableOp(_BlasFormat):
         operator = [f"{kind}TunableOp", *types[: 3 if scaled else 1], gemm["trans"]]
         parts = [gemm["trans"].lower(), gemm["m"], gemm["n"], gemm["k"], *["B", gemm["batch"]] * batched]
         if not self._short:
-            parts += ["ld", *list(_leading_dimensions(gemm).values())[:3]]
+            parts += ["ld", *list(leading_dimensions(gemm).values())[:3]]
         if scaled and not self._short:
             bias_type = "Half" if types[2].startswith("Float8") else types[2]
             parts += ["rw", int(gemm.get("scaling") == "row"), "bias", bias_type if bias else None]
@@ -199,8 +194,11 @@ class Hipblaslt(_BlasFormat):
         return self.stated.get("git_version", self.ids.get("Git Version", ""))
 
     def group_of(self, gemm: Mapping[str, Any]) -> Group:
-        usual = {"fp64": "f64_r", "int8": "i32_r"}.get(gemm["dtype"], "f32_r")
-        compute = self.stated.get("compute_type", self.ids.get("compute_type", usual))
+        # Timings keep one compute type for a whole file, in which other types may have had another.
+        kept = self.ids.get("compute_type", "f32_r").removeprefix("c_")
+        fits = gemm["dtype"] == "fp32" if kept == "xf32_r" else kept not in ("f64_r", "i32_r")
+        usual = {"fp64": "f64_r", "int8": "i32_r"}.get(gemm["dtype"], kept if fits else "f32_r")
+        compute = self.stated.get("compute_type", usual)
         cells = [
             *gemm["trans"],
             *(gemm[n] for n in ("batch", "m", "n", "k")),
@@ -259,7 +257,7 @@ class Hipblaslt(_BlasFormat):
             cells: dict[str, Any] = dict(group)
             sizes = {name: int(cells[name]) for name in "mnk"}
             m, n, k = sizes.values()
-            cells |= _leading_dimensions(sizes | {"trans": cells["transA"] + cells["transB"]})
+            cells |= leading_dimensions(sizes | {"trans": cells["transA"] + cells["transB"]})
             cells |= {"stride_a": m * k, "stride_b": k * n, "stride_c": m * n, "stride_d": m * n, "alpha": 1}
             cells |= {"d_type": cells["c_type"], "bias_type": cells["c_type"], "activation_type": "none"}
             cells |= {"gcnArchName": self.source.device.arch, "CUs": self.source.device.cu_count}

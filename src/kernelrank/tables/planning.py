@@ -19,7 +19,7 @@ from kernelrank.tables.timings import UNPROVEN, Timings
 # A role's weight, as a share of the lightest call of the role before. So samples decide only where timings do not.
 _TIMED_SHARE, _SAMPLE_SHARE = 1e-2, 1e-4
 _LEAST_COUNT = 1e-5  # as a share of the whole workload, below which sums would lose the samples
-_LEAST_GAIN = 0.02  # of regret on one sample, for which a key is worth having
+_LEAST_GAIN = 0.005  # of regret on one sample, for which a key is worth having
 # The regret that is assumed where the library's default runs. For a named size, any kernel that may serve it is
 # better. For a sample, only a proven one is.
 _MISS = {"workload": 2.0, "timed": 2.0, "sample": UNPROVEN / 2, "guard": 0.0}

@@ -12,7 +12,7 @@ from kernelrank.tables.lookups import FirstPresent, Key, Lookup
 # Two columns follow those of the choices. `NOTHING` is a lookup that misses, or an entry that no choice can
 # replace. `KEPT` is an entry that is not ours to change.
 NOTHING, KEPT = -2, -1
-_REWARD = 50  # in prices of a key
+_REWARD = 200  # in prices of a key
 _MOST_CANDIDATES = 512  # the search for nearest keys takes time in the square of this
 
 
