@@ -122,7 +122,7 @@ def test_a_timing_table_may_mean_a_knob_by_an_options_name(tmp_path):
 
 @pytest.mark.parametrize(("column", "value"), [("activation", "leaky_relu"), ("dtype_a", "A16")])
 def test_an_option_whose_value_is_not_known_stops_an_import(tmp_path, column, value):
-    with pytest.raises(InputError, match=f"'{column}' may change the GEMM"):
+    with pytest.raises(InputError, match=f"'{column}' may change the problem"):
         with_option(tmp_path, column, (value, value))
     assert with_option(tmp_path, column, (value, value), columns={column: "ignore"})[1] == {
         parse_problem(PLAIN).key

@@ -48,9 +48,17 @@ class File:
 
     @cached_property
     def sheet(self) -> "Sheet":
-        from kernelrank.formats.tables import read_csv  # pandas takes longer to load than most lists to read
+        # pandas takes longer to load than most lists take to read.
+        from kernelrank.formats.tables import read_csv
+        from kernelrank.formats.timings.json_records import json_sheet
 
-        return read_csv(self.text, self.source, is_known) if self.table is None else self.table
+        if self.table is not None:
+            return self.table
+        return (
+            json_sheet(self.values, self.source)
+            if self.is_json
+            else read_csv(self.text, self.source, is_known)
+        )
 
     @cached_property
     def top(self) -> tuple[str, list[list[str]]]:

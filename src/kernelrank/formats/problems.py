@@ -38,6 +38,10 @@ _SCALES = {"0": "none", "false": "none", "1": "tensor", "true": "tensor", "f32_r
 _SCALES |= {"3": "1x32", "1001": "1x32"}
 
 
+class UnclearField(InputError):
+    """A value that may change a problem, and is not understood."""
+
+
 @dataclass
 class Defaults:
     """What fills in for a file. `notes` counts what had to be assumed or passed over, for the user to read.
@@ -206,19 +210,16 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
         elif role == "weight" and isinstance(value, int | float):  # a case's importance, not a tensor
             defaults.ignored[name] += 1
         elif role in fields and not same(role, fields[role], value):
-            raise InputError(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
+            raise UnclearField(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
         elif role:
             fields[role] = value
         elif spellings.may_change(family, name, value):
-            raise unknown_field(name, family)
+            raise UnclearField(
+                f"{brief(name)} may change the problem, but is not known: rename or remove it", name
+            )
         else:
             defaults.ignored[name] += 1
     return conv_problems(fields, defaults) if family == "conv" else [gemm_problem(fields, defaults)]
-
-
-def unknown_field(name: str, family: str) -> InputError:
-    what = "GEMM" if family == "gemm" else "convolution"
-    return InputError(f"{brief(name)} may change the {what}, but is not known: rename or remove it", name)
 
 
 def same(field: str, one: Any, other: Any) -> bool:

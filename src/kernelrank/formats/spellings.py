@@ -87,7 +87,7 @@ _GEMM = {
     "trans_a": "transposea ta at atrans atranspose atransposed opa layouta alayout amajor transposelhs lhstransposed",
     "trans_b": "transposeb tb bt btrans btranspose btransposed opb layoutb blayout bmajor transposerhs rhstransposed",
     "dtype_a": "qdtypea mat1dtype lhstype lhsdtype xdtype activationdtype",
-    "dtype_b": "btype bdtype qdtypew mat2dtype rhstype rhsdtype wdtype weightdtype",
+    "dtype_b": "btype bdtype qdtypew mat2dtype rhstype rhsdtype wdtype wtype weightdtype",
     "dtype_c": "ctype cdtype outtype outdtype outputdtype outputtype outdatatype dtypeout",
     "bias": "biasvector hasbias usebias",
     "activation": "activationtype",
@@ -132,8 +132,16 @@ _BY_FILTER_AXIS = {
 _VAGUE = ("mode", "type", "kind", "stage", "phase", "pass", "convmode", "convtype", "layout")
 _TYPED = re.compile("type|prec|format|quant")
 _WORKING_TYPE = re.compile("acc|compute|scale|bias|aux|index|mfma|lds|kernel|workspace")  # not an operand's
+_TYPE = re.compile(
+    r"(torch|c10)?(u?int|[ui]|b?fp?|bf|tf|b?float|mxfp|nvfp)(4|6|8|16|32|64)(e\dm\d\w*|r|t|fnuz)?"
+)
+# Headings and values that tell of a type, a transpose, a layout, a scale or an epilogue.
 _MEANING = re.compile(
-    "trans(?!form|fer|la)|layout|major|scal(e|ing)(?!type)|quant|qtype|activation|bias(?!type|source)"
+    r"trans(?!form|fer|la)|layout|major|channels(last|first)|backward|scal(e|ing)(?!type)|quant|qtype|activation|"
+    r"epilogue|bias(?!type|source)"
+)
+_TELLING = re.compile(
+    rf"{_TYPE.pattern}|nt|tn|tt|[rc]{{3}}|(row|col(umn)?)(major)?|nc?d?hwc?|dgrad|wgrad|wrw"
 )
 _OFF = ("", "0", "n", "no", "none", "false", "default", "quanttypeno")
 _COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
@@ -252,8 +260,10 @@ def field_by_value(name: str, value: str) -> str | None:
         return None
     if squash(name) == "layout":
         return "trans" if re.fullmatch("[nt]{2}|[rc]{3}", value.lower()) else None
-    if parse_dtype(value) or squash(name) not in _VAGUE:
-        return parse_dtype(value) and "dtype"
+    if parse_dtype(value) or _TYPE.fullmatch(squash(value)):
+        return "dtype"
+    if squash(name) not in _VAGUE:
+        return None
     if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
         return "direction"
     return "variant" if squash(value) == "trans" or parse_op(value)[0] else None
@@ -285,8 +295,12 @@ def _may_be_geometry(name: str) -> bool:
 
 def may_change(family: str, name: str, value: object) -> bool:
     """Whether a value under a name that we do not know may change the problem, so that it cannot be passed over."""
-    if value is None or squash(str(value)).removesuffix("0") in _OFF:
+    if value is None or (squash(str(value)).removesuffix("0") in _OFF and "channels" not in name.lower()):
         return False
-    if family == "conv":
-        return _may_be_geometry(name) and (value != 1 or bool(re.search("pad|trans", name.lower())))
-    return is_option(name) or bool(_MEANING.search(squash(name)))
+    if family == "conv" and _may_be_geometry(name):
+        return value != 1 or bool(re.search("pad|trans", name.lower()))
+    told = _TELLING.fullmatch(squash(str(value))) and not _WORKING_TYPE.search(squash(name))
+    fused = family == "conv" and re.search(
+        "bias|activation|epilogue|scal", name.lower()
+    )  # another kernel's work
+    return not fused and bool(told or is_option(name) or _MEANING.search(squash(name)))

@@ -114,7 +114,7 @@ def _columns_text(source: str, taken: Mapping[str, str]) -> str:
     by_role: dict[str, list[str]] = {}
     for name, how in taken.items():
         role, _, detail = how.partition(" ")
-        role = "as named" if role == name and role != "instance" and not role.startswith("time_") else role
+        role = "as named" if role == name and role != "instance" and not role.startswith("time") else role
         by_role.setdefault(role, []).append(f"{printable(name)} {detail}".strip())
     lines = [source]
     for role, names in by_role.items():

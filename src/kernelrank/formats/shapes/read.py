@@ -15,8 +15,9 @@ from kernelrank.formats.problems import Defaults
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.suites import Suite
-from kernelrank.formats.spellings import names_commands
+from kernelrank.formats.spellings import family_of_names, names_commands
 from kernelrank.formats.text import about, parse_json
+from kernelrank.formats.timings.headings import role_of
 from kernelrank.formats.tools import commands, tool_of, tracelens, triton_cache
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, parse_graph
 
@@ -97,12 +98,12 @@ def read_file(file: File, reading: Reading) -> None:
         raise InputError(f"{file.source} is empty")
     if tool := tool_of(file):
         return tool.read(file, reading)
-    if file.is_json:
+    if file.is_json and not _holds_timings(file):
         return _read_json(file.text, reading)
     in_column = any(len(cells) > 1 and any(map(names_commands, cells[:200])) for cells in file.top[1][:10])
-    if not (in_column and file.top[0] != " ") and commands.has_commands(file.text):
+    if not (file.is_json or (in_column and file.top[0] != " ")) and commands.has_commands(file.text):
         return _read_lines(file.text, reading)
-    if not _is_yaml(file.text):
+    if file.is_json or not _is_yaml(file.text):
         from kernelrank.formats.shapes.sheets import read_table  # which loads pandas
 
         return read_table(file.sheet, reading)
@@ -114,6 +115,14 @@ def read_file(file: File, reading: Reading) -> None:
         return _read_lines(file.text, reading)  # a profile among a program's other output
     suite = Suite(reading, lambda node: getattr(node, "line", None))
     return suite.read(parsed[0] if len(parsed) == 1 else parsed)
+
+
+def _holds_timings(file: File) -> bool:
+    """Whether JSON is a table of timings in which only the values can tell the problems from the rest."""
+    keys = tuple(re.findall(r'"([^"]{1,40})" *:', file.head.partition("}")[0]))
+    return (
+        {"time", "instance"} <= {*map(role_of, keys)} and not family_of_names(keys) and "problem" not in keys
+    )
 
 
 def _is_yaml(text: str) -> bool:

@@ -10,11 +10,11 @@ from kernelrank.formats import spellings
 from kernelrank.formats.categorical import distinct, first_rows, groups
 from kernelrank.formats.problems import (
     Defaults,
+    UnclearField,
     check_scalars,
     family_of,
     problems_from_record,
     stated,
-    unknown_field,
 )
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tables import Sheet
@@ -43,8 +43,9 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
         return
     command = None if plain else next(filter(spellings.names_commands, names), None)
     columns = _columns(sheet, names, timed, defaults)
-    if not command:
-        _check(columns, defaults)
+    named = command or "op" in spellings.fields_of(tuple(names), "").values()
+    if defaults.op and not (named or defaults.fields or family_of(tuple(names), None, defaults)):
+        check_scalars({name: distinct(column) for name, column in columns.items()})
     numbers, reasons = groups(columns), {}
     records = zip(np.bincount(numbers).tolist(), first_rows(columns, numbers), strict=True)
     for number, (repeats, record) in enumerate(records):
@@ -53,6 +54,8 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
                 reading.count(problems_in(record.get(command), defaults) * repeats, stated(record, "count"))
             else:
                 reading.add(record, problems_from_record(record, defaults) * repeats)
+        except UnclearField:  # of the whole column, and not only of the rows where it is set
+            raise
         except InputError as error:
             reasons[number] = error
     if timed:
@@ -60,20 +63,6 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
     for row in np.flatnonzero(np.isin(numbers, list(reasons))).tolist():
         reading.refuse(sheet.place(row), reasons[numbers[row]])
     reading.unread += sheet.unread
-
-
-def _check(columns: pd.DataFrame, defaults: Defaults) -> None:
-    """A column that is not understood stops the whole table, and not only the rows where it is set."""
-    names, values = tuple(columns), {name: distinct(column) for name, column in columns.items()}
-    if "op" in spellings.fields_of(names, "").values():
-        return
-    if not (family := family_of(names, None, defaults)):
-        check_scalars(values if defaults.op and not defaults.fields else {})
-        return
-    for name in values.keys() - spellings.fields_of(names, family).keys():
-        for value in values[name]:
-            if not spellings.field_by_value(name, str(value)) and spellings.may_change(family, name, value):
-                raise unknown_field(name, family)
 
 
 def _unheaded_names(sheet: Sheet, defaults: Defaults) -> list[str]:

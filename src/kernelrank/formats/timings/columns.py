@@ -59,7 +59,9 @@ class Roles:
         described = dict(self.role)
         for name, role in self.role.items():
             if role == "time":
-                described[name] = self.unit if self.unit in headings.FLOPS_PER_US else f"time_{self.unit}"
+                described[name] = (
+                    self.unit if self.unit in headings.FLOPS_PER_US else f"time_{self.unit}".rstrip("_")
+                )
             elif role == "problem" and self.field.get(name, name) != name:
                 described[name] = f"problem ({self.field[name]})"
             elif name in self.why:
@@ -82,9 +84,8 @@ def chosen(names: Sequence[str], options: Options) -> dict[str, str]:
 def renamed(names: Sequence[str], options: Options) -> tuple[str, ...]:
     """The headings as the user's choices leave them, from which the operation is told."""
     stated = chosen(names, options)
-    return tuple(
-        headings.bare(name if stated.get(name) == "problem" else stated.get(name, name)) for name in names
-    )
+    named = (name if stated.get(name) == "problem" else stated.get(name, name) for name in names)
+    return tuple(name if headings.role_of(name) in ("knob", "id") else headings.bare(name) for name in named)
 
 
 def is_export(names: Sequence[str]) -> bool:
@@ -286,6 +287,14 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
                 family,
                 "constant" if len(column.cat.categories) == 1 else "describes the problem",
             )
+        elif (
+            squash(name) in ("type", "kind")
+            and len(column.unique()) > 1
+            and not spellings.parse_dtype(str(column.iloc[0]))
+        ):
+            raise needs_choice(
+                name, "may be a family of instances, or part of the problem", "knob", "problem"
+            )
         else:
             roles.role[name] = "problem"
     if family:
@@ -297,9 +306,7 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
 def _pass_over(column: pd.Series, roles: Roles, family: str, why: str) -> None:
     name = str(column.name)
     if any(spellings.may_change(family, name, value) for value in distinct(column)):
-        raise needs_choice(
-            name, f"may change the {'GEMM' if family == 'gemm' else 'convolution'}", "FIELD", "ignore"
-        )
+        raise needs_choice(name, "may change the problem", "FIELD", "ignore")
     roles.ignore(name, why)
 
 

@@ -56,7 +56,7 @@ MAX_REVISIONS = 256
 UNNAMED_OP = "custom"
 PROBLEM, LABEL = " problem", " label"  # no heading starts with a space
 
-_LIST = re.compile(r"[\[(]?\d{1,9}( ?[x×,] ?\d{1,9}){1,7}[\])]?")
+_LIST = re.compile(r"[\[(]?\d{1,9}( ?[x×,] ?(?!0\d)\d{1,9}){1,7}[\])]?")
 _TEXT_ROLES = (
     "instance", "id", "revision", "device", "compiler", "runtime", "reason", "flags", "run", "host", "card", "toolchain"
 )  # fmt: skip
@@ -90,7 +90,12 @@ class Part:
         )
 
 
-def _is_text(name: str, roles: Roles) -> bool:
+def _is_text(sheet: Sheet, name: str, roles: Roles) -> bool:
+    tiles = re.search(
+        "tile|block|warp|wave|cluster", name.lower()
+    )  # where 128,256 is a list, and not thousands
+    if tiles and all(_LIST.fullmatch(str(cell)) for cell in sheet.values(name, text=True)):
+        return True
     return roles.role[name] in _TEXT_ROLES or roles.field.get(name) in spellings.AXES
 
 
@@ -125,7 +130,7 @@ def parts(sheet: Sheet, options: Options) -> Iterator[Part]:
         roles = column_roles.by_heading(sheet, family, options)
         column_roles.choose_time(sheet, roles, options)
         used = [name for name in sheet.names if roles.role[name] != "ignore"]
-        whole = sheet.frame(used, text={name for name in used if _is_text(name, roles)})[rows]
+        whole = sheet.frame(used, text={name for name in used if _is_text(sheet, name, roles)})[rows]
         directions = _directions(whole, roles, family, options)
         for some in split(groups(whole[roles.of(*CONDITIONS, "revision")], directions.codes)):
             part = Part(sheet, family, deepcopy(roles), whole[some])
@@ -295,6 +300,9 @@ def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
                 continue
             absent = {pa.int32(): 0, pa.bool_(): False}.get(kind)
             codes, found = factorized(column)
+            if role == "measured_at":  # a spreadsheet saves dates in its own way
+                dates = pd.to_datetime(found, utc=True, format="mixed", errors="coerce").floor("ms")
+                found = [None if date is pd.NaT else date for date in dates]
             try:
                 values = pa.array([absent if value is None else value for value in found]).cast(kind)
             except (pa.ArrowException, OverflowError):

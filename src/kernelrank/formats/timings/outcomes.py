@@ -43,7 +43,7 @@ _UNSTATED = ("unknown", "unchecked", "nocheck", "notchecked", "skipped")
 _FAILURE = re.compile(
     r"(?i)fail|err|exception|oom\b|out ?of|crash|abort|time[d ]*out|support|invalid|^[-+]?inf|nan\b"
 )
-_WITH_UNIT = re.compile(r"([-+\d.,eE]*\d)\s*([^\d\s]+)")
+_WITH_UNIT = re.compile(r"~?([-+\d.,eE]*\d)\s*([^\d\s]+)")
 
 
 def _truth(value: Any, name: str) -> bool | None:

@@ -10,7 +10,6 @@ from kernelrank.formats.text import Unread, about
 from kernelrank.formats.timings import export, packed, wide
 from kernelrank.formats.timings.columns import is_export
 from kernelrank.formats.timings.headings import is_known
-from kernelrank.formats.timings.json_records import json_sheet
 from kernelrank.formats.timings.known import read_with
 from kernelrank.formats.timings.long import read_long
 from kernelrank.formats.timings.record import Imported, Options
@@ -55,11 +54,9 @@ def _read_files(files: list[File], options: Options) -> list[Imported]:
 def _read_file(file: File, options: Options) -> list[Imported]:
     if tool := tool_of(file):
         return read_with(tool, file.source, [file], options)
-    if not file.is_json:
-        return read_sheet(file.sheet, options)
-    if hipdnn.is_json(file.values):
+    if file.is_json and hipdnn.is_json(file.values):
         return hipdnn.read_json(file.values, Path(file.source), options)
-    return read_sheet(json_sheet(file.values, file.source), options)
+    return read_sheet(file.sheet, options)
 
 
 def read_sheet(sheet: Sheet, options: Options) -> list[Imported]:
