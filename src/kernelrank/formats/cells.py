@@ -42,6 +42,11 @@ def parse_number(text: str, mark: str = ".") -> int | float | None:
     return int(text) if text.lstrip("+-").isdecimal() else float(text)
 
 
+def has_unit(value: object) -> bool:
+    """Whether it is a number and a word, such as `64 px`, which stays text since the word may scale it."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[\d.,]+( [^\W\d]+|[kK])", value))
+
+
 def unquoted(value: Any) -> Any:
     """The number that a JSON or YAML string spells, if it does. `007` is a name."""
     number = parse_number(value.strip()) if isinstance(value, str) and not re.match(r"0\d", value) else None

@@ -79,7 +79,7 @@ class File:
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """The place and the text of each line that holds something."""
-        numbered = enumerate(map(str.strip, self.text.split("\n")), 1)
+        numbered = enumerate(map(str.strip, self.text.replace("\xa0", " ").split("\n")), 1)
         return ((f"line {number}", line) for number, line in numbered if line)
 
     def part(self, start: int, end: int | None = None) -> "File":

@@ -10,7 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.formats import spellings
-from kernelrank.formats.cells import parse_number, squash
+from kernelrank.formats.cells import has_unit, parse_number, squash
 from kernelrank.formats.spellings import AXES, DGRAD, FWD, WGRAD
 from kernelrank.ops import language_models
 from kernelrank.ops.conv.problem import CONV_OPS
@@ -164,6 +164,8 @@ def scalar_problem(record: Record, defaults: Defaults) -> Problem:
     """A problem of named scalars. A flag would change its key, so it adds a value only to a known field."""
     if not (defaults.own or defaults.fields):  # else a kernel or a rule may compare a type's own spelling
         record = {name: _usual_type(name, value) for name, value in record.items()}
+        for name in (name for name, value in record.items() if has_unit(value)):
+            defaults.notes[f"{brief(name)} is taken as text, because it has a unit: write numbers alone"] += 1
     problem = parse_problem(record)
     for name, given in (("dtype", defaults.dtype), ("layout", defaults.layout)):
         if given is None or stated(record, name) is not None:

@@ -59,8 +59,7 @@ class Reading:
     def rows(self, file: File, roles: Mapping[str, str]) -> Iterator[tuple[str, Row]]:
         """The place and the filled cells of each row of a tool's table, for the columns that `roles` describes."""
         sheet, own = file.sheet, {squash(name): name for name in roles}
-        own |= {name: name for name in roles}
-        names = {name: own.get(name) or own.get(squash(name), "") for name in sheet.names}
+        names = {name: name if name in roles else own.get(squash(name), "") for name in sheet.names}
         names = {name: "" if self.chosen.get(name) == "ignore" else known for name, known in names.items()}
         self.columns |= {name: roles.get(known, "ignore") for name, known in names.items()}
         self.unread += sheet.unread

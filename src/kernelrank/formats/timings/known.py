@@ -17,7 +17,7 @@ from kernelrank.formats.reading import Reading
 from kernelrank.formats.text import about
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CONDITIONS, Roles
-from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured, split
+from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured, of_one_kind, split
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.tools import Tool
 
@@ -53,14 +53,17 @@ def _imports(reading: Reading, options: Options) -> list[Imported]:
     columns = pd.DataFrame(
         {name: categorical(every, (t.get(name) for t in reading.timings)) for name in names}
     )
-    columns = columns.rename(columns={"problem": PROBLEM, "instance": LABEL})
-    roles = Roles({name: name for name in columns}, unit=reading.unit)
+    heading = next((name for name, how in reading.columns.items() if how.startswith("time")), "time")
+    columns = columns.rename(columns={"problem": PROBLEM, "instance": LABEL, "time": heading})
+    roles = Roles({name: name for name in columns} | {heading: "time"}, unit=reading.unit)
     imports = []
     for rows in split(
         groups(columns[roles.of(*CONDITIONS)], map_cells(columns[PROBLEM], lambda p: p.op).codes)
     ):
         some = columns[rows]
-        instances = tuple(reading.instances[label] for label in distinct(some[LABEL]))
+        instances = of_one_kind(
+            [reading.instances[label] for label in distinct(some[LABEL])], reading.defaults
+        )
         catalog = Catalog(catalog_name(reading.source), some[PROBLEM].iloc[0].op, instances, ids=reading.ids)
         flops = as_floats(
             map_cells(

@@ -37,7 +37,7 @@ from kernelrank.formats.categorical import (
     map_cells,
     map_rows,
 )
-from kernelrank.formats.cells import squash
+from kernelrank.formats.cells import has_unit, squash
 from kernelrank.formats.problems import Defaults
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
@@ -211,22 +211,20 @@ def _knob(value: Any) -> Scalar | None:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def _knob_values(column: pd.Series) -> pd.Categorical:
-    knobs = map_cells(column, _knob)
-    if any(isinstance(value, str) for value in knobs.categories):
-        return map_cells(knobs, lambda value: None if value is None else str(value))
-    return knobs
-
-
-def _spoiled_knobs(part: Part) -> Iterator[str]:
-    for name in part.roles.of("knob"):
-        values = distinct(part.columns[name])
-        texts = [value for value in values if isinstance(value, str)]
-        if texts and any(type(value) in (int, float) for value in values):
-            yield (
-                f"the knob {brief(name)} is taken as text, because {brief(texts[0])} is not a number: "
-                "if it is a size, write numbers alone, so that features can use it"
-            )
+def of_one_kind(instances: list[Instance], defaults: Defaults) -> tuple[Instance, ...]:
+    """A knob that is text in one instance is text in all."""
+    texts = {name: value for i in instances for name, value in i.knobs.items() if isinstance(value, str)}
+    mixed = {
+        name for i in instances for name in texts.keys() & i.knobs if type(i.knobs[name]) in (int, float)
+    }
+    for name in sorted(mixed.union(name for name in texts if has_unit(texts[name]))):
+        defaults.notes[
+            f"the knob {brief(name)} is taken as text, because {brief(texts[name])} is not a number: "
+            "if it is a size, write numbers alone, so that features can use it"
+        ] += 1
+    return tuple(
+        replace(i, knobs={n: str(v) if n in texts else v for n, v in i.knobs.items()}) for i in instances
+    )
 
 
 def _passed_over_counts(part: Part) -> Iterator[str]:
@@ -237,7 +235,7 @@ def _passed_over_counts(part: Part) -> Iterator[str]:
 
 
 def _knobs(part: Part, names: list[str]) -> pd.DataFrame:
-    return pd.DataFrame({name: _knob_values(part.columns[name]) for name in names}, part.columns.index)
+    return pd.DataFrame({name: map_cells(part.columns[name], _knob) for name in names}, part.columns.index)
 
 
 def _labels(part: Part) -> pd.Categorical:
@@ -264,7 +262,7 @@ def _listed_knobs(knobs: dict[str, Any]) -> dict[str, Scalar]:
     return flat
 
 
-def _instances(part: Part, labels: pd.Categorical) -> tuple[Instance, ...]:
+def _instances(part: Part, labels: pd.Categorical) -> list[Instance]:
     """Knobs in a kernel's name add to those in columns. Beside those, only the ones that vary do."""
     knobs = {name: part.stored_name(name) for name in part.roles.of("knob")}
     numbers, found = factorized(labels)
@@ -284,10 +282,10 @@ def _instances(part: Part, labels: pd.Categorical) -> tuple[Instance, ...]:
     ids = first_rows(
         part.columns[[name for name in names if constant_within(part.columns[name], numbers)]], numbers
     )
-    return tuple(
+    return [
         Instance(label, some, ids={headings.bare(n): str(_knob(v)) for n, v in row.items() if v is not None})
         for label, some, row in zip(found, stated, ids, strict=True)
-    )
+    ]
 
 
 def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
@@ -380,10 +378,10 @@ def _imported(
     part: Part, problems: pd.Categorical, labels: pd.Categorical, defaults: Defaults, options: Options
 ) -> Imported:
     source, columns = part.sheet.source, part.columns.assign(**{PROBLEM: problems, LABEL: labels})
-    catalog = Catalog(catalog_name(source), problems[0].op, _instances(part, labels))
+    catalog = Catalog(catalog_name(source), problems[0].op, of_one_kind(_instances(part, labels), defaults))
     imported = measured(columns, part.roles, catalog, _flops(part, problems), source, options)
     name = str(part.first("revision") or "")
-    notes = [*imported.notes, *defaults.notes, *_spoiled_knobs(part), *_passed_over_counts(part)]
+    notes = [*imported.notes, *defaults.notes, *_passed_over_counts(part)]
     unnamed = catalog.op == UNNAMED_OP != options.op and not (options.winners or defaults.own)
     if unnamed and groups(columns[[PROBLEM, LABEL]]).max() == groups(columns[[PROBLEM]]).max() > 0:
         raise InputError(

@@ -38,6 +38,7 @@ _TYPED = str.maketrans(
 
 
 def has_commands(text: str) -> bool:
+    text = text.replace("\xa0", " ")
     named = any(found.lastgroup != "other" for found in _START.finditer(text))
     return named or bool(_BARE.search(text) or _OPERATOR.match(text))
 

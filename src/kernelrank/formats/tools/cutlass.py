@@ -35,17 +35,13 @@ _BUILT_IN: tuple[str, ...] = ("op_class", "accum", "stages", "iterator_algorithm
 _BUILT_IN += tuple(f"{name}_{axis}" for name in ("cta", "cluster", "warps", "inst") for axis in "mnk")
 # One kernel runs with any of these, so they join its label unless they have these values.
 _AT_LAUNCH = {"split_k_slices": 1, "split_k_mode": "serial", "raster_order": "heuristic", "swizzle_size": 1}
-_ROLES = {
-    **dict.fromkeys(
-        (*_GEMM, *_CONV, "A", "B", "C", "D", "Activation", "Output", "OperationKind", "beta"), "problem"
-    ),
-    **dict.fromkeys((*_BUILT_IN, *_AT_LAUNCH), "knob"),
-    "Operation": "instance",
-    "Provider": "instance",
-    "Disposition": "status",
-    "Status": "status",
-    "Runtime": "time_ms",
-}
+_ROLES = dict.fromkeys((*_BUILT_IN, *_AT_LAUNCH), "knob") | dict.fromkeys(
+    ("OperationKind", "beta"), "problem"
+)
+_ROLES |= dict.fromkeys(("Operation", "Provider"), "instance") | dict.fromkeys(
+    ("Disposition", "Status"), "status"
+)
+_ROLES |= {"Runtime": "time_ms"}
 _NOT_RUN = re.compile(
     "notrun|notsupported|invalidproblem|misaligned|archmismatch|invalidlayout|invaliddatatype"
 )
@@ -57,14 +53,19 @@ def recognises(file: File) -> bool:
     return "OperationKind" in file.text and bool(_BLOCK.search(file.text) or _HEADER.search(file.text))
 
 
+def _table(file: File, reading: Reading) -> Iterator[tuple[str, Row]]:
+    sizes = (*_GEMM, *"ABCD") if file.header_with("m") else (*_CONV, "Activation", "Output")
+    return reading.rows(file, _ROLES | dict.fromkeys(sizes, "problem"))
+
+
 def _rows(file: File, reading: Reading) -> Iterator[tuple[str, Row]]:
     """Each run, and each kind of operation, has a header of its own. A table in a log ends at an empty line."""
     starts, printed = [header.start() for header in _HEADER.finditer(file.text)], _BLOCK.search(file.text)
     for start, end in zip(starts, [*starts[1:], None], strict=False):
         log = re.search(r"\n\s*(=====|Problem ID:)", file.text[start:end])
-        yield from reading.rows(file.part(start, start + log.start() if log else end), _ROLES)
+        yield from _table(file.part(start, start + log.start() if log else end), reading)
     if not starts and not printed:
-        yield from reading.rows(file, _ROLES)
+        yield from _table(file, reading)
     blocks: list[tuple[str, Row]] = []
     for place, line in file.lines() if printed and not starts else ():
         blocks += [(place, {})] * line.startswith("Problem ID:")
@@ -123,7 +124,9 @@ def read(file: File, reading: Reading) -> None:
         with reading.at(place):
             (problem, inputs), (status, reason) = _problem(row, reading.defaults), _status(row)
             provider = str(row.get("Provider", "CUTLASS"))
-            if provider.upper() != "CUTLASS":  # the row keeps the name of the kernel that it is compared with
+            if re.match(
+                "(?i)cublas|cudnn|reference", provider
+            ):  # the row keeps the name of the kernel that it is compared with
                 label, knobs = provider, {}
             else:
                 name = str(row.get("Operation", ""))

@@ -46,7 +46,7 @@ def _t4(document: Mapping[str, Any]) -> Iterator[Result]:
     for entry in document["results"]:
         runs = entry.get("times", {}).get("runtimes")
         stated = (m for m in entry.get("measurements", ()) if m["name"].lower() in ("time", "duration"))
-        measured = next(stated, {"value": statistics.fmean(runs) if runs else None})
+        measured = next(stated, {"value": statistics.fmean(map(float, runs)) if runs else None})
         error = (
             entry["invalidity"]
             if entry["invalidity"] != "correct"
@@ -86,4 +86,4 @@ def read(file: File, reading: Reading) -> None:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"it is not laid out as {NAME}: {error!r}") from None
+        raise InputError(f"it looks like {NAME}, but a key or a value is not as expected: {error}") from None
