@@ -119,7 +119,7 @@ class Model:
         ]
 
     @cached_property
-    def _type_spellings(self) -> dict[str, dict[str, str]]:
+    def type_spellings(self) -> dict[str, dict[str, str]]:
         """For each named scalar that holds types, how the training problems spelled each of them."""
         choices = {} if has_parser(self.catalog.op) else self.choices
         spelled = {
@@ -130,7 +130,7 @@ class Model:
     def _respelled(self, problem: Problem) -> Problem:
         """`torch.float32` is `fp32` to a model that knows only the one, and the other way round."""
         changes = {}
-        for name, spellings in self._type_spellings.items():
+        for name, spellings in self.type_spellings.items():
             text = problem.fields.get(name)
             if isinstance(text, str) and text not in self.choices[name] and (dtype := canonical_dtype(text)):
                 changes[name] = spellings.get(dtype, text)
@@ -272,7 +272,7 @@ class Model:
         asked = graph_to_problem(problem) if is_graph(problem) else parse_problem(problem)
         if asked.graph or asked.op != catalog.op:
             asked = as_ranked(asked, catalog)
-        parsed = self._as_trained(asked) if self.stand_ins or self._type_spellings else asked
+        parsed = self._as_trained(asked) if self.stand_ins or self.type_spellings else asked
         if parsed.op != catalog.op:
             raise InputError(f"this model ranks {catalog.op}, not {brief(parsed.op)}", "op")
         most, room = ranking.check_options(limit, workspace_limit, deterministic)

@@ -12,6 +12,8 @@ from kernelrank.models.native.scorer import Ranked
 
 # The least shortlist where the model's own estimate cannot be trusted.
 WIDE_SHORTLIST = 8
+# The shortlist of a model that has no estimate of its own.
+UNCALIBRATED_SHORTLIST = 3
 # A training range ends at the extremes of a sample, which shapes of the same kind often pass by a little.
 _RANGE_MARGIN = 0.1
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from kernelrank.core.expr.expressions import DEVICE, KERNEL, Expr, literal
 from kernelrank.core.expr.operators import Value
 from kernelrank.core.expr.program import Program, Scope
+from kernelrank.core.records.dtypes import CANONICAL
 from kernelrank.core.records.signature import GIVEN, Field, Signature
 from kernelrank.ops.signature import built_in_signature
 
@@ -64,9 +65,13 @@ def signature_of(model: "Model") -> Signature:
     compared = _compared(Program(exprs), model)
     declared: Mapping[str, str] = catalog.operation.kinds if catalog.operation else {}
     names = [n for n in dict.fromkeys([*declared, *sorted({*model.field_names, *compared})]) if n != "op"]
-    fields = [
-        Field(n, _kind(n, declared.get(n, ""), model, compared.get(n, set())), usual=model.choices.get(n, ()))
-        for n in names
-    ]
+    fields = []
+    for name in names:
+        kind, trained = (
+            _kind(name, declared.get(name, ""), model, compared.get(name, set())),
+            model.type_spellings,
+        )
+        spellings = {text: trained[name][t] for text, t in CANONICAL.items() if t in trained.get(name, ())}
+        fields.append(Field(name, kind, spellings=spellings, open=True, usual=model.choices.get(name, ())))
     variables: dict[str, Expr] = {name: f"${GIVEN}{name}" for name in names}
     return Signature(catalog.op, fields, variables | {"op": literal(catalog.op)}, built_in=False)

@@ -186,6 +186,31 @@ def test_a_feature_with_more_thresholds_than_a_byte_tells_apart(path):
     assert dict(model.sort({"op": "any", "x": 5})) == {f"i{i}": i + 5 for i in range(700)}
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_limit_drops_candidates_and_changes_nothing(path, seed):
+    """The leaves shrink from tree to tree, as in boosting, so that candidates fall out of reach."""
+    rng = random.Random(seed)
+    instances = [Instance(f"i{i}", {"a": rng.randint(1, 60)}) for i in range([200, 700][seed % 2])]
+    cuts = [range(20), range(60), range(80)]
+    model = make_model(instances, map(parse, ["x", "kernel.a", "x + kernel.a"]), ensemble([]))
+    trees = ensemble([random_tree(rng, rng.choice([1, 9, 20, 20, 90]), cuts, 0) for _ in range(100)])
+    tree = np.searchsorted(trees.roots, np.arange(len(trees.value)), side="right")
+    trees = replace(trees, value=np.where(trees.feature < 0, trees.value * 0.93**tree, trees.value))
+    model = replace(model, trees=trees, shortlist_gap=[0, 0.3, 1][seed % 3])
+    for x in range(0, 20, 3):
+        whole = model.sort({"op": "any", "x": x})
+        for limit in (1, 2, 8, 40):
+            first = model.sort({"op": "any", "x": x}, limit=limit)
+            assert (first, first.shortlist) == (whole[:limit], whole.shortlist)
+
+
+def test_a_candidate_that_can_just_tie_is_not_dropped(path):
+    instances = [Instance(f"i{i:03}", {"a": i}) for i in range(100)]
+    lead, catch_up = (0, 0, 0.0, (0, 98, -9.0, 1.0)), (0, 0, 1.0, 0.0)
+    model = make_model(instances, ["$kernel.a"], ensemble([lead, *[0.0] * 63, catch_up]))
+    assert model.sort({"op": "any"}, limit=1) == [("i000", 1.0)]
+
+
 def test_threads_share_a_model(path):
     model, shapes = tile_model(), [gemm(m) for m in range(1, 400)]
     wanted = [*map(model.sort, shapes)]

@@ -20,8 +20,8 @@ class Field:
     """A key of a problem. A `mixed` one holds text in some problems and a number in others.
 
     A whole number lies between `least` and MAX_EXTENT, if `least` is set. With `axes`, it lists up to so many.
-    Text that has `spellings` is folded (lower case, no spaces, no `torch.` before it) and looked up in them.
-    It is refused if it is not there, unless the field is `open`. `usual` texts are right in any problem.
+    `usual` texts are right in any problem. Other text is looked up in the `spellings`, if there are any: in lower
+    case, with no spaces around it and no `torch.` before it. What is not there is refused unless it is `open`.
     """
 
     name: str

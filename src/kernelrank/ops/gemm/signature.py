@@ -12,7 +12,12 @@ _TRANS = ("NN", "NT", "TN", "TT")
 
 def signature(texts: Iterable[str]) -> Signature:
     """`texts` hold the scalings that a model tells apart. Their number has no end, so no other is checked."""
-    scalings = {f"{text}/{text}": text for text in ("none", *texts) if SCALE.fullmatch(text)}
+    scalings = {
+        spelling: text
+        for text in ("none", *texts)
+        if all(map(SCALE.fullmatch, text.split("/")))
+        for spelling in (text, text if "/" in text else f"{text}/{text}")
+    }
     activations = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
     fields = (
         Field("dtype", "text", spellings=CANONICAL, usual=tuple(ELEMENT_BITS)),

@@ -61,20 +61,20 @@ void {entry}(void **args) {{ {function}({arguments}); }}
 """
 
 
-def _compiler() -> tuple[str, ...]:
+def compiler() -> tuple[str, ...]:
     return find_tool("CC", ["cc", "gcc", "clang"], "gcc or clang")
 
 
 def _cc(*args: str, text: str = "") -> str:
-    return run_tool(*_compiler(), *args, text=text)
+    return run_tool(*compiler(), *args, text=text)
 
 
 def version() -> str:
-    return version_text(_compiler()).partition("\n")[0]
+    return version_text(compiler()).partition("\n")[0]
 
 
 def identity() -> list[object]:
-    return tool_identity(_compiler())
+    return tool_identity(compiler())
 
 
 def _arguments(source: Source) -> str:
