@@ -135,6 +135,7 @@ def fit_model(data: Dataset, holdout: float, settings: Settings, older: Model | 
         "holdout": holdout,
         "holdout_region": settings.holdout_region,
         "runs": list(data.runs),
+        "wrong_rows": int(data.counts.get("rows", {}).get("wrong", 0)),
     }
     taught = learning
     if isinstance(settings.rules, Path):

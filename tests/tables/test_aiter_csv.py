@@ -170,6 +170,11 @@ def test_the_two_stages_are_chosen_together_and_beside_the_one_stage_kernels(sit
     assert find(8)["us"] == math.inf and find(17) is None
     assert site.ship("aiter-moe", "--check")["changed"] == []
 
+    # AITER's own list of shapes has no stage, and spells the types as PyTorch does.
+    pd.DataFrame([{"token": 16, **LAYER}]).to_csv(shapes := site.folder / "untuned_fmoe.csv", index=False)
+    listed = site.ship("aiter-moe", "--shapes", shapes, "--dry-run")["regret"][0]
+    assert (listed["shapes"], listed["basis"], listed["new"]["max"]) == ("workload", "measured", 0)
+
     # Another tuner's row is faster only because its second stage is the wrong kernel.
     path = site.out / "tuned_fmoe.csv"
     path.write_text((good := path.read_text()).replace(",b,,12.0,e,,24.0,", ",new,,1.0,g,,13.0,"))

@@ -3,8 +3,10 @@
 import json
 import math
 
+import pandas as pd
 import pytest
 
+import kernelrank as kr
 from helpers import libraries
 from kernelrank.cli import ship_tables
 from kernelrank.core.errors import InputError, KernelrankError
@@ -248,3 +250,21 @@ def test_aiters_triton_file_goes_beside_the_default_and_is_compared_with_it(site
     unused = json.loads(site.run("--to", "aiter-triton-gemm", "--check", site.out, "--json"))["unused"]
     assert unused == [f"{path}: the key M_LEQ_2 is never tried"]
     assert [found(m)["BLOCK_SIZE_M"] for m in (*SIZES, 10**5)] == [*WINNERS.values(), 32]
+
+
+def test_without_its_timings_a_model_is_shipped_only_if_none_of_them_was_wrong(site):
+    frame = pd.DataFrame(
+        {**gemm, "instance": one.label, **one.knobs, "time_us": by_rows(gemm, one), "status": "ok"}
+        for gemm in GEMMS
+        for one in TILES
+    )
+    options = {"recipe": "uhd_gen", "device": "MI355X", "problem": ["m", "n", "k"]}
+    kr.fit(frame, **options).save(site.model)
+    entries = site.ship("vllm-gemm", *site.workload(GEMMS[0]))["entries"]
+    assert picked(site, 1) and {(entry["basis"], entry["unproven"]) for entry in entries} == {
+        ("predicted", True)
+    }
+    frame.loc[0, "status"] = "wrong"
+    kr.fit(frame, **options).save(site.model)
+    with pytest.raises(InputError, match="which kernels gave wrong results"):
+        site.ship("vllm-gemm", *site.workload(GEMMS[0]))

@@ -1,4 +1,7 @@
-"""The keys, and the choice for each, with the least total cost under a lookup. Both searches are exact."""
+"""The keys, and the choice for each, with the least total cost under a lookup.
+
+Both searches are exact, except that among very many sizes only some are tried as nearest keys.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -110,8 +113,12 @@ def _in_tree(task: Task, lookup: FirstPresent) -> dict[Key, int]:
 def _nearest(task: Task) -> dict[Key, int]:
     """Walk up the candidate keys. Between two keys in a row, the sizes up to the midpoint take the lower."""
     sizes, barred = np.array(task.sizes), np.isinf(task.cost)
-    heaviest = dict.fromkeys(sizes[np.argsort(-task.cost[:, NOTHING], kind="stable")].tolist())
-    keys = np.array(sorted({*list(heaviest)[:_MOST_CANDIDATES], *map(int, task.present)}))
+    keys = np.unique(sizes)
+    if len(keys) > _MOST_CANDIDATES:  # half of them by weight, and half spread over the range
+        heaviest = sizes[np.argsort(-task.cost[:, NOTHING], kind="stable")[: _MOST_CANDIDATES // 2]]
+        spread = np.searchsorted(keys, np.geomspace(keys[0], keys[-1], _MOST_CANDIDATES // 2))
+        keys = np.union1d(heaviest, keys[spread.clip(max=len(keys) - 1)])
+    keys = np.array(sorted({*keys.tolist(), *map(int, task.present), *map(int, task.wanted)}))
     sums, bars = (
         np.pad(np.cumsum(a, axis=0), ((1, 0), (0, 0))) for a in (np.where(barred, 0, task.cost), barred)
     )

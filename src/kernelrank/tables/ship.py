@@ -10,6 +10,7 @@ from typing import Any
 from kernelrank.core.errors import InputError, counted
 from kernelrank.core.files import uninterrupted, write_bytes
 from kernelrank.core.progress import Progress
+from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.ops.parse import parse_problem
@@ -33,6 +34,8 @@ FORMATS: dict[str, type[Format]] = {
     "tunableop": blas.TunableOp,
     "hipblaslt": blas.Hipblaslt,
 }
+
+_WITH_THE_TYPE = ("dtype_b", "dtype_c", "scaling")
 
 Counts = dict[Layer, Counter[int]]
 
@@ -59,21 +62,33 @@ def read_workload(path: Path, timings: Timings | None) -> dict[Problem, int]:
         shapes = read_shapes([path])
         shapes.report()
         return shapes.counts
-    model, known = timings.model, [problem.fields for problem in timings.cases]
-    usual: dict[str, Any] = {
-        name: value
-        for name, value in (known[0].items() if known else ())
-        if name not in ("bias", "activation") and all(fields.get(name) == value for fields in known)
-    }
-    op, names = model.catalog.op, {name for fields in known for name in fields} or model.field_names
+    model, op = timings.model, timings.catalog.op
+    known = [problem.fields for problem in timings.cases]
+    usual: dict[str, Any] = {name: seen[0] for name, seen in model.choices.items() if len(seen) == 1}
+    for name, value in known[0].items() if known else ():
+        if all(fields.get(name) == value for fields in known):
+            usual[name] = value
+    names = {name for fields in known for name in fields} or model.field_names
     shapes = read_shapes([path], op, usual.get("dtype"), fields=names, own=True)
     assumed = [note for note in shapes.notes if "no transposes are stated" in note and "trans" in usual]
     replace(shapes, notes=[note for note in shapes.notes if note not in assumed]).report()
+    spellings = {(name, canonical_dtype(text)): text for name, seen in model.choices.items() for text in seen}
     counts: Counter[Problem] = Counter()
     for problem, count in shapes.counts.items():
-        stated = {n: v for n, v in problem.fields.items() if n in names or op == "gemm"}
-        if problem.op == op:
-            counts[parse_problem(usual | stated | ({"trans": usual["trans"]} if assumed else {}))] += count
+        if problem.op != op:
+            continue
+        stated = {
+            name: value
+            for name, value in problem.fields.items()
+            if name in names or name == "op" or op == "gemm"
+        }
+        for name, value in stated.items():
+            if dtype := canonical_dtype(str(value)):
+                stated[name] = spellings.get((name, dtype), value)
+        # A GEMM that leaves an option out has its default, except for what goes with its type.
+        same_type = stated.get("dtype") == usual.get("dtype")
+        lacking = usual if op != "gemm" else {n: usual[n] for n in _WITH_THE_TYPE if n in usual and same_type}
+        counts[parse_problem(lacking | stated | ({"trans": usual["trans"]} if assumed else {}))] += count
     if others := [problem for problem in shapes.counts if problem.op != op]:
         if not counts:
             raise InputError(f"the model ranks {op}, and {path} lists {others[0].op}: name another list")

@@ -88,12 +88,11 @@ class Timings:
         except InputError as error:
             if named:
                 raise
-            if not (model.catalog.checked or model.catalog.inferred):
+            if model.training.get("wrong_rows") != 0:
                 raise InputError(
-                    f"only the model's timings show which kernels are right for which shapes, and they are not at "
-                    f"hand: {error}"
+                    f"only the model's timings show which kernels gave wrong results, and they are not at hand: {error}"
                 ) from None
-            log.warning("every entry is a prediction, and wrong results are not known: %s", error)
+            log.warning("without the model's timings, every entry is a prediction: %s", error)
         self.catalog = self.model.catalog
         self._width = len(self.catalog.instances)
 
