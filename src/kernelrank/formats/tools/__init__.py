@@ -23,6 +23,7 @@ from kernelrank.formats.tools import (
     tracelens,
     triton_cache,
     tunableop,
+    vllm,
 )
 
 
@@ -35,6 +36,7 @@ class Tool(Protocol):
 
 
 TOOLS: tuple[Tool, ...] = (
+    vllm,
     torch_trace,
     triton_cache,
     kernel_tuner,
