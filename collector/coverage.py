@@ -48,7 +48,7 @@ class Coverage:
         instances, labels = _codes(table["instance"])
         self._status, self._statuses = _codes(table["status"])
         self._reason, self._reasons = _codes(table["reason"])
-        named = {Status.OK.value: MEASURED, Status.SKIPPED.value: SKIPPED}
+        named = {Status.OK.value: MEASURED, Status.WINNER.value: MEASURED, Status.SKIPPED.value: SKIPPED}
         self._state = np.array([named.get(s, FAILED) for s in self._statuses], dtype=np.int8)[self._status]
         places = np.array([catalog.index.get(label, -1) for label in labels], dtype=np.intp)
         self._instance = places[instances]

@@ -81,7 +81,9 @@ def holdings(store: Store, revision: Revision) -> Holdings:
 
 
 def _failed(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.invert(pc.is_in(rows["status"], pa.array([Status.OK.value, Status.SKIPPED.value])))
+    return pc.invert(
+        pc.is_in(rows["status"], pa.array([Status.OK.value, Status.WINNER.value, Status.SKIPPED.value]))
+    )
 
 
 def failures(store: Store, revision_id: str) -> list[Failure]:

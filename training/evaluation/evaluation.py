@@ -21,7 +21,8 @@ from kernelrank.training.evaluation import metrics, offers
 from kernelrank.training.evaluation.nearest_shape import nearest_shape
 
 _WORST_SHOWN = 10
-_MOST_CONTEST_ROWS, _FEWEST_WINNERS = 2_000_000, 200
+_FEWEST_TO_TELL = 10
+_MOST_CONTEST_ROWS, _SAMPLE = 2_000_000, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +53,15 @@ class Comparison:
 
     @property
     def beats_fixed_order(self) -> bool:
-        """The fixed order is told which instances serve, so here the model is too."""
+        """The fixed order is told which instances serve, so here the model is too.
+
+        Where a few test problems show no clear difference, the training problems decide.
+        """
         ours = self.regret("with_candidates" if "with_candidates" in self.scores else "model")
-        return beats(ours, self.regret("fixed_order"))
+        theirs = self.regret("fixed_order")
+        if len(ours) >= _FEWEST_TO_TELL or (len(ours) > 2 and beats(theirs, ours)):
+            return beats(ours, theirs)
+        return fits_better_than_fixed_order(self.model, self.data)
 
 
 class NoTestProblems(InputError):
@@ -109,7 +116,7 @@ def _compare_winners(
     for name, other in others.items():
         if (left := fresh & ~winners.seen_by(other)).any():
             fresh, compared[name] = left, other
-    most = max(_FEWEST_WINNERS, _MOST_CONTEST_ROWS // len(data.catalog.instances))
+    most = max(_SAMPLE, _MOST_CONTEST_ROWS // len(data.catalog.instances))
     test = contests(winners.cases(splits.sample(winners, most, "test", fresh) & fresh), data.catalog)
     rules = model.with_catalog(data.catalog).catalog
     earlier = (
@@ -222,12 +229,12 @@ def beats(ours: Floats, theirs: Floats) -> bool:
     return bool(lead.mean() > 1e-9 + (0.99 * lead.std(ddof=1) / np.sqrt(len(lead)) if len(lead) > 1 else 0))
 
 
-def fits_better_than_fixed_order(model: Model, learned: Dataset) -> bool:
-    """On a sample of its own training problems, which is all that can be said of a model with no test set."""
-    some = learned.cases(splits.sample(learned, _FEWEST_WINNERS, "fit", learned.sizes > 1))
-    if learned.winners:
-        winners = learned.winners.cases(splits.sample(learned.winners, _FEWEST_WINNERS, "fit"))
-        some = some.followed_by(contests(winners, model.catalog))
+def fits_better_than_fixed_order(model: Model, data: Dataset) -> bool:
+    """On a sample of the problems of `data`, training problems included, for want of a test set."""
+    some = data.cases(splits.sample(data, _SAMPLE, "fit", data.sizes > 1))
+    if data.winners:
+        winners = data.winners.cases(splits.sample(data.winners, _SAMPLE, "fit"))
+        some = some.followed_by(contests(winners, model.with_catalog(data.catalog).catalog))
     if not some:
         return False
     return beats(some.regret(some.scores(model)), some.regret(metrics.fixed_order(some)[some.instance]))

@@ -243,15 +243,6 @@ def explanation(result: Mapping[str, Any], shown: int) -> str:
     return "\n\n".join(parts)
 
 
-def gate_result(name: str, result: Mapping[str, Any]) -> str:
-    lines = [f"{name}: compared on {result['problems']:,} unseen problems" if result["problems"] else name]
-    if result["problems"]:
-        current = f"{result['against']} {result['current']}" if result["current"] else TITLES["fixed_order"]
-        ours, theirs = regret_cells(result["regret"]), regret_cells(result["current_regret"])
-        lines.append(table([["regret", *REGRET_HEADINGS], [TITLES["model"], *ours], [current, *theirs]]))
-    return "\n".join([*lines, *(f"note: {printable(note)}" for note in result["notes"])])
-
-
 def training(result: Mapping[str, Any], problems: int) -> str:
     lines = [
         f"Model {result['id']}: {printable(result['model'])}",

@@ -107,4 +107,6 @@ def load_speeds(store: Store, names: Sequence[str], pool: bool = False) -> Speed
     (revision,) = revisions.values()
     if not len(rows := store.read(revision.id, COLUMNS)):
         raise InputError(f"revision {revision.id} has no timings: run `kernelrank collect` or `import`")
+    if pc.any(pc.equal(rows["status"], "winner")).as_py():  # which show nothing of the other instances
+        return from_dataset(from_rows([(revision, rows)]))
     return _from_rows(revision, rows)

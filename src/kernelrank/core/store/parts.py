@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelrank.core.errors import InputError, KernelrankError
 from kernelrank.core.files import atomic_path, check_format, digest
+from kernelrank.core.records.measurement import Status
 from kernelrank.core.store.rows import FORMAT, SCHEMA, VERSION
 
 MERGED_ROWS = 2**20  # what a compactor holds in memory, about 200 MB
@@ -183,6 +185,8 @@ def count_files(folder: Path) -> int:
 
 
 def write(folder: Path, part: str, rows: pa.Table) -> None:
+    if Status.WINNER in pc.unique(rows["status"].cast(pa.string())).to_pylist():
+        rows = rows.replace_schema_metadata({**rows.schema.metadata, b"version": str(VERSION)})
     with atomic_path(folder / f"{_PREFIX}{part}{_SUFFIX}") as scratch:
         pq.write_table(rows, scratch, compression="zstd", write_page_checksum=True)
 

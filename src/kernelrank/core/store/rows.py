@@ -8,7 +8,7 @@ import pyarrow as pa
 from kernelrank.core.records.measurement import Measurement
 
 FORMAT = "kernelrank-rows"
-VERSION = 1
+VERSION = 2  # adds the status `winner`. A part that has none is still written as version 1
 
 # Repeated text is dictionary-encoded, so that ten million rows fit in memory.
 TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
         ("cache", TEXT),
         ("measured_at", pa.timestamp("ms", tz="UTC")),
     ],
-    metadata={"format": FORMAT, "version": str(VERSION)},
+    metadata={"format": FORMAT, "version": "1"},
 )
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelrank.core.files import digest
+from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.core.store.store import Store
@@ -29,8 +30,16 @@ class Kept:
     statuses: dict[str, int]
 
 
-def _joined(a: Revision, b: Revision) -> Revision | None:
-    """One revision for two files that timed parts of one catalog, such as the shards of a sweep."""
+def _has_only_winners(imported: Imported) -> bool:
+    statuses = set(pc.unique(imported.rows["status"]).to_pylist())
+    return Status.WINNER in statuses and Status.OK not in statuses
+
+
+def _joined(a: Revision, b: Revision, winners: bool) -> Revision | None:
+    """One revision for two files that timed parts of one catalog, such as the shards of a sweep.
+
+    Two files of `winners` need no instance in common.
+    """
     if a.id == b.id:
         return a
     ours, theirs = a.catalog, b.catalog
@@ -38,7 +47,7 @@ def _joined(a: Revision, b: Revision) -> Revision | None:
         return None
     if {**ours.ids, **theirs.ids} != {**theirs.ids, **ours.ids}:
         return None
-    if ours.checked or theirs.checked or ours.index.keys().isdisjoint(theirs.index):
+    if ours.checked or theirs.checked or (not winners and ours.index.keys().isdisjoint(theirs.index)):
         return None
     instances = {instance.label: instance for instance in ours.instances}
     for instance in theirs.instances:
@@ -55,7 +64,9 @@ def join(imports: Sequence[Imported]) -> list[tuple[Revision, list[Imported]]]:
     for imported in imports:
         revision, members, apart = imported.revision, [imported], []
         for other, others in groups:
-            if joined := _joined(other, revision):
+            if joined := _joined(
+                other, revision, _has_only_winners(imported) and _has_only_winners(others[0])
+            ):
                 revision, members = joined, others + members
             else:
                 apart.append((other, others))

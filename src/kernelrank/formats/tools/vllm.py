@@ -33,7 +33,7 @@ def _problem(parts: dict[str, str], tokens: int, arch: str, defaults: Defaults) 
         fields = {
             "op": defaults.op or MOE_OP,
             "dtype": parts.get("dtype") or defaults.dtype or "bf16",
-            **{"tokens": tokens, "experts": int(parts["E"]), "intermediate": int(parts["N"])},
+            "tokens": tokens, "experts": int(parts["E"]), "intermediate": int(parts["N"]),
             "block_shape": block,
             "per_channel_quant": "per_channel_quant" in parts,
             "stage": "down" * ("down" in parts),
@@ -48,11 +48,13 @@ def _problem(parts: dict[str, str], tokens: int, arch: str, defaults: Defaults) 
 
 def _knobs(config: Any) -> dict[str, Any]:
     if not isinstance(config, dict) or not config:
-        raise InputError(f"expected a config, such as {{\"BLOCK_SIZE_M\": 16}}, not {brief(config)}")
+        raise InputError(f'expected a config, such as {{"BLOCK_SIZE_M": 16}}, not {brief(config)}')
     for name, value in config.items():
         if isinstance(value, dict | list) or (isinstance(value, float) and not value.is_integer()):
             raise InputError(f"{brief(name)} must be a whole number or text, not {brief(value)}")
-    whole = {n: v for n, v in config.items() if isinstance(v, float) or (isinstance(v, str) and v.isdecimal())}
+    whole = {
+        n: v for n, v in config.items() if isinstance(v, float) or (isinstance(v, str) and v.isdecimal())
+    }
     config = config | {name: int(value) for name, value in whole.items()}
     return {name: value for name, value in sorted(config.items()) if value is not None}
 
