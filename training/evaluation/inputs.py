@@ -1,6 +1,7 @@
 """What `evaluate`, `report` and `promote` start from: a model, timings, and its test problems."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.files import canonical_json
+from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.shapes import read_shapes
@@ -24,13 +27,23 @@ from kernelrank.training.registry import model_store
 log = logging.getLogger(__name__)
 
 
+def _spelled(problem: Problem) -> str:
+    """The same for problems that differ only in how they spell a type."""
+    fields = problem.fields.items()
+    return canonical_json({n: (isinstance(v, str) and canonical_dtype(v)) or v for n, v in fields})
+
+
 def _listed(data: Dataset, path: Path) -> dict[Problem, int]:
     """A shape list's problems and counts. What the file leaves out is taken from the timings, if they agree."""
     agreed = [{problem.fields.get(name) for problem in data.problems} for name in ("dtype", "layout")]
     usual = (v.pop() if len(v) == 1 else None for v in agreed)
     shapes = read_shapes([path], data.catalog.op, *usual, fields=data.problems[0].fields)
     shapes.report()
-    return {problem: count for problem, count in shapes.counts.items() if problem.op == data.catalog.op}
+    timed, counts = {_spelled(problem): problem for problem in data.problems}, Counter[Problem]()
+    for problem, count in shapes.counts.items():
+        if problem.op == data.catalog.op:
+            counts[timed.get(_spelled(problem), problem)] += count
+    return counts
 
 
 def select(data: Dataset, file: Path | None, region: str | None) -> Mask:

@@ -1,6 +1,7 @@
 """What `sort` offers when a request names no candidates, which may be an instance that has no row."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,11 +22,17 @@ def decides_alone(model: Model, data: Dataset) -> bool:
     return not any(catalog.checked or catalog.engine for catalog in (model.catalog, data.catalog))
 
 
+def _as_trained(model: Model, test: Dataset) -> Dataset:
+    """`sort` applies the rules to a problem in the model's own spelling of its types."""
+    return replace(test, problems=tuple(map(model._as_trained, test.problems)))
+
+
 def scores(model: Model, test: Dataset, policy: Policy | None = None) -> Floats:
     """Minus infinity for the rows that the model's inferred rules exclude."""
     raw = test.scores(model, policy)
     if not model.catalog.inferred:
         return raw
+    test = _as_trained(model, test)
     return np.where(test.served_by(model.with_catalog(test.catalog).catalog), raw, -np.inf)
 
 
@@ -54,7 +61,7 @@ def with_offered(test: Dataset, data: Dataset, models: Iterable[Model]) -> tuple
         ranker, step, picks = model.with_catalog(test.catalog), max(1, _CASES_AT_ONCE // count), 0
         for start in range(0, len(test), step):
             timed = every = test.take(np.arange(start, min(start + step, len(test))))
-            for case, instance in timed.allowed(ranker.catalog):
+            for case, instance in _as_trained(model, timed).allowed(ranker.catalog):
                 every = every.with_failures(case[usable[instance]], instance[usable[instance]])
             if len(every.case) == len(timed.case):
                 continue

@@ -106,7 +106,7 @@ def cautions(result: Mapping[str, Any]) -> list[str]:
     found, missing = [], result.get("picks_without_a_row", {})
     if count := missing.get("cannot_run"):
         found.append(
-            f"Asked without candidates, the model offers no instance that is known to run first on {count:,} of the "
+            f"Asked without candidates, the model puts first an instance that is not known to run on {count:,} of the "
             f"{result['problems']:,} problems. Each counts as a regret of 1: send candidates, or correct the rules."
         )
     if count := missing.get("untimed"):

@@ -29,8 +29,8 @@ from kernelrank.training.ranker.fit import without_unread
 from kernelrank.training.ranker.hyperparameters import FEWEST_NODES
 
 # Chosen on the winners of the attention prefill table.
-_ROUNDS, _QUICK_ROUNDS, _CONTINUING_ROUNDS = 400, 200, 120
-_LEARNING_RATE, _CONTINUING_RATE = 0.1, 0.05
+_ROUNDS, _QUICK_ROUNDS, _FEWEST_ROUNDS = 400, 200, 20
+_LEARNING_RATE = 0.1
 _NEAR = 0.02  # a timed instance this far behind the best is a third as likely to be taken for the winner
 _MOST_ROWS, _FEWEST_RIVALS = 600_000, 16
 _MOST_EXTENTS = 6
@@ -112,7 +112,8 @@ def fit_winners(
         seen["trained_on"] = None if start.trained_on is None else seen["trained_on"] | start.trained_on
 
     leaves = int(np.clip(math.sqrt(count) / 2, 6, 31))
-    rounds = _CONTINUING_ROUNDS if len(data) else _QUICK_ROUNDS if quick else _ROUNDS
+    share = len(data.winners) / count  # the more problems are timed, the less there is to add
+    rounds = wanted_rounds = max(_FEWEST_ROUNDS, int((_QUICK_ROUNDS if quick else _ROUNDS) * share**2))
     if limits and limits.trees:
         rounds = min(rounds, limits.trees - sum(len(part.roots) for part in parts))
     if max_nodes is not None:
@@ -122,7 +123,7 @@ def fit_winners(
         rounds = min(rounds, room // (2 * leaves - 1))
     settings = boosting.parameters(len(wanted), seed) | {
         "num_leaves": leaves,
-        "learning_rate": _CONTINUING_RATE if len(data) else min(0.5, _LEARNING_RATE * max(1, 100 / rounds)),
+        "learning_rate": min(0.5, _LEARNING_RATE * math.sqrt(share * wanted_rounds / max(rounds, 1))),
         "lambda_l2": min(5, 1 + count / 250),
         "min_sum_hessian_in_leaf": min(1, count / 500),
         "min_data_in_leaf": 1,

@@ -18,6 +18,7 @@ from kernelrank.training.rules.terms import FEW_VALUES, Term, Terms, requirement
 
 _MOST_CHOICES = 32
 _MANY = 0.3
+_PRIORITY = 0.7  # a rule over knobs that explains nearly as much goes first: it is shorter, and holds for new instances
 # The odds that an instance is limited, above which it gets the rule. Where most are, a wrong pick is the greater risk.
 _SURE, _LIKELY = math.log(20), math.log(2)
 
@@ -156,4 +157,4 @@ class InstanceRules:
                     plain = not self._unless and (test.plain or " == " in text)
                     found.append(Found(text, members, own, True, valid, plain, typed and not self._unless))
                 best = gain, found
-        return best
+        return _PRIORITY * best[0], best[1]

@@ -33,7 +33,9 @@ def _problem(parts: dict[str, str], tokens: int, arch: str, defaults: Defaults) 
         fields = {
             "op": defaults.op or MOE_OP,
             "dtype": parts.get("dtype") or defaults.dtype or "bf16",
-            "tokens": tokens, "experts": int(parts["E"]), "intermediate": int(parts["N"]),
+            "tokens": tokens,
+            "experts": int(parts["E"]),
+            "intermediate": int(parts["N"]),
             "block_shape": block,
             "per_channel_quant": "per_channel_quant" in parts,
             "stage": "down" * ("down" in parts),
