@@ -13,6 +13,8 @@ from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.backends.python.launches import Launch
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
+from kernelrank.training.data.loading import load_dataset
+from kernelrank.training.rules.attaching import with_file
 
 
 @pytest.fixture
@@ -65,3 +67,13 @@ def test_the_launches_of_a_decorated_kernel():
     assert [launches[row["problem"], row["instance"]] for row in rows] == [
         [Launch("twice", (blocks,))] for blocks in (7, 4, 2)
     ]
+
+
+def test_winners_their_model_and_its_inferred_rules():
+    folder = Path(__file__).parent / "stored" / "v2" / "winners"
+    data = load_dataset(Store(folder / "store"), ["latest"], winners=True)
+    assert (len(data), len(data.winners)) == (0, 64)
+    model = load(folder / "store" / "models" / "f70d204d4735c020.krm")
+    ranked = model.sort({"op": "ffn", "tokens": 200, "quant": "fp8"})
+    assert [entry.instance for entry in ranked] == ["fp8_m64", "fp8_m16"]
+    assert with_file(data, folder / "rules.toml")[0].catalog.inferred == model.catalog.inferred

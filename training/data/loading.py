@@ -216,7 +216,8 @@ def _unmarked_winners(rows: _Rows) -> Mask:
     ran = (rows.status == _STATUSES.index(Status.OK)) & (rows.candidates == 0)
     width = rows.instance.max(initial=0) + 1
     sizes = np.bincount(np.unique(rows.problem * width + rows.instance) // width)
-    alone, others = ran & (sizes[rows.problem] == 1), sizes[sizes > 1]
+    alone: Mask = ran & (sizes[rows.problem] == 1)
+    others = sizes[sizes > 1]
     few = (sizes == 1).sum() < len(others) / 3 or len(np.unique(rows.instance[alone])) < 2
     if few or (len(others) and np.median(others) < _FEWEST_RIVALS):
         return np.zeros_like(alone)

@@ -103,6 +103,6 @@ class EvaluationInputs:
         unseen = self.only & self.data.testable & ~self.data.seen_by(self.model)
         learned = baselines.training_data(self.store, self.model, self.data)
         others = baselines.gather(
-            self.store, self.model, self.data, learned, against, fit_baseline and unseen.any()
+            self.store, self.model, self.data, learned, against, fit_baseline and bool(unseen.any())
         )
         return compare(self.model, self.data, others, self.only, bans, learned)

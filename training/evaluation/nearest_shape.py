@@ -24,4 +24,4 @@ def nearest_shape(tuned: list[Dataset], test: Dataset, otherwise: Floats) -> Flo
     scores, rows = otherwise[test.instance] - otherwise.max() - _NEIGHBOURS, test.case * width + test.instance
     won = np.isin(rows, pairs)
     scores[won] = -place[first][np.searchsorted(pairs, rows[won])]
-    return scores
+    return np.asarray(scores)

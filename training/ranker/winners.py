@@ -84,10 +84,9 @@ def fit_winners(
     limits: cost.Limits | None = None,
 ) -> Model:
     """Learn from `data.winners` and from every case of `data`. `start` is a model to continue from."""
-    assert data.winners is not None
     if start is not None:
         data = data.with_catalog(start.with_catalog(data.catalog).catalog)
-        assert data.winners is not None
+    assert data.winners is not None
     seen, count = data.everything.provenance(), len(data) + len(data.winners)
     rivals, random = max(_FEWEST_RIVALS, _MOST_ROWS // count), np.random.default_rng(seed)
     timed = data.thinned(rivals // 2, rivals // 2, random) if len(data) else data

@@ -152,7 +152,7 @@ class InstanceRules:
                     if self._unless:
                         text = f"{self._unless.text} or {text}"
                     text = requirement(text, (field, *([self._unless] if self._unless else ())))
-                    valid = ~(ran_at & broken[number, :-1]).any(axis=1)
+                    valid = (ran_at & broken[number, :-1]).sum(axis=1) == 0
                     own = np.broadcast_to(excludes[number], (len(members), len(place)))
                     plain = not self._unless and (test.plain or " == " in text)
                     found.append(Found(text, members, own, True, valid, plain, typed and not self._unless))

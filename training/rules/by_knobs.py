@@ -126,7 +126,7 @@ class KnobRules:
                 bounds[(knobs == 0) & (field.kind == "number" and distinct[0] > 0)] = np.nan
             contradicted = self._contradicted(field, form.relation, bounds, self._some)
             barred = (contradicted.astype(np.float32) @ self._members > 0) | self._constant(form.knobs)
-            if not len(left := np.flatnonzero(~barred.all(axis=1))):
+            if not len(left := np.flatnonzero(~barred.all(axis=1)).tolist()):
                 continue
             bounds = np.where(contradicted, np.nan, bounds)[left]
             if form.relation == "%":
@@ -173,5 +173,7 @@ class KnobRules:
                     excludes = BREAKS[form.relation](field.values[self._pairs.sample], bounds[members, None])
                     text = requirement(form.write(field.text, knob, factor), (field, knob), scope)
                     plain = not form.fit and form.relation != "<=" and "*" not in field.text
-                    return gain, [Found(text, members, excludes, plain=plain)]
+                    return gain * len(knob.values) / len(self._some), [
+                        Found(text, members, excludes, plain=plain)
+                    ]
         return 0, []

@@ -106,7 +106,7 @@ class Gaps:
         """For the instances `rows`, of rules that exclude `covered` of their gaps and nothing that ran."""
         log, left = self._log_factorial, self.left[rows]
         total = left + self.hits[rows]
-        return log[total] - log[total - covered] - log[left] + log[left - covered]
+        return np.asarray(log[total] - log[total - covered] - log[left] + log[left - covered])
 
     def explain(self, rules: Sequence[Found]) -> None:
         for rule in rules:
