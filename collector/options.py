@@ -30,6 +30,10 @@ class RunnerOptions:
     slot: str | None = None
     graphs: str | None = None
 
+    def to_json(self) -> dict[str, Any]:
+        """Without the keys that the first release lacks, unless they are used."""
+        return {k: v for k, v in vars(self).items() if v is not None or k not in ("slot", "graphs")}
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "RunnerOptions":
         """Other keys are passed over, and absent ones take their defaults."""

@@ -113,6 +113,7 @@ class Submission:
             ]
             self._write(self._path(Chunk(number, 0, WAITING)), _CHUNK, {"jobs": stored})
         content = {"order" if key == "request" else key: value for key, value in asdict(manifest).items()}
+        content["order"]["options"] = manifest.request.options.to_json()
         self._write(self.folder / "plan.json", _MANIFEST, content)
 
     @staticmethod

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from helpers import hipdnn_tree
 from helpers.faults import Bench, pairs, processes_in, stored_rows, wait_until
+from helpers.hipdnn_graphs import attentions, write_graphs
 from helpers.slurm import local_slurm
 from kernelrank.collector.collect import Settings
 from kernelrank.collector.options import RunnerOptions
@@ -198,6 +199,26 @@ def test_the_bench_runner_collects_through_slurm(kernelrank, slurm, tmp_path):
     assert {row["card"] for row in rows} == {"gpu-0", "gpu-1"}
     here = kernelrank.json(*arguments, env={"ROCR_VISIBLE_DEVICES": "0"})
     assert (here["revision"], here["timed"], there["timed"]) == (there["revision"], 0, len(rows))
+
+
+@pytest.mark.exhaustive
+def test_graph_files_of_a_slotted_engine_are_collected_through_slurm(kernelrank, slurm, tmp_path):
+    tree = hipdnn_tree.Descriptors(tmp_path, packaged=True).serve("SdpaBackwardAttributes").split_into_slots()
+    bench = hipdnn_tree.Bench(tmp_path, tree.root)
+    arguments = ["collect", "--runner", "hipdnn-bench", "--slot", "dq", "--bench", bench.executable]
+    arguments += [
+        "--descriptors",
+        tree.root,
+        "--shapes",
+        write_graphs(tmp_path / "graphs", attentions(2, True)),
+    ]
+    run = kernelrank.json(*arguments, "--slurm", "--gpus", "1", "--detach")["run"]
+    there = kernelrank.json("collect", "--attach", run)
+    here = kernelrank.json(*arguments, env={"ROCR_VISIBLE_DEVICES": "0"})
+    assert (here["revision"], here["timed"], there["requested"]["measured"]) == (there["revision"], 0, 12)
+    row = stored_rows(tmp_path / "kernelrank-store")[0]
+    assert "example.mask_class" in row["problem"]
+    assert kernelrank.json("collect", "--row", row["row_id"], env={"ROCR_VISIBLE_DEVICES": "0"})["kept"]
 
 
 def test_a_submission_is_read_and_written_under_version_1s_keys(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kernelrank.api import runners
@@ -81,7 +81,7 @@ class Collection:
             site = cluster.Cluster(store, request, settings, runners.make_setup)
         else:
             site = Local(runners.make_setup(runner, problems))
-        self._collector = Collector(site, store, settings, None if options.replay else asdict(runner))
+        self._collector = Collector(site, store, settings, None if options.replay else runner.to_json())
 
     @property
     def revision(self) -> Revision:
@@ -101,7 +101,7 @@ class Collection:
         options, keys = self._options, [problem.key for problem in problems]
         asked = [i for i, problem in enumerate(problems) if problem in self._asked]
         what = [sorted(keys[i] for i in asked), options.instances, options.again, bool(options.budget)]
-        key = digest([asdict(runner), [slurm.partition, slurm.constraint], *what])
+        key = digest([runner.to_json(), [slurm.partition, slurm.constraint], *what])
         return JobRequest(key, runner, slurm, keys, asked, options.instances)
 
     def _campaign(self) -> Campaign:

@@ -41,5 +41,8 @@ def timed_problems(given: Iterable[Problem], revision: Revision, files: GraphFil
             timed.setdefault(twin, problem)
     files.keep(timed)
     if added:
-        log.info("some kernels serve only an fp32 dW, so %s shapes are also timed with one", f"{added:,}")
+        log.info(
+            "some kernels serve only an fp32 dW, so %s more problems are tried, which may not all be served",
+            f"{added:,}",
+        )
     return timed
