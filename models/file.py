@@ -20,7 +20,7 @@ from kernelrank.core.records.trees import Ensemble
 from kernelrank.models.model import Model
 
 FORMAT = "kernelrank-model"
-VERSION = 2  # adds inferred rules. A model that has none is still written as version 1
+VERSION = 2  # adds inferred rules and column-major hipDNN matmuls. Any other is still written as version 1
 SUFFIX = ".krm"
 
 _ARRAYS = {"roots": "<i4", "feature": "<i4", "value": "<f8", "left": "<i4", "right": "<i4"}
@@ -31,7 +31,7 @@ def encode(model: Model) -> bytes:
     """The file's bytes: the same model always gives the same ones."""
     header = {
         "format": FORMAT,
-        "version": VERSION if model.catalog.inferred else 1,
+        "version": VERSION if model.catalog.inferred or "matrices" in model.catalog.engine else 1,
         "catalog": model.catalog.to_json(),
         "features": list(model.features.items()),
         "base": model.trees.base,

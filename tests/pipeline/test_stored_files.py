@@ -11,6 +11,9 @@ from kernelrank.backends.compiled.built import load_built
 from kernelrank.backends.compiled.spec.catalog_file import read_catalog_file
 from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.backends.python.launches import Launch
+from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.training.data.loading import load_dataset
@@ -77,3 +80,9 @@ def test_winners_their_model_and_its_inferred_rules():
     ranked = model.sort({"op": "ffn", "tokens": 200, "quant": "fp8"})
     assert [entry.instance for entry in ranked] == ["fp8_m64", "fp8_m16"]
     assert with_file(data, folder / "rules.toml")[0].catalog.inferred == model.catalog.inferred
+
+
+def test_the_names_that_a_build_bound_for_a_graph():
+    files = Store(Path(__file__).parent / "stored" / "v2").graphs
+    revision = Revision(Catalog("example:Norm", "graph", (Instance("a"),)), Conditions(DeviceInfo("MI355X")))
+    assert files.names(revision, b"{}") == {"graph.node_count": 1, "example.class": 2}

@@ -11,7 +11,7 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem
 
 FORMAT = "kernelrank-revision"
-VERSION = 2  # adds the check. A revision that states none is still written as version 1
+VERSION = 2  # adds the check and column-major hipDNN matmuls. Any other is still written as version 1
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Revision:
             del conditions["check"]
         return {
             "format": FORMAT,
-            "version": VERSION if self.conditions.check else 1,
+            "version": VERSION if self.conditions.check or "matrices" in self.catalog.engine else 1,
             "id": self.id,
             "conditions": conditions,
             "catalog": self.catalog.to_json(),
