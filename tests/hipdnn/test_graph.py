@@ -13,9 +13,11 @@ from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.hipdnn.graphs.binary import decode
 from kernelrank.hipdnn.graphs.graph import (
     as_ranked,
+    as_timed,
     graph_to_problem,
     is_graph,
     parse_graph,
+    passed_through,
     problem_to_graph,
 )
 from kernelrank.hipdnn.graphs.variables import graph_variables
@@ -253,3 +255,12 @@ def test_a_graph_takes_the_form_that_a_model_ranks():
     assert as_ranked(plain, catalog_of("SdpaAttributes")) is plain
     assert as_ranked(plain, catalog_of("gemm", name="e", matrices="column-major")).fields["m"] == 256
     assert as_ranked(plain, catalog_of("gemm", name="of an earlier release")).fields["m"] == 128
+
+
+def test_a_graph_is_known_among_timed_ones_whatever_else_the_build_bound():
+    graphs = [attention(), attention(causal=True)]
+    timed = [
+        passed_through(graph_features(graph) | {"graph.flops": 1, "engine.class": 2}) for graph in graphs
+    ]
+    given = [*map(graph_to_problem, [*graphs[::-1], attention(batch=3)])]
+    assert as_timed(given, catalog_of("SdpaAttributes"), timed) == [timed[1], timed[0], given[2]]

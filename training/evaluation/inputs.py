@@ -14,6 +14,7 @@ from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats.shapes import read_shapes
+from kernelrank.hipdnn.graphs.graph import as_timed
 from kernelrank.models import load
 from kernelrank.models.model import Model
 from kernelrank.models.policy import load_policy
@@ -40,7 +41,8 @@ def _listed(data: Dataset, path: Path) -> dict[Problem, int]:
     shapes = read_shapes([path], data.catalog.op, *usual, fields=data.problems[0].fields)
     shapes.report()
     timed, counts = {_spelled(problem): problem for problem in data.problems}, Counter[Problem]()
-    for problem, count in shapes.counts.items():
+    listed = as_timed(shapes.counts, data.catalog, data.problems)
+    for problem, count in zip(listed, shapes.counts.values(), strict=True):
         if problem.op == data.catalog.op:
             counts[timed.get(_spelled(problem), problem)] += count
     return counts

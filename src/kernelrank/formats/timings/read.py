@@ -52,6 +52,8 @@ def _read_files(files: list[File], options: Options) -> list[Imported]:
 
 
 def _read_file(file: File, options: Options) -> list[Imported]:
+    if file.flatbuffer:
+        raise InputError("it looks like a hipDNN graph, which has no timings: give it to `collect --shapes`")
     if tool := tool_of(file):
         return read_with(tool, file.source, [file], options)
     if file.is_json and hipdnn.is_json(file.values):

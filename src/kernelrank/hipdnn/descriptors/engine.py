@@ -193,7 +193,7 @@ def _slots(ued: Descriptor) -> dict[str, Mapping[str, Any]]:
             f"{ued.path} is slotted, so hipDNN refuses its own {misplaced[0]}: move it into a slot"
         )
     listed = ued.data["slots"] if isinstance(ued.data["slots"], list) else []
-    slots = {
+    slots: dict[str, Mapping[str, Any]] = {
         slot["name"]: slot
         for slot in listed
         if isinstance(slot, dict)

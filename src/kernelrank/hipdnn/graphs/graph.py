@@ -6,7 +6,7 @@ graph passes through: its `op` is its node types, and its values are hipDNN's ow
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -122,6 +122,36 @@ def as_ranked(problem: Problem, catalog: Catalog) -> Problem:
         return problem
     graph = as_graph(problem, ANY_GRAPH if catalog.op == ANY_GRAPH else "")
     return graph if graph.op == catalog.op else problem
+
+
+def as_timed(given: Iterable[Problem], catalog: Catalog, timed: Iterable[Problem]) -> list[Problem]:
+    """Each given problem, or where it is a graph, the timed one that it is. That has the build's own names."""
+
+    def tensors(problem: Problem) -> frozenset[tuple[str, Scalar]]:
+        return frozenset(item for item in problem.fields.items() if item[0].startswith("graph.tensors["))
+
+    def agree(ours: Problem, theirs: Problem) -> bool:
+        shared = ours.fields.keys() & theirs.fields.keys()
+        stated = (name for name in shared if name.startswith("graph.nodes[") and not name.endswith(".flops"))
+        return all(ours.fields[name] == theirs.fields[name] for name in stated)
+
+    if catalog.op in OPERATIONS:
+        return list(given)
+    alike: dict[object, list[Problem]] = {}
+    for problem in timed:
+        if problem.is_graph:
+            alike.setdefault(tensors(problem), []).append(problem)
+    return [
+        next(
+            (
+                replace(other, graph=form.graph)
+                for other in alike.get(tensors(form), ())
+                if agree(form, other)
+            ),
+            form,
+        )
+        for form in (as_ranked(problem, catalog) for problem in given)
+    ]
 
 
 def as_graph(problem: Problem, op: str = "") -> Problem:

@@ -1,6 +1,7 @@
 """The flat `graph.` names that hipDNN binds for a graph. Rankers read them, and hipdnn_bench prints them."""
 
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -115,7 +116,9 @@ def _node(
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """Its type, its tensors by role, and its other values."""
     kind = node.get("type")
-    if type(kind) is not int and not (isinstance(kind, str) and "Attributes" in kind):
+    if type(kind) is not int and not (
+        isinstance(kind, str) and re.fullmatch(r"[A-Z]\w*Attributes\w*", kind, re.ASCII)
+    ):
         raise _bad(f"{where}.type is {brief(kind)}: use a node type such as ConvolutionBwdAttributes")
     stated = {key: value for key, value in node.items() if key not in ("name", *_SECTIONS)}
     for key in _SECTIONS:

@@ -73,7 +73,7 @@ class ShippedModel(Model):
 
     hipdnn: Scorer | None = None
     kernel_values: Mapping[str, Mapping[str, Scalar]] = field(default_factory=dict)
-    _warned: set[str] = field(default_factory=set, repr=False)
+    _null_features: set[str] = field(default_factory=set, repr=False)
 
     @cached_property
     def _plain(self) -> Model | None:
@@ -162,8 +162,8 @@ class ShippedModel(Model):
         self, rows: Floats, problems: Sequence[Problem], problem_index: Indices, instance_index: Indices
     ) -> None:
         row, column = np.argwhere(np.isnan(rows))[0]
-        if (name := list(self.features)[column]) not in self._warned:
-            self._warned.add(name)
+        if (name := list(self.features)[column]) not in self._null_features:
+            self._null_features.add(name)
             log.warning(
                 "the shipped model's feature %s has no value for %s on %s: "
                 "hipDNN uses declared order on such problems, and so do we",

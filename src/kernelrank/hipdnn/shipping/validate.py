@@ -22,7 +22,7 @@ from kernelrank.core.store.graphs import GraphFiles
 from kernelrank.hipdnn.bench import trees
 from kernelrank.hipdnn.bench.discovery import find_executable
 from kernelrank.hipdnn.bench.process import Bench, BenchFailed
-from kernelrank.hipdnn.graphs.graph import is_row_major
+from kernelrank.hipdnn.graphs.graph import as_timed, is_row_major
 from kernelrank.hipdnn.graphs.plain import exchanged
 from kernelrank.hipdnn.graphs.schema import OPERATIONS
 from kernelrank.hipdnn.rankers.runtime import Ranker
@@ -141,9 +141,8 @@ class Validator:
         """The graphs to run, and whether the model has seen none of them."""
         model, data = self._shipment.model, self._data
         if self._given or data is None:
-            problems = self._given or [
-                p for d in self._shipment.check.decisions if d.pairs for p in d.pairs.problems
-            ]
+            samples = [p for d in self._shipment.check.decisions if d.pairs for p in d.pairs.problems]
+            problems = as_timed(self._given, model.catalog, data.problems if data else ()) or samples
             unseen = [problem for problem in problems if not model.has_seen(problem)]
         else:
             problems = list(compress(data.problems, data.testable)) or list(data.problems)
