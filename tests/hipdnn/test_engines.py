@@ -73,6 +73,7 @@ def test_a_graph_that_cannot_be_listed_is_shown_with_its_cause_until_it_can(
     assert kernelrank.json(*COLLECT, listed)["requested"]["reasons"] == {}
 
 
+@pytest.mark.exhaustive
 def test_a_wgrad_is_timed_with_both_types_of_dw(kernelrank, tmp_path, monkeypatch):
     engine(tmp_path, monkeypatch, "ConvolutionWrwAttributes", name="example:CONV_WRW")
     depthwise = dgrad(op="conv_wgrad", groups=64)
@@ -85,6 +86,7 @@ def test_a_wgrad_is_timed_with_both_types_of_dw(kernelrank, tmp_path, monkeypatc
     assert len(timed.pop(depthwise)) == 6 and not timed
 
 
+@pytest.mark.exhaustive
 def test_a_slot_is_timed_beside_the_first_kernel_of_the_others_as_in_a_whole_sweep(
     kernelrank, tmp_path, monkeypatch
 ):
