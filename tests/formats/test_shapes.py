@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from helpers.formats import SAVED, SAVED_TABLES, convolutions
 from kernelrank.core.errors import InputError
-from kernelrank.formats.problems import flatten
+from kernelrank.formats.convolutions import flatten
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.tools.miopen import to_command
 from kernelrank.hipdnn.graphs.graph import problem_to_graph

@@ -14,14 +14,16 @@ from kernelrank.core.toml_table import suggestion
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import constant_within, groups
 from kernelrank.formats.cells import squash, words
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, family_of
+from kernelrank.formats.problems import family_of
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import about
-from kernelrank.formats.timings import headings, long, wide
+from kernelrank.formats.timings import headings, wide
 from kernelrank.formats.timings.columns import CARRIED, CONDITIONS, renamed
 from kernelrank.formats.timings.keep import join, with_run
 from kernelrank.formats.timings.known import read_with
+from kernelrank.formats.timings.parts import parts
 from kernelrank.formats.timings.read import read_sheet
 from kernelrank.formats.timings.record import Options, report
 from kernelrank.formats.tools import Tool, tool_of
@@ -104,7 +106,7 @@ def _problem_columns(sheet: Sheet, knobs: Sequence[str], options: Options) -> li
         labels = pd.Categorical(groups(sheet.frame(knobs)))
         sheet = replace(sheet, raw=sheet.raw.assign(**{_STAND_IN_LABEL: labels}))
         options = replace(options, columns={**options.columns, _STAND_IN_LABEL: "instance"})
-    return [name for part in long.parts(sheet, options) for name in part.roles.of("problem")]
+    return [name for part in parts(sheet, options) for name in part.roles.of("problem")]
 
 
 def _complete(sheet: Sheet, columns: Columns, options: Options) -> dict[str, str]:

@@ -168,7 +168,8 @@ def _as_in_training(model: Model, sheet: Sheet, given: Columns) -> Columns:
         spelled |= {headings.bare(name): name for name in free if headings.role_of(name) == role}
         return [column for name in names if (column := spelled.get(name) or spelled.get(squash(name)))]
 
-    knobs, problem, time = matching(model.catalog.knob_names, "knob"), [], hinted(*headings.UNITS)
+    lists = [name.removesuffix("_0") for name in model.catalog.knob_names if name.endswith("_0")]
+    knobs, problem, time = matching([*model.catalog.knob_names, *lists], "knob"), [], hinted(*headings.UNITS)
     if not has_parser(model.catalog.op):  # else the reader knows the operation's fields
         fields = matching([*model.ranges, *model.choices], "problem")
         problem = [name for name in fields if headings.role_of(name) in ("", "problem") and name not in knobs]

@@ -22,7 +22,8 @@ from kernelrank.core.records.operation import Operation
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.store import Store
 from kernelrank.formats import file
-from kernelrank.formats.problems import Defaults, problems_from_record
+from kernelrank.formats.fields import Defaults
+from kernelrank.formats.problems import problems_from_record
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.shapes.read import read_file

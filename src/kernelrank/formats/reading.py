@@ -10,8 +10,9 @@ from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import parse_number, squash
+from kernelrank.formats.fields import Defaults, Record
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, Record, count_key, known_fields
+from kernelrank.formats.problems import count_key, known_fields
 from kernelrank.formats.text import Unread
 from kernelrank.ops.parse import has_parser
 
@@ -24,11 +25,23 @@ class Ambiguous(InputError):
     """A doubt about a whole file, which therefore stops its reading."""
 
 
+@contextmanager
+def expecting(layout: str) -> Iterator[None]:
+    """In the block, a missing key or a value of another type means that the file is not as its tool writes it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"expected {layout}: is the file damaged?") from error
+
+
 @dataclass
 class Reading:
     """`unit` is that of the `timings`. `columns` says how each column was taken, and `chosen` what the user asked.
 
     `ids` hold for all the instances, such as the version of the library that numbered them.
+    `lacks` says why there are no timings, if there are none.
     """
 
     source: str
@@ -40,6 +53,7 @@ class Reading:
     timings: list[Row] = field(default_factory=list)
     instances: dict[str, Instance] = field(default_factory=dict)
     ids: dict[str, str] = field(default_factory=dict)
+    lacks: str = "holds no timings: `kernelrank shapes` lists its problems"
     unread: list[Unread] = field(default_factory=list)
     _stated: dict[Problem, Any] = field(default_factory=dict)
 

@@ -191,6 +191,10 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
     if not top:
         raise InputError(f"{source} is empty")
     start, header = _find_header([cells for _, cells in top], known)
+    if header and top[start:] and all("=" in cells[0] for cells in (header, top[start][1])):
+        raise InputError(
+            f"{source} looks like a log of settings, such as {brief(header[0].strip())}, and is no table"
+        )
     width = len(header) or Counter(len(cells) for _, cells in top[start:]).most_common(1)[0][0]
     _check_size(0, width, source)
     names = [unguard(cell.strip()) for cell in header] or [""] * width

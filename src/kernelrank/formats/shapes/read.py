@@ -10,15 +10,23 @@ from pathlib import Path
 from kernelrank.core.errors import InputError
 from kernelrank.core.progress import Progress
 from kernelrank.formats import documents
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File, open_files
-from kernelrank.formats.problems import Defaults
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.shapes.record import Shapes
 from kernelrank.formats.shapes.suites import Suite
 from kernelrank.formats.spellings import family_of_names, names_commands
 from kernelrank.formats.text import about, parse_json
 from kernelrank.formats.timings.headings import role_of
-from kernelrank.formats.tools import commands, tool_of, tracelens, triton_cache
+from kernelrank.formats.tools import (
+    ck_profiler,
+    commands,
+    hipblaslt,
+    inductor,
+    tool_of,
+    tracelens,
+    triton_cache,
+)
 from kernelrank.hipdnn.graphs.graph import graph_to_problem, is_graph, parse_graph
 
 _SUFFIXES = "json jsonl txt log csv tsv yaml yml parquet sh fb bin xlsx gz".split()  # noqa: SIM905
@@ -96,7 +104,9 @@ def read_file(file: File, reading: Reading) -> None:
         )
     if file.table is None and not file.text.strip():
         raise InputError(f"{file.source} is empty")
-    if tool := tool_of(file):
+    tool = tool_of(file)
+    # A job's log may hold a tool's output among its commands, which are then the fuller list.
+    if tool and not (tool in (inductor, hipblaslt, ck_profiler) and commands.names_program(file.text)):
         return tool.read(file, reading)
     if file.is_json and not _holds_timings(file):
         return _read_json(file.text, reading)

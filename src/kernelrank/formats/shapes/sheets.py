@@ -8,14 +8,8 @@ import pandas as pd
 from kernelrank.core.errors import InputError
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import distinct, first_rows, groups
-from kernelrank.formats.problems import (
-    Defaults,
-    UnclearField,
-    check_scalars,
-    family_of,
-    problems_from_record,
-    stated,
-)
+from kernelrank.formats.fields import Defaults
+from kernelrank.formats.problems import UnclearField, check_scalars, family_of, problems_from_record, stated
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings

@@ -8,9 +8,9 @@ import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats import spellings
-from kernelrank.formats.categorical import Codes, as_floats, constant_within, distinct, groups
+from kernelrank.formats.categorical import Codes, as_floats, cells, constant_within, distinct, groups
 from kernelrank.formats.cells import squash
-from kernelrank.formats.problems import is_option_value
+from kernelrank.formats.gemms import is_option_value
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
@@ -269,6 +269,8 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
     if roles.in_label:
         roles.why |= dict.fromkeys(roles.in_label, "added to the label")
         instances = groups(columns[labels + roles.in_label], *apart)
+    for name in _among_fields(columns, roles, instances) if not family and roles.of("instance") else ():
+        roles.role[name], roles.why[name] = "problem", "it stands among the problem's columns"
     for name in roles.of("knob", ""):
         column, leans = columns[name], headings.leaning(name)
         if not constant_within(column, instances):
@@ -301,6 +303,31 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
         _leftovers(columns, roles, instances, family)
     else:
         _named_scalars(columns, roles, instances, counts, winners)
+
+
+def _among_fields(columns: pd.DataFrame, roles: Roles, instances: Codes) -> list[str]:
+    """Fields of which each instance serves one value, such as a head size. Only their place tells them from knobs."""
+    place = {name: number for number, name in enumerate(roles.role)}
+    fixed = [n for n in roles.of("", "knob") if constant_within(columns[n], instances)]
+    fields = [n for n in roles.of("", "problem") if n not in fixed and not _measured(columns[n])]
+    if not fields:
+        return []
+    first, last, label = place[fields[0]], place[fields[-1]], place[roles.of("instance")[0]]
+
+    def is_among(name: str) -> bool:
+        if first < label < last:
+            return False
+        if first < place[name] < last:
+            return True
+        same_side = {other for other in fixed if (place[other] < label) == (first < label)}
+        twins = [other for other in fixed if cells(columns[other]) == cells(columns[name])]
+        nearest = len(twins) > 1 and name == min(twins, key=lambda other: abs(place[other] - first))
+        return nearest or (name in same_side and len(same_side) < len(fixed))
+
+    unsure = [n for n in fixed if not roles.role[n] + headings.leaning(n) and len(columns[n].unique()) > 1]
+    # A knob that each problem was swept over would multiply the problems.
+    few = [name for name in unsure if _count(columns[[*fields, name]]) < 1.3 * _count(columns[fields])]
+    return list(filter(is_among, few))
 
 
 def _pass_over(column: pd.Series, roles: Roles, family: str, why: str) -> None:

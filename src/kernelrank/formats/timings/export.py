@@ -24,7 +24,7 @@ from kernelrank.core.records.problem import MAX_ELEMENTS, Problem
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.formats import spellings
 from kernelrank.formats.cells import guard, spell
-from kernelrank.formats.problems import flatten
+from kernelrank.formats.convolutions import flatten
 from kernelrank.formats.tables import CELLS, PANDAS_ATTRS, Sheet, spelled_columns
 from kernelrank.formats.text import parse_json, read_text
 from kernelrank.formats.timings import headings

@@ -11,13 +11,15 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.formats.categorical import as_floats, categorical, distinct, groups, map_cells
 from kernelrank.formats.cells import squash
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.text import about
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import CONDITIONS, Roles
-from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured, of_one_kind, split
+from kernelrank.formats.timings.instances import of_one_kind
+from kernelrank.formats.timings.long import LABEL, PROBLEM, catalog_name, measured
+from kernelrank.formats.timings.parts import split
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.formats.tools import Tool
 
@@ -35,7 +37,7 @@ def read_with(tool: Tool, source: str, files: Iterable[File], options: Options) 
     if not reading.timings:
         if reading.unread:
             raise InputError(f"it is {tool.NAME}, but no timing could be read from {reading.unread[0]}")
-        raise InputError(f"it is {tool.NAME}, but holds no timings: `kernelrank shapes` lists its problems")
+        raise InputError(f"it is {tool.NAME}, but {reading.lacks}")
     taken = {squash(name): role for name, role in reading.columns.items()}
     for name, role in options.columns.items():
         if (how := taken.get(squash(name), role)) not in (role, f"time_{role}", "problem", "time"):

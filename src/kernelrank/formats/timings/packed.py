@@ -8,7 +8,8 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import categorical, factorized, map_cells
-from kernelrank.formats.problems import Defaults, flatten
+from kernelrank.formats.convolutions import flatten
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
 from kernelrank.formats.timings.record import Options

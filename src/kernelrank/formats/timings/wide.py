@@ -10,7 +10,8 @@ import pandas as pd
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats.categorical import as_floats, categorical
 from kernelrank.formats.cells import MISSING, squash
-from kernelrank.formats.problems import Defaults, family_of
+from kernelrank.formats.fields import Defaults
+from kernelrank.formats.problems import family_of
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import by_heading, chosen, needs_choice, renamed

@@ -10,9 +10,11 @@ from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.fields import Defaults, is_true
 from kernelrank.formats.file import File
+from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.layouts import AITER_ARCH_BY_CUS, AITER_MOE_TABLE
-from kernelrank.formats.problems import Defaults, family_of, gemm_problem, is_true, scalar_problem
+from kernelrank.formats.problems import family_of, scalar_problem
 from kernelrank.formats.reading import Reading, Row
 from kernelrank.formats.spellings import parse_dtype
 from kernelrank.formats.timings.headings import is_known, leaning

@@ -4,7 +4,8 @@ import re
 
 from kernelrank.formats.cells import unquoted
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import gemm_problem, scalar_problem, strided_operands
+from kernelrank.formats.gemms import gemm_problem, strided_operands
+from kernelrank.formats.problems import scalar_problem
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.text import parse_json
 

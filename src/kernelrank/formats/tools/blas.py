@@ -10,7 +10,8 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import squash
 from kernelrank.formats.documents import Undefined
-from kernelrank.formats.problems import Defaults, gemm_problem
+from kernelrank.formats.fields import Defaults
+from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.spellings import fields_of, parse_dtype
 from kernelrank.formats.tools.miopen import Flags
 

@@ -9,8 +9,10 @@ from typing import Any
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.convolutions import conv_problems
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, conv_problems, gemm_problem, row_major, strided_operands
+from kernelrank.formats.gemms import gemm_problem, row_major, strided_operands
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tools.kernel_names import knobs_in_name
 
@@ -33,6 +35,7 @@ _GEMMS: dict[str, tuple[str, Sequence[str], dict[str, Any]]] = {
     "gemm_universal": (f"{_SIZES} ldc", _MIXED, {}),
     "gemm_universal_streamk": (f"{_SIZES} ldc", _MIXED, {}),
     "gemm_multiply_multiply": (f"{_SIZES} _ _ ldc", _MIXED, {"scaling": "row"}),
+    "gemm_ab_scale": (_SIZES.replace("layout", "layout blocks") + " ldc", _MIXED, {}),
     "batched_gemm": (f"{_SIZES} ldc _ _ _ batch", _PLAIN, {}),
 }
 # How many arguments come before the rank, then the types and the layouts. In an empty one the groups lie apart.
@@ -75,6 +78,7 @@ def _numbered(choices: Sequence[str], number: int, what: str) -> str:
 
 def _conv(run: _Run, defaults: Defaults) -> Problem:
     direction, before, types, layouts = _CONVS[run.operation]
+    before -= direction == "fwd" and len(run.numbers) % 6 == 5  # it had no type of index in older releases
     rank, groups, n, k, c, *rest = run.numbers[before:]
     if rank not in (1, 2, 3) or len(rest) < 6 * rank:
         raise ValueError
@@ -103,6 +107,8 @@ def _gemm(run: _Run, defaults: Defaults) -> Problem:
     fields |= zip(
         ("dtype", "dtype_b", "dtype_c"), _numbered(types, fields["type"], "type").split(), strict=False
     )
+    if "blocks" in fields:
+        fields["scaling"] = _numbered(("128x128", "1x128/128x128"), fields["blocks"], "scale block")
     order = _numbered(("NN", "NT", "TN", "TT"), fields["layout"], "layout")
     fields |= {"trans_a": row_major(order[0] == "T"), "trans_b": row_major(order[1] == "T")}
     return gemm_problem(fields | {"ldc": 0 if fields["ldc"] == fields["n"] else fields["ldc"]}, defaults)
@@ -152,7 +158,9 @@ def _runs(file: File) -> list[_Run]:
         elif "Incorrect results" in line:  # those that can split K check an instance before they time it
             last = run.timings[-1][0] if run.timings else "KBatch"
             before = (
-                re.search("splitk|universal|multiply", run.operation) if run.operation else "KBatch" in last
+                re.search("splitk|universal|multiply|ab_scale", run.operation)
+                if run.operation
+                else "KBatch" in last
             )
             run.wrong.add(len(run.timings) - (not before))
         elif best := _BEST_TYPE.match(line):

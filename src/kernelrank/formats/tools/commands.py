@@ -5,7 +5,7 @@ import shlex
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.problems import Defaults
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.tools.blas import read_bench
 from kernelrank.formats.tools.miopen import Flags, read_driver, read_rocmlir
 from kernelrank.formats.tools.torch_calls import problems_of
@@ -20,6 +20,7 @@ _START = re.compile(
     r"|^[ \t]*(?P<other>(?!echo|set|cd|rm|ls|mkdir|export|make)[a-z]\w{2,30})(?=[ \t]+--?[a-zA-Z]\w*[ \t]+\d)",
     re.MULTILINE,
 )
+_PROGRAMS = ("driven", "bench", "rocmlir")
 _BARE = re.compile(r"^[ \t]*--?[a-zA-Z]\w*[ \t=]+[^\s-]\S*[ \t]+-", re.MULTILINE)
 # `-#` and `-&` are MIOpenDriver's own flags.
 _END = re.compile(r"(?<![-\\])(?:[;|&<>#`]|\s\d>)|[\"')],?\s*$")
@@ -35,6 +36,10 @@ _OPERATOR = re.compile(
 _TYPED = str.maketrans(
     {"\u2013": "-", "\u2212": "-", "\u2014": "--", "\u201c": '"', "\u201d": '"', "\u00a0": " "}
 )
+
+
+def names_program(text: str) -> bool:
+    return any(found.lastgroup in _PROGRAMS for found in _START.finditer(text))
 
 
 def has_commands(text: str) -> bool:
@@ -91,7 +96,7 @@ def _flags(text: str) -> Flags:
 def _starts(line: str) -> list[re.Match[str]]:
     """A word such as `conv` starts a command only if no program is named, and it is not a flag's value."""
     found = list(_START.finditer(line))
-    if named := [start for start in found if start.lastgroup in ("driven", "bench", "rocmlir")]:
+    if named := [start for start in found if start.lastgroup in _PROGRAMS]:
         return named
     words = [
         s

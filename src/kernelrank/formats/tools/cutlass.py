@@ -7,8 +7,10 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import squash, unquoted
+from kernelrank.formats.convolutions import conv_problems
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, conv_problems, gemm_problem
+from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.reading import Reading, Row
 from kernelrank.formats.tools.kernel_names import knobs_in_name
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.formats.convolutions import conv_problems
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import conv_problems
 from kernelrank.formats.reading import Reading
 
 NAME = "MIOpen's find-db"

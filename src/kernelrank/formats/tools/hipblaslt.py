@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from kernelrank.core.errors import InputError
 from kernelrank.formats.cells import unquoted
 from kernelrank.formats.file import File
 from kernelrank.formats.reading import Reading
@@ -57,8 +56,9 @@ def read(file: File, reading: Reading) -> None:
                 {n: str(record[n]) for n in _IDS if n in record},
             )
             if not ids:
-                reading.count([problem])
-                raise InputError("it does not name the solution that it timed: run with --print_kernel_info")
+                reading.counts.setdefault(problem, 1)
+                reading.lacks = "does not name the solutions that it timed: run with --print_kernel_info"
+                continue
             label = ids.get("solution_name") or ids.get("kernel_name") or ids["solution_index"]
             ids |= {"kernel_name": ids.get("kernel_name", label)} if "solution_name" in ids else {}
             reading.ids |= {name: str(record[name]) for name in ("compute_type",) if name in record}

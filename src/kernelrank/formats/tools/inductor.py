@@ -5,8 +5,9 @@ import re
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import unquoted
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, gemm_problem, strided_operands
+from kernelrank.formats.gemms import gemm_problem, strided_operands
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tools.torch_calls import literal
 

@@ -5,12 +5,11 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelrank.core.errors import InputError
 from kernelrank.core.records.measurement import Status
 from kernelrank.formats.cells import unquoted
 from kernelrank.formats.file import File
 from kernelrank.formats.problems import scalar_problem
-from kernelrank.formats.reading import Reading
+from kernelrank.formats.reading import Reading, expecting
 from kernelrank.formats.text import parse_json
 from kernelrank.formats.tools.kernel_names import configured, spread
 
@@ -67,7 +66,7 @@ def read(file: File, reading: Reading) -> None:
     document = parse_json(
         text[:-1] + "}}" if text.endswith(",") else text
     )  # a run leaves its cache open till it ends
-    try:
+    with expecting("a `cache` or `results` as Kernel Tuner writes them"):
         stated = document.get("metadata", {}) | document
         size = stated.get("problem_size", "callable")
         fields = spread("size", size) if isinstance(size, list) else {"size": size}
@@ -83,7 +82,3 @@ def read(file: File, reading: Reading) -> None:
             reading.time(
                 problem, label, None if error else time, knobs, status=status, reason=error, device=device
             )
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"it looks like {NAME}, but a key or a value is not as expected: {error}") from None

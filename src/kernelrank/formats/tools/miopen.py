@@ -9,7 +9,9 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.problems import Defaults, conv_problems, flatten, gemm_problem, is_true, row_major
+from kernelrank.formats.convolutions import conv_problems, flatten
+from kernelrank.formats.fields import Defaults, is_true
+from kernelrank.formats.gemms import gemm_problem, row_major
 from kernelrank.formats.spellings import AXES, parse_op
 from kernelrank.ops.conv.problem import CONV_OPS
 

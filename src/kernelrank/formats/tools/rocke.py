@@ -8,8 +8,9 @@ from typing import Any
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.convolutions import conv_problems, flatten
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, conv_problems, flatten
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tools.commands import read_line
 from kernelrank.formats.tools.kernel_names import configured, knobs_in_words

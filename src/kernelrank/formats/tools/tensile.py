@@ -9,7 +9,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import MISSING, squash
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import gemm_problem
+from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.timings.headings import role_of, unit_of
 from kernelrank.formats.tools.kernel_names import knobs_in_name, tensile_problem

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.problems import Defaults, conv_problems, gemm_problem
+from kernelrank.formats.convolutions import conv_problems
+from kernelrank.formats.fields import Defaults
+from kernelrank.formats.gemms import gemm_problem
+from kernelrank.formats.reading import expecting
 from kernelrank.formats.spellings import parse_dtype
 
 _CONV = "x w bias stride pad dilation transposed output_pad groups"
@@ -89,17 +92,13 @@ def problems_of(name: str, recorded: Sequence[Any], defaults: Defaults) -> list[
         raise InputError(f"the arguments of {brief(name)} are not known")
     if not recorded[0]:
         raise InputError("it has no shapes: profile with record_shapes=True")
-    try:
+    with expecting(f"the arguments of {name}"):
         lists = [literal(some) or [usual] * 20 for some, usual in zip(recorded, Argument(), strict=True)]
         arguments = [Argument(*parts) for parts in zip(*lists, strict=False)]
         if operator == "_scaled_mm" and (arguments[3].dtype in ("", "Scalar")):
             names = _OLDER_SCALED
         call = dict(zip(names.split(), arguments, strict=False))
         return conv(operator, call, defaults) if "x" in call else [gemm(operator, call, defaults)]
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-        raise InputError(f"the arguments are not those of {name}: is the file damaged?") from None
 
 
 def _is_packed(sizes: Sequence[int], strides: Sequence[int]) -> bool:

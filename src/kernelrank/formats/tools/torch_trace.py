@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelrank.core.errors import InputError
 from kernelrank.formats.file import File
-from kernelrank.formats.reading import Reading
+from kernelrank.formats.reading import Reading, expecting
 from kernelrank.formats.tools.torch_calls import matters, problems_of, runs_kernel
 
 NAME = "a PyTorch profiler trace"
@@ -62,14 +62,10 @@ def _calls(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def read(file: File, reading: Reading) -> None:
     calls: Counter[tuple[str, str]] = Counter()
-    try:
+    with expecting("events as PyTorch's profiler writes them"):
         for event in _calls(_events(file.text)):
             stated = {name.lower(): value for name, value in event.get("args", {}).items()}
             calls[event["name"], json.dumps([stated.get(name.lower()) for name in _RECORDED])] += 1
-    except InputError:
-        raise
-    except (TypeError, ValueError, AttributeError):
-        raise InputError("its events are not as PyTorch's profiler writes them") from None
     if not calls:
         raise InputError(
             "the trace has no convolution or GEMM: profile the CPU's activity, with record_shapes=True"

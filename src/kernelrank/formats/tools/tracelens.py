@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from kernelrank.core.errors import InputError
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, gemm_problem
-from kernelrank.formats.reading import Reading, Row
+from kernelrank.formats.gemms import gemm_problem
+from kernelrank.formats.reading import Reading, Row, expecting
 from kernelrank.formats.tools import torch_calls
 from kernelrank.formats.tools.torch_calls import Argument, literal
 
@@ -94,12 +94,6 @@ def read(file: File, reading: Reading) -> None:
             if not parameters or (torch_calls.runs_kernel(name) and all(recorded)):
                 problems = torch_calls.problems_of(name, recorded, reading.defaults)
             else:
-                try:
+                with expecting("`param:` columns for all of the sizes, types and settings"):
                     problems = _from_parameters(name, row, reading.defaults)
-                except InputError:
-                    raise
-                except (LookupError, TypeError, ValueError, AttributeError):
-                    raise InputError(
-                        "its `param:` columns do not give all of the sizes, types and settings"
-                    ) from None
             reading.count(problems, next((row[key] for key in _COUNTS if key in row), None))

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from kernelrank.core.errors import InputError
 from kernelrank.formats.file import File
 from kernelrank.formats.problems import scalar_problem
-from kernelrank.formats.reading import Reading
+from kernelrank.formats.reading import Reading, expecting
 from kernelrank.formats.spellings import parse_dtype
 from kernelrank.formats.tools.kernel_names import configured
 
@@ -38,7 +37,7 @@ def _fields(key: list[Any], reading: Reading) -> dict[str, Any]:
 
 def read(file: File, reading: Reading) -> None:
     op, reading.unit = reading.defaults.op or file.name.partition(".")[0], "ms"
-    try:
+    with expecting("a `key` and `configs_timings` as Triton writes them"):
         for entry in file.values:
             problem = scalar_problem({**_fields(entry["key"], reading), "op": op}, reading.defaults)
             for config, times in entry["configs_timings"]:
@@ -48,7 +47,3 @@ def read(file: File, reading: Reading) -> None:
                 label, knobs = configured(settings)
                 # A list holds the median, then the 20th and 80th percentiles.
                 reading.time(problem, label, times[0] if isinstance(times, list) else times, knobs)
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise InputError("its `key` and `configs_timings` are not as Triton writes them") from None

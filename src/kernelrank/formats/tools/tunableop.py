@@ -6,8 +6,9 @@ from typing import Any
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.problems import Defaults, gemm_problem
+from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.rows import split_rows
 
