@@ -123,7 +123,7 @@ def stored(store: str) -> tuple[Counter, Counter]:
         for shape in batch["shapes"]:
             place = batch["source"], shape["problem"]
             launches[hash(place)] += shape["launches"]
-            rows.update(hash((*place, one["instance"], one["time_us"])) for one in shape.get("timings", ()))
+            rows.update(hash((*place, *row)) for row in shape.get("timings", {}).items())
     return rows, launches
 
 

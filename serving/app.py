@@ -7,6 +7,7 @@ import asyncio
 import hmac
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -70,6 +71,9 @@ class Endpoint:
     ) -> None:
         self._registry, self._shapes = registry, shapes
         self._intake = Intake(journal) if journal else None
+        self._writer = ThreadPoolExecutor(
+            1
+        )  # sorts need not wait for the disk, and more threads would only contend
         self._token = token.encode() if token else None
         self._metrics = Metrics(registry, journal)
         self._other_routes = _other_routes(registry, self._metrics)
@@ -142,9 +146,7 @@ class Endpoint:
         if self._intake is None:
             raise Refused(404, "this server keeps no reports: start it with --reports STORE", "reports")
         try:
-            return {
-                "stored": await asyncio.to_thread(self._intake.store, body)
-            }  # sorts need not wait for the disk
+            return {"stored": await asyncio.wrap_future(self._writer.submit(self._intake.store, body))}
         except KernelrankError as error:
             if getattr(error, "field", None):  # the batch is at fault, and not the store
                 raise
@@ -262,10 +264,14 @@ def _other_routes(registry: Registry, metrics: Metrics) -> FastAPI:
         """The models being served, and why any file could not be loaded."""
         return {"models": [*map(_describe, registry.served)], "errors": list(registry.errors.values())}
 
+    scraper = ThreadPoolExecutor(1)  # a scrape reads the new reports
+
     @app.get("/metrics", response_class=Response)
-    def prometheus() -> Response:
+    async def prometheus() -> Response:
         """Prometheus metrics, summed over all workers."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            await asyncio.wrap_future(scraper.submit(metrics.render)), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -209,7 +209,7 @@ class Choices:
         model = successor.model if successor and not successor.provisional else self._updates.model_id
         winner = None if skipped else self._recall(problem, allowed, model)
         if successor and not (ranking := within(successor, allowed)).labels:
-            ranking = self._ranker.rank(problem, allowed, ask=False, quiet=True)._replace(version=-1)
+            ranking = self._ranker.rank(problem, allowed, ask=False, quiet=True)
         elif winner and not successor and not audited:
             ranking = RankedLabels([winner.instance], "cache", model=winner.model, version=allowed.version)
             ranking = ranking._replace(partial=True, out_of_range=winner.out_of_range)
@@ -227,6 +227,8 @@ class Choices:
         tunes = self._tunes and not winner and not allowed.pinned
         if tunes or audited:
             self._time(choice, tunes, audited, tensors, addresses, stream)
+        if ranking.partial and not choice.labels:  # the timing rejected all of the first few
+            return self.choose(problem, allowed, choice, tensors, addresses, stream)
         if tunes and self._winners and choice.labels and not choice.retry_at and ranking.version >= 0:
             times_us = {label: choice.times_us[label] for label in choice.labels if label in choice.times_us}
             facts = ranking.model, times_us if choice.timed else {}, self._ranker.banned(problem)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +54,7 @@ class _Production(Collector):
     """Read from the store, so that every worker gives the same figures, and a restart loses none."""
 
     def __init__(self, journal: Journal) -> None:
-        self._monitor, self._lock = Monitor(journal, _PRODUCTION_DAYS), threading.Lock()
+        self._monitor = Monitor(journal, _PRODUCTION_DAYS)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["op", "device", "model"]
@@ -70,8 +69,7 @@ class _Production(Collector):
         )
         unreadable = False
         try:
-            with self._lock:
-                figures = self._monitor.figures()[:_PRODUCTION_MODELS]
+            figures = self._monitor.figures()[:_PRODUCTION_MODELS]
         except (KernelrankError, OSError) as error:
             log.warning("/metrics lacks the production figures: %s", error)
             figures, unreadable = [], True
@@ -127,4 +125,5 @@ class Metrics:
         self._unranked.inc()
 
     def render(self) -> bytes:
+        """One thread may call it at a time."""
         return generate_latest(self._exposed)

@@ -146,7 +146,9 @@ class Ranker:
         labels, model, version = list(allowed.labels), self._updates.model, allowed.version
         warnings: list[str] = []
         ranking = None
-        if self._client is not None and ask:
+        if self._client is not None and not ask:
+            version = -1
+        elif self._client is not None:
             try:
                 prediction, cut = self._first_few(partial(self._ask, self._client, problem, labels), whole)
             except KernelrankError as error:
@@ -162,6 +164,8 @@ class Ranker:
         if ranking is None:
             warnings.append(warn("no model ranks these kernels, so they go in the catalog's declared order"))
             ranking, cut = RankedLabels(labels, "declared", _DECLARED_SHORTLIST), False
+        if cut:  # the instances that the model lacks do not follow its first few, but all that it ranks
+            ranking = ranking._replace(labels=ranking.labels[:_FIRST_FEW])
         known = self._updates.reached or ranking.model == self._remote_model
         return within(ranking, allowed)._replace(
             warnings=tuple(dict.fromkeys(warnings)),
@@ -183,7 +187,7 @@ class Ranker:
             if label in self._catalog.index
         }
         sound = all(pair in built or not pair[1] for pair in prediction.ranked)
-        if sound and not prediction.unknown and (prediction.shortlist or 0) <= _FIRST_FEW:
+        if sound and (prediction.shortlist or 0) <= _FIRST_FEW:
             return prediction, True
         return predict(None), False
 

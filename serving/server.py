@@ -1,5 +1,6 @@
 """Runs the endpoint: the socket, the workers, and following the files."""
 
+import gc
 import ipaddress
 import logging
 import multiprocessing
@@ -89,6 +90,7 @@ def serve(
         )
         for number in _STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: stop.set()))
+        gc.freeze()  # or each full collection, which reports set off, would walk all that was imported
         host, port = listener.getsockname()[:2]
         announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
 

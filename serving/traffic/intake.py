@@ -1,7 +1,6 @@
 """The endpoint's side of reports: checking a batch, and storing it."""
 
 import json
-from dataclasses import asdict
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +14,7 @@ from kernelrank.serving.traffic.schema import Batch
 
 _BATCH = TypeAdapter(Batch)
 _REMEMBERED_PROBLEMS = 2**17
+_OF_AN_AUDIT = {"best", "best_us", "time_us"}
 _STATUSES = {"json_invalid": 400, "too_long": 413}
 
 
@@ -41,15 +41,14 @@ class Intake:
             raise Refused(_STATUSES.get(first["type"], 422), message, field) from error
         device = parse_device(batch["device"])
         assert device is not None
-        batch["device"], op = asdict(device), batch["op"]
+        batch["device"], op = dict(vars(device)), batch["op"]
         for number, shape in enumerate(batch["shapes"]):
             given = shape["problem"]
             if type(given) is not str or hash((op, given)) not in self._valid:
                 shape["problem"] = self._key(given, op, f"shapes.{number}.problem")
-            if "best" in shape and "time_us" not in shape:
-                raise InputError(
-                    f"shapes.{number} has best, so it needs time_us too", f"shapes.{number}.time_us"
-                )
+            if ("best" in shape or "best_us" in shape) and (lacking := sorted(_OF_AN_AUDIT - shape.keys())):
+                field = f"shapes.{number}.{lacking[0]}"
+                raise InputError(f"{field} is missing: an audited shape has best, best_us and time_us", field)
         return self.journal.append(batch)
 
     def _key(self, given: object, op: str, field: str) -> str:

@@ -113,24 +113,35 @@ def batches(lines: Iterable[bytes], path: Path) -> Iterator["Batch"]:
 
 def _merged(path: Path, ids: Iterable[bytes]) -> bytes:
     """The file with the launches of each shape added up. Every timing stays, and so does every batch's id."""
-    groups: dict[bytes, dict[bytes, Any]] = {}
+    totals: dict[bytes, dict[bytes, Any]] = {}
+    parts = [b'{"batch":"%s"}\n' % batch_id for batch_id in sorted(ids)]
     with Cursor(path).new_lines() as lines:
         for batch in batches(lines, path):
-            shared = {name: value for name, value in batch.items() if name not in ("batch", "shapes")}
-            shapes = groups.setdefault(orjson.dumps(shared), {})
+            head = {
+                name: value for name, value in batch.items() if name not in ("batch", "digests", "shapes")
+            }
+            shapes, timed = totals.setdefault(orjson.dumps(head), {}), []
             for shape in batch["shapes"]:
-                launches, timings = shape["launches"], shape.pop("timings", [])
-                total = shapes.setdefault(orjson.dumps(shape | {"launches": 0}), shape | {"launches": 0})
-                total["launches"] += launches
-                if timings:
-                    total.setdefault("timings", []).extend(timings)
-    parts = [b'{"batch":"%s"}\n' % batch_id for batch_id in sorted(ids)]
-    for head, shapes in groups.items():
-        totals = list(shapes.values())
-        for start in range(0, len(totals), MAX_SHAPES):
-            some = totals[start : start + MAX_SHAPES]
-            parts.append(orjson.dumps(orjson.loads(head) | {"shapes": some}) + b"\n")
+                if timings := shape.pop("timings", None):
+                    timed.append({"problem": shape["problem"], "launches": 0, "timings": timings})
+                if shape["launches"]:
+                    none = shape | {"launches": 0}
+                    shapes.setdefault(orjson.dumps(none), none)["launches"] += shape["launches"]
+            if timed:
+                parts.append(
+                    orjson.dumps(head | {"digests": batch.get("digests", {}), "shapes": timed}) + b"\n"
+                )
+    for text, shapes in totals.items():
+        summed = list(shapes.values())
+        for start in range(0, len(summed), MAX_SHAPES):
+            parts.append(
+                orjson.dumps(orjson.loads(text) | {"shapes": summed[start : start + MAX_SHAPES]}) + b"\n"
+            )
     return _header(sum(map(len, parts))) + b"".join(parts)
+
+
+def _version(status: os.stat_result) -> object:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class _Ids(Cursor):
@@ -139,14 +150,18 @@ class _Ids(Cursor):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.ids: set[bytes] = set()
+        self.version: object = None  # of the file, when it was last read to its end
 
     def catch_up(self) -> None:
+        if (version := _version(self.path.stat())) == self.version:
+            return
         restarts = self.restarts
         with self.new_lines() as lines:
             found = {match[1] for line in lines if (match := _LEADING_ID.match(line))}
         if restarts != self.restarts:
             self.ids.clear()
         self.ids |= found
+        self.version = version
 
 
 class Journal:
@@ -176,8 +191,9 @@ class Journal:
         """
         folder = self._folder_of(batch["source"])
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / ".lock").open("a") as lock:
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+            with (folder / ".lock").open("ab", buffering=0) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 try:
                     return self._append(folder, batch)
@@ -208,10 +224,12 @@ class Journal:
             return False
         line = orjson.dumps({"batch": batch["batch"]} | batch, option=orjson.OPT_APPEND_NEWLINE)
         with path.open("r+b") as out:
-            out.truncate(out.seek(today.offset))  # the half line of a writer that was killed
+            if out.seek(0, os.SEEK_END) > today.offset:  # the half line of a writer that was killed
+                out.truncate(out.seek(today.offset))
             out.write(line)
             out.flush()
             os.fsync(out.fileno())
+            today.version = _version(os.fstat(out.fileno()))
         today.ids.add(batch_id)
         today.offset += len(line)
         if today.offset > max(_MERGE_ABOVE_BYTES, 2 * today.merged_bytes):

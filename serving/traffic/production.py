@@ -26,7 +26,7 @@ _Z = 1.96
 
 
 def regret_of(shape: "ShapeReport") -> float:
-    return max(1 - shape["best"]["time_us"] / shape["time_us"], 0.0)
+    return max(1 - shape["best_us"] / shape["time_us"], 0.0)
 
 
 class Loss(NamedTuple):
@@ -92,7 +92,7 @@ class _Totals:
         if "best" in shape:
             regret = regret_of(shape)
             sums = count, count * regret, count * regret * shape["time_us"]
-            self._add_audit(key, source, _Audit(*sums, shape.get("instance", ""), shape["best"]["instance"]))
+            self._add_audit(key, source, _Audit(*sums, shape.get("instance", ""), shape["best"]))
 
     def _add_audit(self, key: str, source: str, new: _Audit) -> None:
         audit = self.audits.setdefault(key, {}).setdefault(source, _Audit())

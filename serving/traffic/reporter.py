@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelrank.core.errors import InputError, KernelrankError, brief, counted
 from kernelrank.core.records.catalog import Catalog
@@ -25,7 +25,7 @@ from kernelrank.serving.following import Periodic, check_seconds
 from kernelrank.serving.traffic.journal import MAX_SHAPES, MAX_TIMINGS, Journal, check_source
 
 if TYPE_CHECKING:
-    from kernelrank.serving.traffic.schema import Batch, ShapeReport, Timing
+    from kernelrank.serving.traffic.schema import Batch, ShapeReport
 
 SOURCE_VARIABLE = "KERNELRANK_SOURCE"
 MAX_QUEUED = 50_000  # shapes that wait to be sent
@@ -49,10 +49,10 @@ class Origin(NamedTuple):
 class Tally:
     """The launches of one instance on one problem. Any thread may `count`, and none takes a lock."""
 
-    __slots__ = ("__weakref__", "_counter", "_reporter", "_taken", "origin", "queued", "shape")
+    __slots__ = ("__weakref__", "_counter", "_reporter", "_taken", "catalog", "origin", "queued", "shape")
 
-    def __init__(self, reporter: "Reporter", origin: Origin, shape: "ShapeReport") -> None:
-        self._reporter, self.origin, self.shape = reporter, origin, shape
+    def __init__(self, reporter: "Reporter", origin: Origin, catalog: Catalog, shape: "ShapeReport") -> None:
+        self._reporter, self.origin, self.catalog, self.shape = reporter, origin, catalog, shape
         self._counter, self._taken, self.queued = itertools.count(), 0, False
 
     @property
@@ -101,20 +101,20 @@ class Reporter:
     ) -> Tally:
         """`times_us` are sent once, and not at all unless they are `new_times`."""
         shape: ShapeReport = {"problem": problem.key, "launches": 0, "instance": instance, "model": model}
-        timings: dict[str, Timing] = {
-            label: {"instance": label, "time_us": float(time_us), "digest": catalog[label].digest}
-            for label, time_us in sorted((times_us or {}).items(), key=lambda pair: pair[1])
+        timings = {
+            label: float(time_us)
+            for label, time_us in sorted((times_us or {}).items(), key=lambda pair: pair[1])[:MAX_TIMINGS]
             if LEAST_US <= time_us <= MOST_US and label in catalog.index
         }
         if out_of_range:
             shape["out_of_range"] = True
         if instance in timings:
-            shape["time_us"] = timings[instance]["time_us"]
+            shape["time_us"] = timings[instance]
             if audited:
-                shape["best"] = next(iter(timings.values()))
+                shape["best"], shape["best_us"] = next(iter(timings.items()))
         if timings and new_times:
-            shape["timings"] = list(timings.values())[:MAX_TIMINGS]
-        self._tallies.add(tally := Tally(self, origin, shape))
+            shape["timings"] = timings
+        self._tallies.add(tally := Tally(self, origin, catalog, shape))
         return tally
 
     def enqueue(self, tally: Tally) -> None:
@@ -174,25 +174,34 @@ class Reporter:
 
     def _pack(self, most: int) -> int:
         """Move tallies from the queue into batches, and say how many."""
-        groups: dict[Origin, list[ShapeReport]] = {}
+        groups: dict[object, Batch] = {}
         taken = size = 0
         while taken < min(most, MAX_SHAPES) and size < _BATCH_BYTES:
             tally = self._queue.popleft()
-            groups.setdefault(tally.origin, []).append(shape := tally.take())
-            size += len(shape["problem"]) + sum(len(one["instance"]) + 80 for one in shape.get("timings", ()))
-            taken += 1
-        for (op, device, protocol, tools), shapes in groups.items():
-            toolchain = "; ".join(filter(None, tools))
-            head: Any = {
-                "batch": secrets.token_hex(8),
-                "source": self._source,
-                "op": op,
-                "device": asdict(device),
-            }
-            self._unsent.append(
-                head | {"protocol": protocol, "toolchain": toolchain[:MAX_TEXT], "shapes": shapes}
+            if (group := (tally.origin, id(tally.catalog))) not in groups:
+                groups[group] = self._new_batch(tally.origin)
+            batch, shape = groups[group], tally.take()
+            batch["shapes"].append(shape)
+            timed = shape.get("timings", {})
+            batch["digests"].update(
+                {label: found for label in timed if (found := tally.catalog[label].digest)}
             )
+            size += len(shape["problem"]) + sum(2 * len(label) + 50 for label in timed)
+            taken += 1
+        self._unsent.extend(groups.values())
         return taken
+
+    def _new_batch(self, origin: Origin) -> "Batch":
+        return {
+            "batch": secrets.token_hex(8),
+            "source": self._source,
+            "op": origin.op,
+            "device": asdict(origin.device),
+            "protocol": origin.protocol,
+            "toolchain": "; ".join(filter(None, origin.toolchain))[:MAX_TEXT],
+            "digests": {},
+            "shapes": [],
+        }
 
 
 _reporters: dict[object, Reporter] = {}

@@ -32,8 +32,13 @@ def all_rows(journal: Journal, days: int | None, source: str | None = None) -> I
         shared = {"source": batch["source"], "protocol": f"{FLAG}-{batch['protocol']}"}
         shared |= {"device": str(device_of(batch)), "toolchain": batch.get("toolchain", "")}
         for shape in batch["shapes"]:
-            for timing in shape.get("timings", ()):
-                yield {"problem": json.loads(str(shape["problem"])), **timing, **shared}
+            for label, time_us in shape.get("timings", {}).items():
+                row = {
+                    "instance": label,
+                    "digest": batch.get("digests", {}).get(label, ""),
+                    "time_us": time_us,
+                }
+                yield {"problem": json.loads(str(shape["problem"])), **row, **shared}
 
 
 def _agreeing(times: Mapping[str, float]) -> list[str]:
@@ -76,10 +81,9 @@ def trusted_rows(
     for batch in matching(Journal(store), catalog.op, conditions.device, days):
         problems = found[batch["protocol"], batch.get("toolchain", "")]
         for shape in batch["shapes"]:
-            for timing in shape.get("timings", ()):
-                label = timing["instance"]
-                if label in digests and digests[label] in ("", timing.get("digest")):
-                    problems[str(shape["problem"])][label][batch["source"]].append(timing["time_us"])
+            for label, time_us in shape.get("timings", {}).items():
+                if label in digests and digests[label] in ("", batch.get("digests", {}).get(label)):
+                    problems[str(shape["problem"])][label][batch["source"]].append(time_us)
     sources = []
     for (protocol, toolchain), problems in sorted(found.items()):
         rows = [

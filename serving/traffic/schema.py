@@ -20,13 +20,6 @@ Time = Annotated[float, Field(ge=LEAST_US, le=MOST_US)]
 
 
 @with_config(_CLOSED)
-class Timing(TypedDict):
-    instance: Label
-    time_us: Time
-    digest: NotRequired[Annotated[Text, Field(description="The hash of the instance's binaries and plan")]]
-
-
-@with_config(_CLOSED)
 class ShapeReport(TypedDict):
     problem: Annotated[str | dict[str, Any], Field(description="A problem, or its JSON text")]
     launches: Annotated[int, Field(ge=0, le=10**12, description="Since the client's last batch")]
@@ -34,8 +27,11 @@ class ShapeReport(TypedDict):
     model: NotRequired[Annotated[Text, Field(description="The id of the model that picked it")]]
     out_of_range: NotRequired[Annotated[bool, Field(description="Outside that model's training range")]]
     time_us: NotRequired[Annotated[Time, Field(description="One launch, if the client has timed it")]]
-    best: NotRequired[Annotated[Timing, Field(description="The fastest candidate, if the shape was audited")]]
-    timings: NotRequired[Annotated[list[Timing], Field(max_length=MAX_TIMINGS, description="Each sent once")]]
+    best: NotRequired[Annotated[Label, Field(description="The fastest candidate, if the shape was audited")]]
+    best_us: NotRequired[Annotated[Time, Field(description="Its time")]]
+    timings: NotRequired[
+        Annotated[dict[Label, Time], Field(max_length=MAX_TIMINGS, description="Each sent once")]
+    ]
 
 
 @with_config(_CLOSED)
@@ -46,6 +42,7 @@ class Batch(TypedDict):
     device: Annotated[dict[str, str | int], Field(description="name, arch, cu_count and partition")]
     protocol: Annotated[Text, Field(min_length=1, description="How the times were measured")]
     toolchain: NotRequired[Annotated[Text, Field(description="The compiler and the runtime")]]
+    digests: NotRequired[Annotated[dict[Label, Text], Field(description="Of the timed instances' binaries")]]
     shapes: Annotated[list[ShapeReport], Field(max_length=MAX_SHAPES)]
 
 

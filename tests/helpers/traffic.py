@@ -9,21 +9,20 @@ from kernelrank.ops.parse import parse_problem
 _ids = itertools.count()
 
 
-def timing(label, time_us):
-    return {"instance": label, "time_us": time_us, "digest": "d" + label[1:]}
-
-
 def shape(m, launches=1, times=None, **more):
     """With `times`, by label, the first was launched and the shape was audited."""
     entry = {"problem": parse_problem(gemm(m)).key, "launches": launches, "model": "m1"}
     if times:
-        timings = [timing(*pair) for pair in times.items()]
-        best = min(timings, key=lambda one: one["time_us"])
-        entry |= {"instance": timings[0]["instance"], "time_us": timings[0]["time_us"]}
-        entry |= {"best": best, "timings": timings}
+        launched, best = next(iter(times)), min(times, key=times.get)
+        entry |= {"instance": launched, "time_us": times[launched], "timings": times}
+        entry |= {"best": best, "best_us": times[best]}
     return entry | more
 
 
 def batch(*shapes, source="node1", device=MI355X, **more):
     head = {"batch": f"b{next(_ids)}", "source": source, "op": "gemm", "device": asdict(device)}
-    return head | {"protocol": "dispatcher-1", "shapes": list(shapes)} | more
+    return (
+        head
+        | {"protocol": "dispatcher-1", "digests": {"t16": "d16", "t32": "d32"}, "shapes": list(shapes)}
+        | more
+    )

@@ -12,7 +12,7 @@ import pytest
 from helpers.dispatching import CPU, KERNELS, build, launch, liking
 from helpers.faults import matvec
 from helpers.serving import eventually, gemm, http_reply, scripted, serving
-from helpers.traffic import batch, shape, timing
+from helpers.traffic import batch, shape
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.models.file import save
@@ -108,7 +108,7 @@ def test_the_route_needs_the_token_and_stores_a_retried_batch_once(server):
         (batch(*[shape(64)] * (MAX_SHAPES + 1)), 413, "shapes"),
         (batch(shape(64), shape(64, -1)), 422, "shapes.1.launches"),
         (batch(shape(64, 1, time_us=0)), 422, "shapes.0.time_us"),
-        (batch(shape(64, 1, best=timing("t16", 1.0))), 422, "shapes.0.time_us"),
+        (batch(shape(64, 1, best="t16", best_us=1.0)), 422, "shapes.0.time_us"),
         (batch(shape(64), shape(64, problem=gemm(0))), 422, "shapes.1.problem"),
         (batch(shape(64, problem="{")), 422, "shapes.0.problem"),
         (batch(shape(64), op="other"), 422, "shapes.0.problem"),

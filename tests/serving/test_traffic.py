@@ -31,7 +31,9 @@ def test_a_batch_is_stored_once_across_writers_merges_and_midnight(tmp_path, mon
     assert writers[0].append(sent[0]) and monitor.figures()[0].launches == 3
     with ThreadPoolExecutor(3) as pool:
         stored = list(pool.map(lambda writer: sum(map(writer.append, sent)), writers))
-    assert sum(stored) == 39 and len(list(writers[0].read())) < 20
+    assert (
+        sum(stored) == 39 and sum(s["launches"] == 2 for one in writers[0].read() for s in one["shapes"]) < 30
+    )
     real = journals._day
     monkeypatch.setattr(journals, "_day", lambda days_ago=0: real(days_ago - 3))
     assert not any(writers[0].append(one) or Journal(tmp_path).append(one) for one in sent)
@@ -75,10 +77,10 @@ def test_only_times_that_sources_agree_on_are_trusted(tmp_path):
     for _ in range(5):  # repeating itself gives a node no more votes
         journal.append(batch(*(shape(m, 1, reversed_) for m in (128, 256, 512)), source="bad"))
     assert trusted_rows(tmp_path, revision) == []
-    rebuilt = shape(1024, 1, honest)
-    rebuilt["timings"] = [one | {"digest": "other"} for one in rebuilt["timings"]]
-    journal.append(batch(shape(128, 1, honest), shape(256, 1, honest), rebuilt, source="a"))
-    journal.append(batch(shape(128, 1, {"t16": 10.5, "t32": 21.0}), rebuilt, source="b"))
+    journal.append(batch(shape(128, 1, honest), shape(256, 1, honest), source="a"))
+    journal.append(batch(shape(128, 1, {"t16": 10.5, "t32": 21.0}), source="b"))
+    for source in "ab":
+        journal.append(batch(shape(1024, 1, honest), source=source, digests={"t16": "rebuilt", "t32": "too"}))
     journal.append(batch(shape(256, 1, honest), source="c", device=H100))
     ((own, rows),) = trusted_rows(tmp_path, revision)
     assert own.conditions.protocol == "reported-dispatcher-1"

@@ -62,9 +62,7 @@ class State:
                 owner.configs_timings = (
                     dict(in_ms) if all(isinstance(c, Hashable) for c, _ in in_ms) else in_ms
                 )
-            if (
-                key not in self._revisited
-            ):  # a change of model must not zero a sum that the caller is building
+            if key not in self._revisited:  # a new model must not zero a sum that is being built
                 owner.pre_hook(call.hook_arguments(choice.config), reset_only=True)
             self._revisited.discard(key)
             self._tallies[key], self.reports = choice.tally, self.reports or choice.tally is not None
