@@ -61,7 +61,7 @@ def _residuals(
     return columns, matrix, np.log(data.variable("flops") / data.time_us[picks] / 1e6) - scores[picks]
 
 
-def _regress(matrix: Singles, target: Floats, hyper: Hyperparameters, seed: int) -> Ensemble:
+def regress(matrix: Singles, target: Floats, hyper: Hyperparameters, seed: int) -> Ensemble:
     if not matrix.shape[1] or len(target) < 2:
         return boosting.constant(float(np.median(target)))
     parameters = boosting.parameters(0, seed) | _LEVEL_TREES
@@ -78,7 +78,7 @@ def level_trees(
     They read only the problem and the device, so they move all of a problem's candidates alike.
     """
     columns, matrix, target = _residuals(data, scores, features)
-    return boosting.renumbered(_regress(matrix, target, hyper, seed), columns)
+    return boosting.renumbered(regress(matrix, target, hyper, seed), columns)
 
 
 def reduce_scale(
@@ -96,7 +96,7 @@ def reduce_scale(
     """
 
     def error(factor: float) -> float:
-        trees = _regress(*_residuals(training[0], factor * training[1], features)[1:], hyper, seed)
+        trees = regress(*_residuals(training[0], factor * training[1], features)[1:], hyper, seed)
         _, matrix, target = _residuals(validation[0], factor * validation[1], features)
         return float(np.median(np.abs(trees.predict(matrix.astype(np.float64)) - target)))
 

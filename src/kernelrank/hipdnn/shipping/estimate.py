@@ -4,33 +4,24 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-import lightgbm
 import numpy as np
 
 from kernelrank.core.errors import KernelrankError
 from kernelrank.core.expr.expressions import KERNEL, references
 from kernelrank.core.expr.program import Floats
-from kernelrank.core.records.trees import Ensemble
 from kernelrank.features.definitions import guarded
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS
 from kernelrank.hipdnn.rankers.metric import per_millisecond
 from kernelrank.hipdnn.shipping.ship import Estimator, Shipment
 from kernelrank.models.model import Model
 from kernelrank.training.data import splits
-from kernelrank.training.data.dataset import Dataset, Singles
-from kernelrank.training.ranker import boosting
+from kernelrank.training.data.dataset import Dataset
+from kernelrank.training.ranker.calibration import regress
+from kernelrank.training.ranker.hyperparameters import hyperparameters_for
 
 _FEWEST_TESTED = 5
-_ROUNDS = 300
-_TREES = {
-    "objective": "l2",
-    "num_leaves": 15,
-    "learning_rate": 0.08,
-    "feature_fraction": 0.7,
-    "min_data_in_leaf": 3,
-    "min_data_in_bin": 1,
-    "feature_pre_filter": False,
-}
+# It runs once for each graph, so it can afford more trees than the ranker spends on the same job.
+_SIZE = replace(hyperparameters_for(1, 1), level_rounds=300, level_leaves=15)
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +37,6 @@ def _picks(shipment: Shipment, data: Dataset) -> Dataset:
     return data.rows(first & np.isfinite(data.time_us))
 
 
-def _regress(matrix: Singles, target: Floats) -> Ensemble:
-    if len(target) < 2:
-        return boosting.constant(float(target[0]))
-    parameters = boosting.parameters(0, 0) | _TREES
-    rows = lightgbm.Dataset(matrix, target, params=parameters)
-    return boosting.to_ensemble(lightgbm.train(parameters, rows, _ROUNDS))
-
-
 def _fit(ranker: Model, picks: Dataset, target: Floats) -> tuple[Model, float | None]:
     """The model of every graph, and the median relative error on test graphs of one that did not see them."""
     features = {
@@ -65,9 +48,9 @@ def _fit(ranker: Model, picks: Dataset, target: Floats) -> tuple[Model, float | 
     features = features or {"constant": guarded(0)}
     matrix, held, error = picks.matrix(list(features.values())), splits.holdout(picks, splits.HOLDOUT), None
     if _FEWEST_TESTED <= held.sum() < len(held):
-        predicted = _regress(matrix[~held], target[~held]).predict(matrix[held].astype(np.float64))
+        predicted = regress(matrix[~held], target[~held], _SIZE, 0).predict(matrix[held].astype(np.float64))
         error = float(np.median(np.abs(np.expm1(predicted - target[held]))))
-    trees = _regress(matrix, target)
+    trees = regress(matrix, target, _SIZE, 0)
     return replace(ranker, features=features, trees=trees, transform="log", calibrated=True), error
 
 
