@@ -41,7 +41,7 @@ KNOW_THE_OPERATIONS = (
     "backends/vendor.py",
     "formats/",
     "rocke/",
-    *(f"tables/{name}.py" for name in ("aiter_csv", "blas", "lookups", "ship", "triton_json")),
+    "tables/",
     "cli/ship_tables.py",
     *(f"hipdnn/{folder}/" for folder in ("graphs", "descriptors", "timings", "rankers")),
 )

@@ -1,13 +1,15 @@
 """AITER's tuned CSVs, read back as AITER reads them."""
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 from helpers import libraries
 from kernelrank.core.errors import InputError, KernelrankError
-from kernelrank.core.records.catalog import Instance
+from kernelrank.core.expr.infix import parse
+from kernelrank.core.records.catalog import Instance, Rule
 
 HEADER = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio"
 KEY = {"gfx": "gfx950", "cu_num": 256, "N": 512, "K": 256}
@@ -228,3 +230,18 @@ def test_a_gemm_profile_keeps_its_ids_through_an_export_and_takes_aiters_own_sha
     found = [[find(m)[name] for name in ("libtype", "kernelId", "splitK", "us")] for m in (16, 64)]
     assert found == [["ck", 3, 1, 15], ["cktile", 3, 0, 40]]
     assert (result["regret"][0]["shapes"], result["regret"][0]["basis"]) == ("workload", "measured")
+
+
+def test_a_power_of_two_holds_no_kernel_that_a_rule_keeps_from_a_size_between_the_finer_keys(site):
+    tall = replace(KERNELS[2], rules=(Rule(parse("m >= 1722"), "too few rows"),))
+    gemms = [{"op": "gemm", "dtype": "fp8", "m": m, "n": 512, "k": 256} for m in (1024, 1800, 2048)]
+    site.record([KERNELS[1], tall], gemms, by_rows, checked=True)
+    site.ship("aiter-gemm")
+    find = libraries.aiter_gemm(site.out / FILE, **KEY)
+    assert find(1800)["kernelId"] == 2 and {find(m)["kernelId"] for m in range(1024, 1722)} == {1}
+
+
+def test_a_type_on_which_no_kernel_ran_gets_no_row(site):
+    site.record(KERNELS, GEMMS, by_rows)
+    with pytest.raises(InputError, match="no kernel is known to be right for gemm dtype=int8"):
+        site.ship("aiter-gemm", *site.workload({**GEMMS[0], "dtype": "int8", "n": 128}))

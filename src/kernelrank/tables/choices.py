@@ -14,6 +14,7 @@ from kernelrank.core.expr.program import Floats
 from kernelrank.tables.format import Entry, Format, Layer
 from kernelrank.tables.lookups import Key, Lookup
 from kernelrank.tables.timings import Estimate, Timings
+from kernelrank.training.data.dataset import Mask
 
 _PER_OCTAVE = 4
 _BEYOND = 4  # how many times the greatest size a table is checked up to
@@ -76,7 +77,7 @@ class Choices:
             self.risk[:, columns] = np.maximum(self.risk[:, columns], estimate.risk[:, instances])
             self.measured[:, columns] += estimate.measured[:, instances]
         self.measured /= [len(choice) for choice in self.choices]
-        self.timed = self.measured.any(axis=1)
+        self.timed: Mask = np.asarray(self.measured.any(axis=1))
         safest = self.risk <= self.risk.min(axis=1, keepdims=True, initial=np.inf)
         best = np.where(safest, time, np.inf).min(axis=1, keepdims=True, initial=np.inf)
         self.regret: Floats = np.where(np.isinf(self.risk), 1, (1 - best / time).clip(0))

@@ -45,7 +45,9 @@ class Nearest(Lookup):
 
 
 class FirstPresent(Lookup):
-    """The library tries some keys in turn."""
+    """The library tries some keys in turn. With `fine_keys`, many lie between two sizes that a search weighs."""
+
+    fine_keys = False
 
     @abstractmethod
     def tries(self, size: int) -> list[Key]: ...
@@ -83,6 +85,7 @@ class Padded(FirstPresent):
     """AITER's GEMMs: M itself, M rounded up a little, then a power of two. A `wide` GEMM's stop at 8,192."""
 
     wide: bool
+    fine_keys = True
 
     def tries(self, size: int) -> list[Key]:
         step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128

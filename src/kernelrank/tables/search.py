@@ -76,11 +76,14 @@ def _in_tree(task: Task, lookup: FirstPresent) -> dict[Key, int]:
     """A key's parent is the one tried next. An absent key passes its sizes on to the parent's choice."""
     certain = {*task.present, *lookup.required(task.present)}
     own: dict[Key, Floats] = defaultdict(lambda: np.zeros(task.cost.shape[1]))
+    barred: dict[Key, Floats] = defaultdict(lambda: np.zeros(task.cost.shape[1]))
     children: dict[Key | None, dict[Key, None]] = defaultdict(dict)
     for size, exact, row in zip(task.sizes, task.exact, task.cost, strict=True):
         keys = lookup.options(size, exact, task.present)
         own[keys[0]] += row
         for key, parent in zip(keys, [*keys[1:], None], strict=True):
+            if lookup.fine_keys and not exact:  # its neighbours may reach this key, though it has a finer one
+                barred[key][np.isinf(row)] = np.inf
             children[None if key in certain else parent][key] = None
             if key in certain:
                 break
@@ -90,7 +93,7 @@ def _in_tree(task: Task, lookup: FirstPresent) -> dict[Key, int]:
     def settle(key: Key) -> Floats:
         """The least cost of the sizes under `key`, for each column that they would otherwise inherit."""
         absent = sum(map(settle, children[key]), own[key])
-        present = absent + task.opening(key)
+        present = absent + task.opening(key) + barred[key]
         choice[key] = int(present.argmin())
         written[key] = (present[choice[key]] < absent) | (key in certain)
         return np.where(written[key], present[choice[key]], absent)

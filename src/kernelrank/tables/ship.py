@@ -14,7 +14,7 @@ from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.ops.parse import parse_problem
-from kernelrank.tables import aiter_csv, blas, triton_json
+from kernelrank.tables import aiter_csv, aiter_triton, blas, vllm
 from kernelrank.tables.format import Format, Group, Layer, Source, Table, read_text
 from kernelrank.tables.lookups import Key
 from kernelrank.tables.planning import Plan, Planner
@@ -23,14 +23,14 @@ from kernelrank.tables.timings import Timings
 log = logging.getLogger(__name__)
 
 FORMATS: dict[str, type[Format]] = {
-    "vllm-moe": triton_json.VllmMoe,
-    "vllm-gemm": triton_json.VllmGemm,
-    "sglang-moe": triton_json.SglangMoe,
-    "sglang-gemm": triton_json.SglangGemm,
+    "vllm-moe": vllm.VllmMoe,
+    "vllm-gemm": vllm.VllmGemm,
+    "sglang-moe": vllm.SglangMoe,
+    "sglang-gemm": vllm.SglangGemm,
     "aiter-moe": aiter_csv.AiterMoe,
     "aiter-gemm": aiter_csv.AiterGemm,
-    "aiter-triton-moe": triton_json.AiterTritonMoe,
-    "aiter-triton-gemm": triton_json.AiterTritonGemm,
+    "aiter-triton-moe": aiter_triton.AiterTritonMoe,
+    "aiter-triton-gemm": aiter_triton.AiterTritonGemm,
     "tunableop": blas.TunableOp,
     "hipblaslt": blas.Hipblaslt,
 }

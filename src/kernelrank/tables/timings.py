@@ -28,9 +28,8 @@ log = logging.getLogger(__name__)
 # What an instance's risk is if nothing shows that it serves a problem. It is 0 where something does, and
 # infinite where it must not be written.
 UNPROVEN = 1.0
-_INTERPOLATED = (
-    0.25  # the share of a prediction between timed sizes that comes from their times, not the model
-)
+# The share of a prediction between timed sizes that comes from their times, and not from the model.
+_INTERPOLATED = 0.25
 _BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
 _NONE = np.zeros(0, np.intp)
 
@@ -102,14 +101,15 @@ class Timings:
         if len(data.devices) > 1:
             log.warning("the tables are for %s: --revision names the timings of another device", self.device)
         for number in np.flatnonzero(data.device == 0).tolist():
-            problem, rows = (
-                data.problems[number],
-                slice(data.starts[number], data.starts[number] + data.sizes[number]),
-            )
+            problem, start = data.problems[number], data.starts[number]
+            rows = slice(start, start + data.sizes[number])
             untimed = _NONE if data.complete[number] else data.skipped.get(problem.id)
             self.cases[problem] = _Case(data.instance[rows], data.time_us[rows], untimed)
-        winners = data.winners and data.winners.cases(data.winners.device == 0)
-        winner_us = dict.fromkeys((problem.key for problem in (winners.problems if winners else ())), np.nan)
+        winners: dict[Problem, int] = {}
+        if data.winners:
+            found = zip(data.winners.problems, data.winners.instance, data.winners.device, strict=True)
+            winners = {problem: int(instance) for problem, instance, device in found if device == 0}
+        winner_us = dict.fromkeys((problem.key for problem in winners), np.nan)
         # A dataset tells no wrong result from a crash, lacks a problem on which all failed, and has no winner's time.
         for revision in map(store.revision, data.revisions):
             if revision.conditions.device.identity != self.device.identity:
@@ -123,9 +123,7 @@ class Timings:
             for row in table.filter(pc.equal(status, Status.WINNER)).to_pylist():
                 if row["problem"] in winner_us and row["time_us"]:
                     winner_us[row["problem"]] = np.fmin(winner_us[row["problem"]], row["time_us"])
-        for problem, instance in (
-            zip(winners.problems, winners.instance.tolist(), strict=True) if winners else ()
-        ):
+        for problem, instance in winners.items():
             known = self.cases.get(problem, _Case(_NONE, np.zeros(0)))
             if instance not in known.instances and instance not in self.wrong.get(problem, ()):
                 times = np.append(known.times_us, winner_us[problem.key])
