@@ -218,6 +218,11 @@ def test_a_table_that_only_shares_some_of_aiters_headings_is_a_plain_one(timings
     assert rows(imports) == [(gemm(1, 2, 3, "int8", "NN"), "a", 1000)]
 
 
+def test_a_new_column_among_aiters_moe_keys_is_part_of_the_problem(shapes):
+    table = "token,model_dim,inter_dim,expert,topk,q_type,ep_size\n1,2,3,4,5,No,1\n1,2,3,4,5,No,8\n"
+    assert [problem.fields["ep_size"] for problem in shapes(table).counts] == [1, 8]
+
+
 def test_a_catalog_of_ones_own_takes_aiters_sizes_as_named_scalars(shapes):
     read = shapes("M,N,K\n1,2,3\n", "a8w8_untuned_gemm.csv", op="mine", own=True)
     assert list(read.counts) == [scalars("mine", M=1, N=2, K=3)]
@@ -325,6 +330,17 @@ def test_rockes_log_alone_is_read_only_if_its_flops_show_a_stride_of_one(timings
     assert problem == conv("fwd", n=64, c=64, k=64, input=[56, 56])
     with pytest.raises(InputError, match="does not print the stride"):
         timings(log.format(37.0))
+
+
+def test_rockes_runs_keep_their_own_commands_and_may_print_only_a_ranking(timings):
+    run = (
+        "python benchmark_implicit_gemm_conv.py --miopen-cmd 'convfp16 -n 4 -c 16 -H 14 -W 12 -k 32 -p 1 -q 1 -u {}'\n"
+        "Sweeping 9 combinations for gfx950 fp16 N4H14W12C16_K32Y3X3 ...\nrank   TFLOPS   ms   GBps  config\n"
+        "   1      0.1     0.050     1.5  tile=64x32x16 warp=1x2 mem/default\n"
+    )
+    imports = timings(run.format(1) + run.format(2))
+    assert [(p, time) for p, _, time in rows(imports)] == [(conv("fwd", stride=[u, 1]), 50) for u in (1, 2)]
+    assert instance(imports).knobs.items() >= {("tile_k", 16), ("warp_n", 2)}
 
 
 def test_rockes_csv(timings):

@@ -27,7 +27,9 @@ def add_defaults(parser: argparse.ArgumentParser) -> None:
     """The flags that fill in what a file leaves out, for every command that reads problems."""
     parser.add_argument("--op", help="the operation, if a file states none")
     parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
-    parser.add_argument("--layout", help="if a file states none (default: NHWC)")
+    parser.add_argument(
+        "--layout", help="if a file states none: NHWC (default), NCHW, or transposes such as TN"
+    )
 
 
 def _dtype(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
@@ -16,8 +17,8 @@ from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.layouts import AITER_ARCH_BY_CUS, AITER_MOE_TABLE
 from kernelrank.formats.problems import family_of, scalar_problem
 from kernelrank.formats.reading import Reading, Row
-from kernelrank.formats.spellings import parse_dtype
-from kernelrank.formats.timings.headings import is_known, leaning
+from kernelrank.formats.spellings import may_change, parse_dtype
+from kernelrank.formats.timings.headings import is_known, leaning, role_of
 from kernelrank.formats.tools.kernel_names import knobs_in_name
 
 NAME = "AITER's CSV"
@@ -44,7 +45,7 @@ _ROLES = {
     **dict.fromkeys(("tflops", "bw"), "ignore (outcome)"),
 }
 _OWN = set(map(squash, _ROLES))
-_GEMM_MARKS = {"qdtypew", "scaleab", "libtype", "solidx", "bpreshuffle", "outdtype"}
+_GEMM_MARKS = {"qdtypew", "scaleab", "solidx", "bpreshuffle"}
 _FILE_NAME = re.compile(r"(?i)(?=.*a[48]w[48]).*gemm|.*(?<![a-z])(un)?tuned_(batched_)?gemm")
 # The type and scaling of each family of kernels, whose name starts a kernel's and is part of a file's.
 _FAMILIES = (
@@ -53,16 +54,19 @@ _FAMILIES = (
     (r"(a8w8|fp8gemm)\w*blockscale", "fp8", "1x128/128x128"),
     (r"a8w8\w*bpreshuffle", "fp8", "row"),
     (r"a8w8|i8gemm", "int8", "row"),
-    (r"bf16", "bf16", "none"),
+    (r"bf16_(batched|(un)?tuned)|bf16gemm|gemm_bf16\b", "bf16", "none"),
 )
 
 
 def recognises(file: File) -> bool:
-    """A table with other headings that we know, such as `transA` or `time_ms`, is somebody's own."""
+    """A table with other headings that we know, such as `transA` or `status`, is somebody's own."""
     gemm = file.header_with("m", "n", "k")
     marked = gemm & _GEMM_MARKS or gemm >= {"kernelid", "splitk"} or (gemm and _FILE_NAME.match(file.name))
     header = gemm if marked else file.header_with("token", "modeldim", "interdim", "expert", "topk", "qtype")
-    return bool(header) and not any(map(is_known, header - _OWN))
+    others = (name for name in header - _OWN if role_of(name) not in ("outcome", "bookkeeping"))
+    return bool(header) and not any(
+        is_known(n) or role_of(n) or (marked and may_change("gemm", n, 1)) for n in others
+    )
 
 
 def _text(cell: Any) -> str:
@@ -135,10 +139,15 @@ def read(file: File, reading: Reading) -> None:
     defaults, moe = reading.defaults, bool(file.header_with("token", "modeldim"))
     scalars = _MOE if moe else () if family_of(("m", "n", "k"), None, defaults) else _GEMM  # as --op may ask
     timed = any(map(file.header_with, ("us", "kernelname", "kernelname1", "solidx")))
-    unknown = [name for name in file.sheet.names if squash(name) not in _OWN]
+    unknown = [name for name in file.sheet.names if squash(name) not in _OWN and not role_of(name)]
     knobs = dict.fromkeys((name for name in unknown if leaning(name) == "knob"), "knob")
-    defaults.ignored.update(name for name in unknown if name not in knobs)
-    rows = list(reading.rows(file, _ROLES | knobs))
+    # A MoE's key gains columns from release to release. They come before those of the kernel.
+    key = takewhile(
+        lambda name: squash(name) not in ("blockm", "kernelname") and name not in knobs, file.sheet.names
+    )
+    added = dict.fromkeys((name for name in key if name in unknown and moe), "problem")
+    defaults.ignored.update(name for name in unknown if name not in knobs | added)
+    rows = list(reading.rows(file, _ROLES | knobs | added))
     reading.unit = reading.unit if file.header_with("soltimes") else "us"
     kernels = Counter(_family(str(row.get("kernelName"))) for _, row in rows[:1000])
     family = next(filter(None, (*(found for found, _ in kernels.most_common()), _family(file.name))), None)
@@ -147,7 +156,7 @@ def read(file: File, reading: Reading) -> None:
             if "fallback" in str(whole.get("_tag")):
                 raise InputError("it is a fallback, and no winner")
             for row in _stages(whole):
-                fields = {name: row[name] for name in scalars if row.get(name) is not None}
+                fields = {name: row[name] for name in (*scalars, *added) if row.get(name) is not None}
                 op = {"op": defaults.op or MOE_OP}
                 problem = scalar_problem(op | fields, defaults) if scalars else _gemm(row, family, defaults)
                 if shuffled := is_true(row.get("bpreshuffle", False), "bpreshuffle"):

@@ -25,42 +25,37 @@ _GEOMETRY = {
     name[0] + axis: f"{name}_{axis.lower()}" for name in ("stride", "pad", "dilation") for axis in "DHW"
 }
 _KNOBS = (
-    "tile_m",
-    "tile_n",
-    "tile_k",
-    "warp_m",
-    "warp_n",
-    "warp_tile_mn",
-    "warp_tile_k",
-    "pipeline",
-    "epilogue",
-    "split_k",
-)
-_ROLES = dict.fromkeys(("shape", "groups", "dtype", "direction", *_GEOMETRY), "problem") | dict.fromkeys(
-    _KNOBS, "knob"
-)
-_ROLES |= {"rocke_ms": "time_ms", "passed": "correct"}
+    "tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_tile_mn", "warp_tile_k", "pipeline", "epilogue", "split_k"
+)  # fmt: skip
+_ROLES = dict.fromkeys(("shape", "groups", "dtype", "direction", *_GEOMETRY), "problem")
+_ROLES |= dict.fromkeys(_KNOBS, "knob") | {"rocke_ms": "time_ms", "passed": "correct"}
 _CASE = re.compile(r"(# )?Case \d|Running \d|Sweeping ")
-_SPEEDS = r"(?P<tflops>[\d.]+) TFLOPS +(?P<ms>[\d.]+) ms"
+_TFLOPS, _MS = r"(?P<tflops>\d+\.\d+)", r"(?P<ms>\d+\.\d+)"
 _TIMINGS = (
-    re.compile(rf"\[ *\d+/\d+\][ *]*{_SPEEDS} +(?P<name>\S.*)"),
-    re.compile(rf"(?P<name>tile=.*\S) +{_SPEEDS}"),
+    re.compile(rf"\[ *\d+/\d+\][ *]*{_TFLOPS} TFLOPS +{_MS} ms +(?P<name>\S.*)"),
+    re.compile(rf"(?P<name>tile=.*\S) +{_TFLOPS} TFLOPS +{_MS} ms"),
 )
+_RANKED = re.compile(rf"\d+\*? +{_TFLOPS} +{_MS} +[\d.]+ +(?:(?P<verdict>PASS|FAIL|-) +)?(?P<name>\S.*)")
 _VERDICT = re.compile(r"verify \S+: (PASS|FAIL)")
 
 
 @dataclass
 class _Case:
-    """`command` is the last line above it that started a benchmark."""
+    """`command` is the last line above it that started a benchmark, and `commanded` has its MIOpenDriver problems.
+
+    `timings` were printed as they were taken, and `ranked` in the closing table of the best. A wrong one has True.
+    """
 
     place: str
     heading: str
     command: str
+    commanded: list[Problem]
+    ranked: list[tuple[re.Match[str], bool]] = field(default_factory=list)
     timings: list[tuple[re.Match[str], bool]] = field(default_factory=list)
 
 
 def recognises(file: File) -> bool:
-    printed = " TFLOPS " in file.text and not file.is_json and _SHAPE.search(file.text)
+    printed = "TFLOPS " in file.text and not file.is_json and _SHAPE.search(file.text)
     return bool(printed or file.header_with("shape", "rockems"))
 
 
@@ -70,17 +65,20 @@ def _sizes(text: str) -> dict[str, int]:
     return {name: int(size[:20]) for name, size in shape.groupdict().items() if size}
 
 
-def _assumed(fields: Mapping[str, Any], tflops: float, ms: float, defaults: Defaults) -> Problem:
-    """Stride 1 and the padding that keeps the size, if the FLOPs that a printed line implies bear that out."""
+def _exact_ms(problem: Problem, timing: re.Match[str]) -> float | None:
+    """None if the line's TFLOPS cannot be this problem's. For a fast kernel, they have more digits than its ms."""
+    tflops, ms, work = float(timing["tflops"]), float(timing["ms"]), float(problem.variables["flops"]) / 1e9
+    agree = (tflops - 0.05) * (ms - 5e-4) <= work <= (tflops + 0.05) * (ms + 5e-4)
+    return None if not agree else work / tflops if ms < 0.01 and tflops > 10 else ms
+
+
+def _assumed(fields: Mapping[str, Any], case: _Case, defaults: Defaults) -> Problem:
+    """Stride 1 and the padding that keeps the size, if the printed TFLOPS bear that out."""
     pads = {
         f"pad_{axis}": fields[size] // 2 for axis, size in zip("dhw", "zyx", strict=True) if size in fields
     }
     problem = conv_problems({**fields, **pads}, defaults)[0]
-    if (
-        not (tflops - 0.05) * (ms - 5e-4)
-        <= float(problem.variables["flops"]) / 1e9
-        <= (tflops + 0.05) * (ms + 5e-4)
-    ):
+    if any(_exact_ms(problem, timing) is None for timing, _ in case.timings):
         raise InputError(
             "rocKE does not print the stride and padding: put the command above the output, or use --csv"
         )
@@ -91,7 +89,7 @@ def _assumed(fields: Mapping[str, Any], tflops: float, ms: float, defaults: Defa
     return problem
 
 
-def _problem(case: _Case, commanded: list[Problem], defaults: Defaults) -> Problem:
+def _problem(case: _Case, defaults: Defaults) -> Problem:
     fields: dict[str, Any] = _sizes(case.heading)
     dtype = re.search(r"\b(fp16|bf16|fp32)\b", case.heading)
     direction = re.search(r"\b(fwd|dgrad|wgrad)\b", f"{case.heading} {case.command}")
@@ -103,7 +101,7 @@ def _problem(case: _Case, commanded: list[Problem], defaults: Defaults) -> Probl
     sizes = _sizes(case.heading).items()
     stated = {
         tuple(flat.get(name) for name in _GEOMETRY.values())
-        for flat in map(flatten, commanded)
+        for flat in map(flatten, case.commanded)
         if sizes <= flat.items()
     }
     if len(stated) == 1:
@@ -112,18 +110,15 @@ def _problem(case: _Case, commanded: list[Problem], defaults: Defaults) -> Probl
             for name, value in zip(_GEOMETRY.values(), stated.pop(), strict=True)
             if value is not None
         }
-    elif case.command and not re.search("--(miopen|json)", case.command):
+    elif case.command and not re.search(r"--(miopen|json)|--\w+[ =]+\W?\$", case.command):
         flags = {"pH": "1", "pW": "1"} | dict(re.findall(r"--(\w+)[ =]+(\d+)", case.command))
         fields |= {ours: flags[theirs] for theirs, ours in _GEOMETRY.items() if theirs in flags}
     else:
-        slowest = max(
-            (found for found, _ in case.timings), key=lambda t: min(float(t["ms"]) * 100, float(t["tflops"]))
-        )
-        return _assumed(fields, float(slowest["tflops"]), float(slowest["ms"]), defaults)
+        return _assumed(fields, case, defaults)
     return conv_problems(fields, defaults)[0]
 
 
-def _read_log(file: File, reading: Reading) -> None:
+def _cases(file: File, reading: Reading) -> list[_Case]:
     cases: list[_Case] = []
     commanded: list[Problem] = []
     command, wrong = "", False
@@ -135,11 +130,17 @@ def _read_log(file: File, reading: Reading) -> None:
                 )
             cases[-1].timings.append((timing, wrong))
             wrong = False
+        elif cases and (row := _RANKED.fullmatch(line[:2000])):
+            cases[-1].ranked.append((row, row["verdict"] == "FAIL"))
         elif verdict := _VERDICT.match(line):
             wrong = verdict[1] == "FAIL"
         elif _CASE.match(line) and _SHAPE.search(line):
-            same = cases and not cases[-1].timings and _sizes(line) == _sizes(cases[-1].heading)
-            cases.append(_Case(place, f"{line} {cases.pop().heading}" if same else line, command))
+            same = (
+                cases
+                and not cases[-1].timings + cases[-1].ranked
+                and _sizes(line) == _sizes(cases[-1].heading)
+            )
+            cases.append(_Case(place, f"{line} {cases.pop().heading}" if same else line, command, commanded))
         elif line.startswith(("[skip]", "[early")):
             wrong = False
         else:
@@ -148,18 +149,22 @@ def _read_log(file: File, reading: Reading) -> None:
             with reading.at(place):
                 driven = re.search(r"""\bconv(b?fp16)? -[^"']+""", line)
                 commanded += (read_line(driven[0], Defaults()) or ([], 0))[0] if driven else []
-    for case in filter(lambda case: case.timings, cases):
+    for case in cases:
+        case.timings = case.timings or case.ranked
+    return [case for case in cases if case.timings]
+
+
+def _read_log(file: File, reading: Reading) -> None:
+    for case in _cases(file, reading):
         with reading.at(case.place):
             problem, arch = (
-                _problem(case, commanded, reading.defaults),
+                _problem(case, reading.defaults),
                 re.search(r"gfx\w+", case.heading + case.command),
             )
             for timing, wrong in case.timings:
-                name, status = " ".join(timing["name"].split()), Status.WRONG if wrong else None
-                # Of a fast kernel, the TFLOPS have more digits than the ms.
-                ms, tflops = float(timing["ms"]), float(timing["tflops"])
-                ms = float(problem.variables["flops"]) / 1e9 / tflops if 0 < ms < 0.01 < tflops / 100 else ms
-                reading.time(problem, name, ms, knobs_in_words(name), status=status, arch=arch and arch[0])
+                name, ms = " ".join(timing["name"].split()), _exact_ms(problem, timing) or timing["ms"]
+                stated = {"status": Status.WRONG if wrong else None, "arch": arch and arch[0]}
+                reading.time(problem, name, ms, knobs_in_words(name), None, **stated)
 
 
 def read(file: File, reading: Reading) -> None:
