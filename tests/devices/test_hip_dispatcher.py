@@ -56,7 +56,7 @@ def test_a_refusal_that_the_dispatcher_gets_over_is_not_left_for_pytorch(standin
     script = """
     device, launch = dispatcher.device, dispatcher.device.launch
     refusals = iter([(0, 1, 1)])
-    dispatcher._tunes = False
+    dispatcher._choices._tunes = False
     device.launch = lambda function, grid, *rest: launch(function, next(refusals, grid), *rest)
     record = dispatcher.launch(problem, **buffers)
     show(record.instance, record.skipped, runtime().hipGetLastError())

@@ -104,6 +104,7 @@ def test_bad_training_flags_get_one_line(run, options, cause):
 
 
 def test_the_report_stands_alone_and_keeps_labels_as_text(run, trained, tmp_path):
+    Journal(trained[0].root).append(batch(shape(128, 5, {"slow" + MARKUP: 4.0, "fast": 3.0})))
     result = run.json("report", trained[1], "--out", tmp_path / "report.html", "--no-baseline")
     page = (tmp_path / "report.html").read_text()
     assert f"<strong>{result['regret']['mean']:.4f}</strong>" in page
@@ -116,6 +117,7 @@ def test_the_report_stands_alone_and_keeps_labels_as_text(run, trained, tmp_path
         "Held-out regions",
     ):
         assert f"{title}</h2>" in page
+    assert result["production"][0]["regret"] == 0.25 and "<td>0.250</td><td>5.0 µs</td>" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert all(source.startswith("data:") for source in re.findall('(?:src|href)="([^"]*)', page))
