@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 from helpers.ranker import DEVICE, InProcess, gemm, gemms, lettered, listed, picking, stored, swept, tiled
+from helpers.traffic import batch, shape
 from kernelrank.core.expr.infix import parse
 from kernelrank.core.records.catalog import Instance, Rule
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
 from kernelrank.models.file import save
+from kernelrank.serving.traffic.journal import Journal
 from kernelrank.training.registry import model_store
 from kernelrank.training.train import Settings, train
 
