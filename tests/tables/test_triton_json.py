@@ -268,3 +268,11 @@ def test_without_its_timings_a_model_is_shipped_only_if_none_of_them_was_wrong(s
     kr.fit(frame, **options).save(site.model)
     with pytest.raises(InputError, match="which kernels gave wrong results"):
         site.ship("vllm-gemm", *site.workload(GEMMS[0]))
+
+
+def test_a_tuned_file_that_was_imported_as_winners_is_left_as_it_is(site):
+    site.out.mkdir()
+    (site.out / FILE).write_text(json.dumps({m: config(16 * n) for n, m in enumerate((1, 16, 64, 512), 1)}))
+    site.imported(site.out / FILE)
+    result = site.ship("vllm-gemm")
+    assert result["changed"] == [] and not any(entry["unproven"] for entry in result["entries"])

@@ -12,7 +12,6 @@ from kernelrank.formats.cells import has_unit
 from kernelrank.formats.convolutions import conv_problems
 from kernelrank.formats.fields import Defaults, Record, same, whole
 from kernelrank.formats.gemms import gemm_problem
-from kernelrank.formats.gemms import leading_dimensions as leading_dimensions
 from kernelrank.ops import language_models
 from kernelrank.ops.parse import has_parser, parse_problem
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.catalog import Instance
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.problems import leading_dimensions
+from kernelrank.formats.gemms import leading_dimensions
 from kernelrank.tables.format import WHOLE, Config, Entry, Group, Layer, Series, Table, named, read_text
 from kernelrank.tables.lookups import Exact, Key, Lookup
 from kernelrank.tables.rows import Row, RowFormat, joined, recorded

@@ -31,6 +31,7 @@ UNPROVEN = 1.0
 # The share of a prediction between timed sizes that comes from their times, and not from the model.
 _INTERPOLATED = 0.25
 _BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
+_TIE_BREAK = 1e-4  # scales the scores of a model of winners, which are too weak to move a tuned table's keys
 _NONE = np.zeros(0, np.intp)
 
 
@@ -64,10 +65,11 @@ class Estimate(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """What each instance did on the problems of one kind, and the least and greatest size on which it ran."""
+    """What each instance did on the problems of one kind, and the least and greatest size that it may serve."""
 
     failed: Mask
     wrong: Mask
+    ever_ran: Mask
     always_ran: Mask
     least: Floats
     most: Floats
@@ -155,17 +157,19 @@ class Timings:
     def _record(self, series: Series) -> _Record:
         kind = self._kind(series.fields, series.size)
         if (series.size, kind) not in self._records:
-            failed, wrong = np.zeros((2, self._width), bool)
+            failed, wrong, ever = np.zeros((3, self._width), bool)
             always, (least, most) = np.ones(self._width, bool), np.full((2, self._width), np.nan)
             for problem in self._indexed(series.size)[1][kind]:
                 wrong[[*self.wrong.get(problem, ())]] = True
                 if case := self.cases.get(problem):
-                    ran = case.instances[~np.isinf(case.times_us)]
-                    failed[case.instances[np.isinf(case.times_us)]] = True
-                    always &= ~case.absent(self._width)
-                    size = problem.fields[series.size]
-                    least[ran], most[ran] = np.fmin(least[ran], size), np.fmax(most[ran], size)
-            self._records[series.size, kind] = _Record(failed, wrong, always, least, most)
+                    absent, size = case.absent(self._width), problem.fields[series.size]
+                    listed = np.bincount(case.instances, minlength=self._width) > 0
+                    failed |= listed & absent
+                    ever |= listed & ~absent
+                    always &= listed & ~absent
+                    possible = np.where(absent, np.nan, size)
+                    least, most = np.fmin(least, possible), np.fmax(most, possible)
+            self._records[series.size, kind] = _Record(failed, wrong, ever, always, least, most)
         return self._records[series.size, kind]
 
     def of(self, series: Series) -> "SeriesTimings":
@@ -223,14 +227,13 @@ class SeriesTimings:
     def risk(self, sizes: Sequence[int]) -> Floats:
         """For each size and instance: 0, `UNPROVEN` or infinity."""
         catalog, record, shape = self._timings.catalog, self._record, (len(sizes), len(self._wrong))
-        ever_ran = ~np.isnan(record.least)
         barred = np.zeros(shape, bool) | self._wrong | (record.wrong & ~self._ran.any(axis=0))
         if catalog.presumed.rules:
             barred |= ~catalog.presumed.serves(self._timings.problems(self._series, sizes))
         if catalog.checked:
-            proven = np.ones(shape, bool) & (ever_ran | ~ever_ran.any())
+            proven = np.ones(shape, bool) & (record.ever_ran | ~record.ever_ran.any())
         else:
-            barred |= ~ever_ran & bool(self._timings.cases)
+            barred |= ~record.ever_ran & bool(self._timings.cases)
             within = np.clip(
                 sizes, *np.nan_to_num([np.fmin.reduce(record.least), np.fmax.reduce(record.most)])
             )
@@ -261,6 +264,7 @@ class SeriesTimings:
             lags = np.log(np.where(self._ran, self._times, np.nan) / self._best[:, None])
             between = lags[below] * (1 - share[:, None]) + lags[above] * share[:, None]
             inside = (self.sizes[0] <= sizes) & (sizes <= self.sizes[-1])
+            behind *= _TIE_BREAK if self._timings.only_winners else 1
             behind += _INTERPOLATED * np.nan_to_num(between - behind) * inside[:, None]
             level = self._best[below] ** (1 - share) * self._best[above] ** share
             best_us = np.where(inside & ~np.isnan(level) | np.isnan(best_us), level, best_us)
