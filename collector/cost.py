@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -174,7 +174,8 @@ def forecast(rows: pa.Table, problems: Sequence[Problem], device: DeviceInfo) ->
     timed_keys, rank = np.unique(np.array(keys, dtype=object)[present], return_inverse=True)
     owner = rank[owner]
     given = {problem.key: problem for problem in problems}
-    timed = [given.get(key) or problem_from_key(key) for key in timed_keys]
+    derive = problems[0].derive  # which gives `flops`, where the operation has it
+    timed = [given.get(key) or replace(problem_from_key(key), derive=derive) for key in timed_keys]
     best, candidates = np.full(len(timed), np.inf), np.zeros(len(timed))
     np.minimum.at(best, owner, rows["time_us"].to_numpy())
     np.maximum.at(candidates, owner, rows["candidates"].to_numpy())
@@ -189,6 +190,8 @@ def forecast(rows: pa.Table, problems: Sequence[Problem], device: DeviceInfo) ->
     inputs = np.log1p(
         [[g, *(_number(p, name) for name in names)] for g, p in zip(guess, everything, strict=True)]
     )
+    if "flops" not in names:  # the product of the sizes stands in for the work
+        inputs = np.column_stack([inputs, inputs.sum(axis=1)])
     known, asked = inputs[: len(timed)], inputs[len(timed) :]
     best_us = guess[len(timed) :] * _regress(known, best / guess[: len(timed)], 1.0, asked)
     # Where only contenders were timed, the pairs cost more than the average.

@@ -11,6 +11,7 @@ from kernelrank.collector.collect import Collector, Request
 from kernelrank.collector.replay import Replay
 from kernelrank.core.expr.program import Floats
 from kernelrank.core.store.rows import SCHEMA
+from kernelrank.ops import lookup
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def estimate(collector: Collector, request: Request, inherited: pa.Table) -> Est
     counts = np.array([len(labels) for labels in left.values()], dtype=np.float64)
     if not catalog.checked and source:
         counts = _served_counts(collector, rows, source, left)
-    forecast = cost.forecast(rows, list(left), collector.revision.conditions.device)
+    forecast = cost.forecast(rows, lookup.bind(catalog, list(left))[1], collector.revision.conditions.device)
     basis = f"{forecast.timed:,} problems timed in revision {source}"
     return Estimate(
         problems=len(left),
