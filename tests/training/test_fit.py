@@ -26,7 +26,7 @@ from kernelrank.models.file import encode
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation.evaluation import compare, evaluate
-from kernelrank.training.ranker import boosting, network, teacher
+from kernelrank.training.ranker import boosting, network, parallel, teacher
 from kernelrank.training.ranker.baseline import fit_baseline
 from kernelrank.training.ranker.fit import fit
 from kernelrank.training.ranker.hyperparameters import hyperparameters_for
@@ -77,10 +77,10 @@ def test_the_shortlist_covers_unseen_problems(model, unseen):
 def test_same_seed_same_bytes_on_any_number_of_threads(monkeypatch):
     rows = swept(CATALOG, gemms(20))
     monkeypatch.setattr(boosting, "_ROWS_PER_THREAD", 1)
+    monkeypatch.setattr(parallel, "_CHUNK_ROWS", 1500)
     files = []
     for threads, seed in ((1, 0), (3, 0), (1, 1)):
-        for module in (boosting, teacher):
-            monkeypatch.setattr(module, "cores", lambda threads=threads: threads)
+        monkeypatch.setattr(parallel, "cores", lambda threads=threads: threads)
         random.Random(threads).shuffle(rows)
         data = dataset(CATALOG, rows)
         files.append([encode(fit(data, seed)), encode(fit_baseline(data, seed, rounds=10))])

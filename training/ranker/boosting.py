@@ -1,6 +1,5 @@
 """Calls to LightGBM, and its trees in our own form."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,20 +10,15 @@ import numpy as np
 
 from kernelrank.core.progress import Progress
 from kernelrank.core.records.trees import Ensemble
+from kernelrank.training.ranker import parallel
 
 # Below this, waking another thread costs more than it saves.
-_ROWS_PER_THREAD = 60_000
-
-
-def cores() -> int:
-    """The cores that this process may use, or fewer if `OMP_NUM_THREADS` says so."""
-    available, stated = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(available, int(stated))) if stated.isdecimal() else available
+_ROWS_PER_THREAD = 25_000
 
 
 def parameters(rows: int, seed: int) -> dict[str, Any]:
     """With these LightGBM gives the same trees whatever the number of threads."""
-    threads = max(1, min(cores(), rows // _ROWS_PER_THREAD))
+    threads = max(1, min(parallel.cores(), rows // _ROWS_PER_THREAD))
     return {
         "deterministic": True,
         "force_col_wise": True,

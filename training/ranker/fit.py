@@ -18,7 +18,7 @@ from kernelrank.features.roles import recognise
 from kernelrank.models.model import Model
 from kernelrank.training.data import preparation, splits
 from kernelrank.training.data.dataset import Dataset
-from kernelrank.training.ranker import boosting, calibration, cost, teacher, warm
+from kernelrank.training.ranker import boosting, calibration, cost, parallel, teacher, warm
 from kernelrank.training.ranker.hyperparameters import Hyperparameters, hyperparameters_for
 from kernelrank.training.ranker.neighbours import Neighbourhood
 from kernelrank.training.ranker.roofline import fit_roofline
@@ -99,9 +99,11 @@ class _Fit:
     def _stages(self, data: Dataset, count: int, label: str) -> Iterator[None]:
         """Boost `count` stages, with a pause before the first and after each. Each has new neighbours."""
         student, hyper = self.student, self.student.hyper
+        around = Neighbourhood(data, self.random.spawn(1)[0]) if self.share and hyper.neighbours else None
+        if around and hyper.timed_rows:
+            data = data.thinned(hyper.timed_rows, hyper.timed_rows // 4, self.random)
         if self.share:
             data = teacher.smoothed(data, self._teacher, hyper.trust)
-        around = Neighbourhood(data, self.random) if self.share and hyper.neighbours else None
         with Progress(label, count, "stages") as bar:
             if not student.parts and around:
                 some = around.draw(hyper.neighbours // 3 + 1).thinned(2, 30, self.random)
@@ -110,12 +112,11 @@ class _Fit:
                 student.open(data)
             scores = student.scores(data)
             yield
-            for _ in range(count):
+            for nearby in parallel.ahead(lambda: around and around.draw(hyper.neighbours), count):
                 examples, predicted = data, scores
-                if around:
-                    nearby = around.draw(hyper.neighbours)
+                if nearby:
                     guesses = student.scores(nearby)
-                    wanted = teacher.rows_to_label(nearby, guesses, self.random)
+                    wanted = teacher.rows_to_label(nearby, guesses, hyper.labelled_rows, self.random)
                     examples = data.followed_by(teacher.labelled(nearby.rows(wanted), self._teacher))
                     predicted = np.concatenate([scores, guesses[wanted]])
                 student.stage(examples, predicted)
@@ -128,7 +129,7 @@ class _Fit:
         student, validation = self.student, self.validation
         if self.networks:
             self.networks.learn(self.early, student.hyper.steps, student.hyper.batch)
-            self._boost_plain(self.early, 3 if len(self.early) < 2000 else 2)
+            self._boost_plain(self.early, 3 if self.share < 1 else 1)
         if self.networks and validation:
             self._tune(validation)
         if not self.share:  # without networks there is nothing to distil

@@ -8,6 +8,8 @@ from kernelrank.training.ranker.network import BROAD, LEADERS, Batch
 
 FEWEST_NODES = 100
 
+_MOST_NEIGHBOURS = 9000
+
 
 def _clip(value: float, least: int, most: int) -> int:
     return int(min(max(value, least), most))
@@ -22,6 +24,9 @@ class Hyperparameters:
     validation problems, `closing_stages` on every problem, and `level_rounds` that calibrate.
     A stage learns from each problem's best `width` rows and from the `width` that the trees now put first.
     Each tree chooses among `tree_features` drawn at random, and `leaf_penalty` is LightGBM's `lambda_l2`.
+    Each stage sorts a feature into `bins` anew, and its learning rate is `decay` times that of the one before.
+    Beside neighbours, only the fastest `timed_rows` of a timed problem and a few others are used, or all if that is 0.
+    The teacher labels a neighbour's leading `labelled_rows`. A stage leaves out the easiest share `skipped` of cases.
     """
 
     networks: int
@@ -42,6 +47,11 @@ class Hyperparameters:
     batch: Batch = LEADERS
     tree_features: int = 20
     leaf_penalty: float = 1
+    bins: int = 255
+    decay: float = 1
+    timed_rows: int = 0
+    labelled_rows: int = 14
+    skipped: float = 0
 
     @property
     def nodes(self) -> int:
@@ -81,12 +91,12 @@ def hyperparameters_for(cases: int, rows: int, quick: bool = False) -> Hyperpara
     The largest fit takes a few minutes, and its 60,000 leaves sort a catalog in well under a millisecond.
     """
     size = math.sqrt(min(cases, 4000) / 4000)
-    neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, 20_000)
+    neighbours = 0 if quick else _clip(min(rows / 2, 20 * cases, 40_000 - cases), 0, _MOST_NEIGHBOURS)
     # Neighbours make room for larger trees than the timed problems alone would bear.
     room = math.sqrt(min(cases + neighbours / 4, 4000) / 4000)
     large = cases >= 2500 and rows >= 200_000  # wider networks pay, and plain trees add nothing to them
     hyper = Hyperparameters(
-        networks=4 if large else 5,
+        networks=2 if large else 3 if cases >= 1000 else 5,  # the more problems, the less they differ
         neurons=96 if large else 64,
         networks_share=1.0 if large else 0.8,
         steps=_clip(max(1.5 * cases, min(rows / 40, 4 * cases), rows / 400), 60, 4500),
@@ -111,8 +121,15 @@ def hyperparameters_for(cases: int, rows: int, quick: bool = False) -> Hyperpara
             width=2 * hyper.width,
             stage_rounds=_clip(80 * size, 25, 80),
         )
+    if neighbours > _MOST_NEIGHBOURS * 2 / 3:
+        # Boosting costs rows times rounds. Many short stages, each with new neighbours, learn more for it.
+        rounds = hyper.stage_rounds * 3 // 4
+        hyper = replace(hyper, stages=4, stage_rounds=rounds, learning_rate=0.2, decay=0.88, bins=127)
+        hyper = replace(hyper, timed_rows=5 * hyper.width, skipped=0.3)
     if large:
-        return hyper
+        return replace(
+            hyper, neighbours=neighbours * 3 // 2, width=max(hyper.width * 5 // 6, 4), labelled_rows=11
+        )
     # A teacher's labels are smooth, so the trees may follow them closely. Small fits have the time for it.
     return replace(
         hyper, batch=BROAD, width=min(hyper.width * 3 // 2, 60), tree_features=35, leaf_penalty=0.2

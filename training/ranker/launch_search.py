@@ -20,13 +20,18 @@ _MOST_PROBLEMS, _MOST_SERIES, _MOST_ROWS = 500, 160, 6000
 _FEWEST_ROWS = 6  # of a series: twice its coefficients
 _RIDGE = 1e-4
 _LEVEL_WEIGHT = 0.5  # of an error that a problem's instances share, which changes no order
-_LEAST_TILE = 8
+_MOST_TILES, _LEAST_TILE = 6, 8
 _TOLERATED = (
     1.04,
     1.1,
 )  # the rise in error for which a spare knob is still taken as a tile, of the grid and of the loop
 _FIXED_TILES = (16, 32, 64, 128, 256, 1024)
 _FINALISTS, _BEAM, _MOST_ROUNDS = 5, 3, 14
+_MOST_CHANGES, _MOST_TRIED, _MOST_KEPT = (
+    600,
+    30_000,
+    2000,
+)  # which bound the time and memory of many fields and knobs
 
 Placed = list[tuple[int, Axis]]  # each axis, after _GRID or _LOOP
 _GRID, _LOOP = 0, 1
@@ -132,6 +137,7 @@ class Search:
         self._idle = {name for name in fields if not np.ptp(sizes[name], axis=1).any()}
         knobs = dict(zip(tiles, model.values([*map(knob_value, tiles)]), strict=True))
         self._tiles = [k for k in tiles if not any(np.array_equal(knobs[k], size) for size in sizes.values())]
+        self._tiles = self._tiles[:_MOST_TILES]
         self._large = [knob for knob in self._tiles if knobs[knob].min() >= _LEAST_TILE]
         self._counts: dict[Axis, Singles] = {}
         self.errors: dict[Launch, float] = {}
@@ -194,10 +200,15 @@ class Search:
         free = [knob for knob in self._tiles if knob not in tiles and knob != launch.split]
         yield from (launch._replace(split=knob) for knob in self._shares if knob not in tiles)
         for changes in (self._simple_changes, self._compound_changes)[: 1 + compound]:
-            yield from (self._tidy(changed, launch.split) for changed in changes(axes, free))
+            some = list(changes(axes, free))
+            yield from (
+                self._tidy(changed, launch.split) for changed in some[:: len(some) // _MOST_CHANGES + 1]
+            )
 
     def _try(self, launches: Iterable[Launch]) -> None:
         new, model = {*launches} - self.errors.keys(), self._model
+        if len(self._counts) > _MOST_KEPT:
+            self._counts.clear()
         if axes := sorted(
             {axis for launch in new for axis in launch.grid + launch.loop} - self._counts.keys()
         ):
@@ -225,7 +236,7 @@ class Search:
         for _ in range(_MOST_ROUNDS):
             self._try(seen)
             best = sorted(seen, key=self._cost)[:width]
-            if not (beam := {*best} - expanded):
+            if not (beam := {*best} - expanded) or len(self.errors) > _MOST_TRIED:
                 break
             expanded |= beam
             seen = {*best, *(near for launch in beam for near in self._next_to(launch, compound))}

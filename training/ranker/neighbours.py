@@ -4,6 +4,7 @@ They exist only inside a fit. No figure is ever measured on them.
 """
 
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -48,10 +49,14 @@ class Neighbourhood:
             self._sampler = ObservedSampler(operation, data.problems)
         self._most = {name: _REACH * data.variable(name).max() for name in ("flops", "bytes")}
         self._timed = {data.catalog.labels[i]: i for i in np.unique(data.instance).tolist()}
-        # A model without trees applies the rules natively, many times faster than the catalog does.
-        self._rules = Model(
-            data.catalog.presumed, {"constant": guarded(0)}, boosting.constant(0), (), data.devices
+        # Where no rule is known, a parent's rows say what serves, unless every instance serves everything.
+        dense = data.complete.any() and (data.sizes[data.complete] == len(self._timed)).all()
+        self._by_rules = (
+            data.catalog.checked or bool(data.catalog.inferred) or (dense and not data.complete.all())
         )
+        # A model without trees applies the rules natively, many times faster than the catalog does.
+        catalog = replace(data.catalog.presumed, checked=True)
+        self._rules = Model(catalog, {"constant": guarded(0)}, boosting.constant(0), (), data.devices)
 
     def _near(self, parent: Problem) -> Problem:
         other = self._data.problems[self._random.integers(len(self._data))]
@@ -62,24 +67,30 @@ class Neighbourhood:
             return neighbour(self._sampler, parent, parent, self._random)
         return found
 
-    def _candidates(self, problem: Problem, parent: int) -> tuple[Indices, Floats]:
+    def _candidates(
+        self, problem: Problem, parent: int, known: dict[tuple[str, ...], Indices]
+    ) -> tuple[Indices, Floats]:
         """The timed instances whose rules accept it, or with no rules its parent's, and their times there."""
         data = self._data
         rows = slice(data.starts[parent], data.starts[parent] + data.sizes[parent])
         own, times = data.instance[rows], data.time_us[rows]
-        if not (data.catalog.checked or data.catalog.inferred):
+        if not self._by_rules:
             return own, times
-        labels = (entry.instance for entry in self._rules.sort(problem))
-        served = np.array(sorted(self._timed[label] for label in labels if label in self._timed), np.intp)
-        at = np.searchsorted(own, served).clip(max=len(own) - 1)
+        labels = tuple(map(itemgetter(0), self._rules.sort(problem)))
+        if (served := known.get(labels)) is None:
+            served = known[labels] = np.array(
+                sorted(self._timed[x] for x in labels if x in self._timed), np.intp
+            )
+        at = np.minimum(own.searchsorted(served), len(own) - 1)
         return served, np.where(own[at] == served, times[at], _UNTIMED_US)
 
     def draw(self, count: int) -> Dataset:
         """Up to `count` cases. Rows hold their parent's time, so what fails there is assumed to fail here."""
         parents, problems, candidates, rows = [], [], [], 0
+        known: dict[tuple[str, ...], Indices] = {}  # few sets of instances occur
         for parent in np.resize(self._random.permutation(len(self._data)), count).tolist():
             problem = self._near(self._data.problems[parent])
-            instances, times = self._candidates(problem, parent)
+            instances, times = self._candidates(problem, parent, known)
             if np.isfinite(times).any():
                 parents.append(parent)
                 problems.append(problem)

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array
 
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.training.data.dataset import Dataset, Singles
+from kernelrank.training.ranker.leaders import best_first
 from kernelrank.training.ranker.optimizers import Adam, Soap
 
 # Chosen by held-out regret on the tables in benchmarks/data.
@@ -108,16 +109,18 @@ class Network:
         self._offsets = np.zeros((instances if instances <= 1024 else 1, width), np.float32)
 
     def _forward(self, inputs: Singles, instance: Indices) -> tuple[Singles, list[tuple[Singles, Singles]]]:
+        """SiLU of x is h (1 + tanh h) where h is x / 2. Halving the weights is cheaper than halving the values."""
         layers = []
-        values = inputs @ self._weights[0] + self._biases[0] + self._offsets[instance % len(self._offsets)]
+        values = inputs @ (self._weights[0] / 2)
+        values += ((self._offsets + self._biases[0]) / 2)[instance % len(self._offsets)]
         for weights, bias in zip(self._weights[1:], self._biases[1:], strict=True):
-            gate = np.tanh(values * 0.5)
-            gate *= 0.5
-            gate += 0.5
+            gate = np.tanh(values)
+            gate += 1
             values *= gate
             layers.append((values, gate))
-            values = values @ weights + bias
-        return values[:, 0], layers
+            values = values @ (weights / 2)
+            values += bias / 2
+        return 2 * values[:, 0], layers
 
     def predict(self, inputs: Singles, instance: Indices) -> Floats:
         parts = [slice(start, start + 1024) for start in range(0, len(inputs), 1024)]
@@ -129,18 +132,19 @@ class Network:
         scores, layers = self._forward(inputs, instance)
         back: Singles = _loss_gradient(scores.reshape(target.shape), target, level, present).reshape(-1, 1)
         back /= len(target)
-        of_weights, of_biases = list[Singles](), list[Singles]()
+        of_weights, of_biases, ones = list[Singles](), list[Singles](), np.ones(len(back), np.float32)
         for weights, (values, gate) in zip(self._weights[:0:-1], reversed(layers), strict=True):
             of_weights.insert(0, values.T @ back)
-            of_biases.insert(0, back.sum(axis=0))
-            back = (back @ weights.T if weights.shape[1] > 1 else back * weights.T) * (
-                gate + values * (1 - gate)
-            )
-        owners = csr_array(
-            (np.ones(len(back), np.float32), instance % len(self._offsets), np.arange(len(back) + 1)),
-            shape=(len(back), len(self._offsets)),
+            of_biases.insert(0, ones @ back)
+            back = back @ (weights.T / 2) if weights.shape[1] > 1 else back * (weights.T / 2)
+            values *= 2 - gate
+            values += gate
+            back *= values
+        owners = csc_array(
+            (ones, instance % len(self._offsets), np.arange(len(back) + 1)),
+            shape=(len(self._offsets), len(back)),
         )
-        return [inputs.T @ back, *of_weights, back.sum(axis=0), *of_biases, owners.T @ back]
+        return [inputs.T @ back, *of_weights, ones @ back, *of_biases, owners @ back]
 
     def learn(
         self,
@@ -163,8 +167,8 @@ class Network:
         draws = max(2, int(data.sizes.mean()) // 60)  # passes for each draw of rows, which sorts them all
         peak, self._trained = self._rate / (2 if self._trained else 1), True
         while step < steps:
-            priority = size.bias * target + 0.5 * self._random.gumbel(size=len(target))
-            order = np.argsort(data.case * 100.0 - priority)
+            noise = np.log(self._random.standard_exponential(len(target), np.float32) + np.float32(1e-20))
+            order = best_first(data, size.bias * target - 0.5 * noise)
             drawn = order[data.starts[:, None] + places * present]
             cases = np.concatenate([self._random.permutation(len(data)) for _ in range(draws)])
             for batch in np.array_split(cases, max(1, len(cases) // size.cases))[: steps - step]:
@@ -176,7 +180,9 @@ class Network:
                 step += 1
                 rate = peak * min(step / min(_WARM_UP_STEPS, steps / 5), 1.002 - step / steps)
                 for parameter, gradient, optimizer in zip(parameters, gradients, optimizers, strict=True):
+                    change = optimizer.step(gradient)
+                    change *= rate
                     parameter *= 1 - rate * _WEIGHT_DECAY
-                    parameter -= rate * optimizer.step(gradient)
+                    parameter -= change
                 if not tick():
                     return

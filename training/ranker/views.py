@@ -14,7 +14,7 @@ from kernelrank.training.ranker.launch_search import CostModel, Search
 from kernelrank.training.ranker.recorded import resources
 from kernelrank.training.ranker.roofline import time_unit
 
-_FEWEST_CASES = 12
+_FEWEST_CASES, _MOST_FIELDS = 12, 8
 _CLEARLY_BETTER = 0.75  # the share of a declared launch's error below which a found one replaces it
 _USUAL_OCCUPANCY = 4
 
@@ -48,7 +48,7 @@ def choose_view(data: Dataset, roles: Mapping[str, str], seed: int) -> View:
     shares = unnamed.split_knobs(catalog, spare)
     # A split only rescales an instance's steps, so once the grid is known the times cannot show it.
     shares = ["", *shares] if blocks is None else launch.stated_factors(blocks, shares)[:1] or [""]
-    search = Search(model, fields, spare, shares, blocks)
+    search = Search(model, fields[:_MOST_FIELDS], spare, shares, blocks)
     found = search.run()
     error, names = search.errors[found], launch.view(found, blocks)
     if "blocks" in own and "k_steps" in own:
