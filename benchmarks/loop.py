@@ -38,7 +38,7 @@ def blocked_product(x, w, rows, columns):
 
 blocked = kr.PythonCatalog(
     "blocked_product",
-    [{"rows": rows, "columns": columns} for rows in (2, 8, 32, 128, 4096) for columns in (8, 32, 256)],
+    [{"rows": rows, "columns": columns} for rows in (8, 32, 128, 512, 4096) for columns in (8, 32, 256)],
     lambda p: tuple(np.random.randn(p[name], p["k"]).astype(np.float32) for name in "mn"),
     blocked_product,
     lambda x, w: x @ w.T,

@@ -217,6 +217,16 @@ def test_a_share_holds_on_few_problems_whose_costs_are_not_known(tmp_path, count
     assert least < spend("part", str(share)) / spend("all", None) <= share
 
 
+def test_few_problems_with_few_instances_are_timed_whole_and_within_the_share(tmp_path):
+    def spend(name, budget):
+        store, site = Store(tmp_path / name), Formula(INSTANCES[::4], time_us=uneven_us, racing=True)
+        result = collect(site, store, gemms(80), budget)
+        return result.get("budget"), cost_us(store.read(result["revision"]).to_pylist())
+
+    report, spent_us = spend("part", "33%")
+    assert report["complete"] >= 25 and report["judges"] and spent_us <= 0.33 * spend("all", None)[1]
+
+
 def test_a_time_holds_on_few_problems(store):
     site = Formula(INSTANCES, time_us=uneven_us, overhead_ms=2)
     collect(site, store, gemms(8), "0.15s")

@@ -39,6 +39,7 @@ _BUSY = 0.01
 _FEWEST_TESTS, _MOST_TESTS = 5, 500
 _PILOT_PROBLEMS = 12
 _FEW_PROBLEMS = 100  # up to here, a few pairs of each are timed first
+_FEW_INSTANCES = 24  # of a problem
 _MOST_SAMPLED = 6  # pairs of each
 _MOST_STEPS = 24
 _MOST_SCORED = 1_000_000  # pairs scored in a round. A larger collection scores other problems each round
@@ -116,6 +117,12 @@ class Rounds:
         self._collector.open()
         self._read()
         self._served = self._find_served()
+        # Any two pairs race each other to many samples. So a part of a problem with few instances costs nearly as
+        # much as the whole, and few such problems are timed whole, from the cheapest up.
+        sizes = self._served.sum(axis=1)
+        self._is_small = (
+            not self._replay and len(sizes) <= _FEW_PROBLEMS and np.median(sizes) <= _FEW_INSTANCES
+        )
         self._asked = np.zeros_like(self._served)  # a pair that the runner skips is not asked for again
         self._update_estimates()
         if self._budget_us and self._is_spent():
@@ -163,10 +170,10 @@ class Rounds:
 
     def _update_estimates(self) -> None:
         self._rest_us = self._state.rest_us(self._served)
-        self._trust = 1.0 if self._replay else self._state.trust(self._served)
+        self._trust = 1.0 if self._replay else 0.0 if self._is_small else self._state.trust(self._served)
         rest_us = self._rest_us.sum()
         if self._budget.share is not None:  # a share of too high an estimate could not be taken back
-            rest_us += (1 - self._trust) * (self._state.least_rest_us(self._served).sum() - rest_us)
+            rest_us += (1 - self._trust) * (self._least_rest_us().sum() - rest_us)
         self._exhaustive_us = self._spent_us + float(rest_us)
         self._scale = 1.0
         if self._replay:
@@ -176,6 +183,15 @@ class Rounds:
             self._exhaustive_us = total_us
         seconds, share = self._budget.seconds, self._budget.share
         self._budget_us = 1e6 * seconds if seconds is not None else (share or 0) * self._exhaustive_us
+
+    def _least_rest_us(self) -> Floats:
+        state = self._state
+        least_us, started = state.least_rest_us(self._served), state.tried.any(axis=1)
+        if self._is_small and (complete := started & ~(self._served & ~state.tried).any(axis=1)).any():
+            # The cheapest went first, so a problem that is left costs about as much as the dearer of those, or more.
+            level_us = np.median(np.sort(state.spent_us[complete])[-5:])
+            return np.where(started | ~self._served.any(axis=1), least_us, np.maximum(least_us, level_us))
+        return least_us
 
     @property
     def _room_us(self) -> float:
@@ -239,6 +255,8 @@ class Rounds:
 
         if self._covers_all():
             return in_full("all the rest", self._shuffled)
+        if len(cheapest := self._cheapest_problems(unfinished)):
+            return in_full("the cheapest problems in full", cheapest)
         if (counts := self._pairs_to_price(open_)).any():
             some = np.flatnonzero(counts)
             places = np.argsort(np.argsort(-(open_[some] * self._random.random(open_[some].shape))))
@@ -274,6 +292,15 @@ class Rounds:
         return in_full(
             "more test problems", _prefix(self._shuffled[unfinished[self._shuffled]], rest_us, left_us)
         )
+
+    def _cheapest_problems(self, unfinished: Mask) -> Indices:
+        if not self._is_small:
+            return self._shuffled[:0]
+        busiest, order = self._busiest_problems(), np.argsort(self._rest_us, kind="stable")
+        order = np.concatenate([busiest, order[~np.isin(order, busiest)]])
+        order = order[unfinished[order]]
+        # The costs are known only for problems like those timed so far, so their number at most doubles.
+        return _prefix(order, self._rest_us, self._room_us)[: max(1, self._state.forecast.timed)]
 
     def _pairs_to_price(self, open_: Mask) -> Indices:
         """How many random pairs each problem gets before any is timed in full, which might take the whole budget."""
