@@ -164,7 +164,7 @@ def train_on(store: Store, data: Dataset, holdout: float, settings: Settings) ->
         held = data.everything.ids[_held_out(data, holdout, settings)].tolist()
         older = _older_model(store, settings.warm_from, settings, holdout, held)
     if settings.recipe != "uhd_gen":
-        data = with_launches(data, store)
+        data = with_launches(data, [store.folder(revision) for revision in data.revisions])
     model = fit_model(data, holdout, settings, older)
     model.save(path := model_store.model_path(store, model.id))
     return model, path

@@ -128,7 +128,7 @@ def test_train_uses_and_prints_the_recorded_launches(tmp_path, capsys):
     assert model.catalog["i0"].knobs["shared_bytes[d=128]"] == 32 * 128
     assert len(model.sort(problems(1, 5)[0])) == len(KNOBS)
 
-    data = with_launches(load_dataset(store, ["latest"]), store)
+    data = with_launches(load_dataset(store, ["latest"]), [store.folder(*store.ids())])
     by_shared = choose_features(data, {"shared_bytes": "shared_bytes"}, None, 0).features["by_shared"]
     for d in (64, 128):
         assert evaluate(by_shared, {"d": d, **data.catalog["i0"].variables}) == 160 * 1024 // (32 * d + 1024)
@@ -136,7 +136,7 @@ def test_train_uses_and_prints_the_recorded_launches(tmp_path, capsys):
 
 def test_a_grid_that_no_product_gives_is_said_and_not_guessed(tmp_path, caplog):
     store = recorded(tmp_path, lambda b, c, p, **_: (b + c % p,))
-    catalog = with_launches(load_dataset(store, ["latest"]), store).catalog
+    catalog = with_launches(load_dataset(store, ["latest"]), [store.folder(*store.ids())]).catalog
     assert "recorded grids of 'main'" in caplog.text
     assert catalog.grids[0] == [None] and "registers" in catalog.knob_names
 

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import median_low
 
 import numpy as np
@@ -17,7 +18,6 @@ from kernelrank.backends.python.launches import Launch
 from kernelrank.core.errors import brief
 from kernelrank.core.expr.expressions import KERNEL, Expr
 from kernelrank.core.records.catalog import Catalog
-from kernelrank.core.store.store import Store
 from kernelrank.features import unnamed
 from kernelrank.features.exact_grid import exact_side
 from kernelrank.features.launch import knob_value, product
@@ -104,11 +104,11 @@ def resources(catalog: Catalog) -> dict[str, Expr]:
     return {role: {"if": [*some, knob_value(role)]} for role, some in cases.items()}
 
 
-def with_launches(data: Dataset, store: Store) -> Dataset:
-    """`data`, with what its revisions' recorded launches add to its catalog. Nothing that is stated is replaced."""
+def with_launches(data: Dataset, folders: Sequence[Path]) -> Dataset:
+    """`data`, with what the launches in its revisions' `folders` add to its catalog. Nothing stated is replaced."""
     recorded: dict[tuple[str, str], list[Launch]] = {}
-    for revision in reversed(data.revisions):
-        recorded |= LaunchLog(store.folder(revision)).read_new()
+    for folder in reversed(folders):
+        recorded |= LaunchLog(folder).read_new()
     if not recorded or not (launches := _main_launches(data, recorded)):
         return data
     catalog, instances = data.catalog, list(data.catalog.instances)

@@ -9,6 +9,8 @@ from kernelrank.core.records.revision import Revision
 from kernelrank.formats.tables import CELLS, Sheet, check_header
 from kernelrank.formats.timings import export
 
+LAUNCHES = "kernelrank-launches"  # in `attrs`: the folder with the recorded launches of a Python catalog
+
 
 def to_sheet(frame: pd.DataFrame, parameter: str) -> Sheet:
     """Named levels of the index count as columns. The frame is left as it is."""

@@ -114,6 +114,7 @@ def fit(
     `rules` is a rules file, or says whether to infer which instances serve which problems.
     """
     from kernelrank.training.ranker.cost import Limits
+    from kernelrank.training.ranker.recorded import with_launches
     from kernelrank.training.train import RECIPES, Settings, fit_model  # which loads LightGBM
 
     if not isinstance(holdout, Real) or not 0 <= holdout < 1:
@@ -138,6 +139,8 @@ def fit(
     options = parameters.defaults(op, dtype, layout)
     options = replace(options, device=None if device is None else parse_device(str(device)))
     data = read_frame(sheet, given, options, pool, parameters.operation(op))
+    if settings.recipe != "uhd_gen" and (folder := frame.attrs.get(frames.LAUNCHES)):
+        data = with_launches(data, [Path(str(folder))])
     model = fit_model(data, float(holdout), settings, older)
     # `evaluate` must find the same columns again, also once the model has been saved and loaded.
     hints = {"columns": unrecognised(sheet, given), "unit": given.unit if given.time is None else None}

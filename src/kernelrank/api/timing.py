@@ -16,6 +16,7 @@ from kernelrank.api import frames, parameters, runners
 from kernelrank.api.collection import Collection, CollectOptions
 from kernelrank.api.parameters import naming_parameters, refused
 from kernelrank.backends.joining import AnyCatalog, is_catalog
+from kernelrank.backends.python.launch_log import LaunchLog
 from kernelrank.collector.options import MOST_SECONDS, RunnerOptions
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.operation import Operation
@@ -177,4 +178,7 @@ def collect(
     revision = place.revision(summary.revision)
     if not stated.only_names:
         revision = replace(revision, catalog=replace(revision.catalog, operation=stated))
-    return frames.from_rows(revision, rows.take(kept))
+    frame, folder = frames.from_rows(revision, rows.take(kept)), place.folder(summary.revision)
+    if LaunchLog(folder).files():
+        frame.attrs[frames.LAUNCHES] = str(folder.resolve())
+    return frame

@@ -146,6 +146,9 @@ configs = [triton.Config({"BLOCK": b, "PAST": p}) for b, p in [(32, 0), (64, 0),
 catalog = kr.PythonCatalog("double", configs, lambda p: (torch.randn(p["count"]).half(),), run, lambda x: 2 * x)
 frame = kr.collect(catalog, [{"problem.count": 100}], device="cpu", store="store")
 print(frame.sort_values(["BLOCK", "PAST"])["status"].tolist())
+more, right = [{"problem.count": n} for n in (33, 130, 200)], [*frame["instance"][frame["status"] == "ok"]]
+frame = kr.collect(catalog, more, device="cpu", store="more", instances=right)
+print(kr.fit(frame, recipe="quick").training["launch"]["blocks"]["expression"])
 """
 
 
@@ -154,7 +157,7 @@ def test_a_triton_kernel_in_a_script_is_checked_and_its_grid_recorded(tmp_path, 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     (tmp_path / "script.py").write_text(SCRIPT)
     printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
-    assert printed.strip() == str(["ok", "refused", "wrong", "ok", "wrong"])
+    assert printed.splitlines() == [str(["ok", "refused", "wrong", "ok", "wrong"]), "ceil_div(count, BLOCK)"]
     store = Store(tmp_path / "store")
     recorded = LaunchLog(store.folder(store.ids()[0])).read_new()
     grids = {label.split(",")[0]: (one.kernel, one.grid) for (_, label), (one,) in recorded.items()}

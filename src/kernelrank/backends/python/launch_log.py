@@ -27,10 +27,13 @@ class LaunchLog:
             with (self._folder / f"_launches-{run}.jsonl").open("a") as file:
                 file.write(canonical_json(record) + "\n")
 
+    def files(self) -> list[Path]:
+        return sorted(self._folder.glob("_launches-*.jsonl"))
+
     def read_new(self) -> dict[tuple[str, str], list[Launch]]:
         """By problem key and label, those that this object has not read before."""
         found = {}
-        for path in sorted(self._folder.glob("_launches-*.jsonl")):
+        for path in self.files():
             if path.stat().st_size == (start := self._read.get(path, 0)):
                 continue
             with path.open("rb") as file:
