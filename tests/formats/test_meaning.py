@@ -179,6 +179,7 @@ def test_a_wide_tables_summary_is_no_instance(timings):
 def test_winners_need_no_time(timings):
     table = "tokens,kernel,block_m\n1,a,16\n2,b,32\n"
     assert column(timings(table, winners=True), "status") == ["winner"] * 2
+    assert column(timings("tokens,kernel,status\n1,a,winner\n"), "time_us") == [None]
     with pytest.raises(InputError, match="--winners"):
         timings(table)
 

@@ -13,7 +13,7 @@ from kernelrank.core.terminal import escaped
 from kernelrank.formats.timings.record import Options
 
 _FLAGS = (
-    "again|budget|cache|catalog|device|dtype|holdout|inherit|layout|max-(?:nodes|terms|trees)"
+    "again|budget|cache|catalog|device|dtype|holdout|inherit|layout|max-nodes|max-terms|max-trees"
     "|op|pool|rules|store|unit|warm-from"
 )
 _COLUMN = r"""--column (['"])(.+?)="""
@@ -30,6 +30,7 @@ _REWORDINGS = (
     (r"--(column|role|instance)\b", r"--\1s"),
     (r"--(device|dtype|inherit) (cpu|bf16|[0-9a-f]{16})\b", r"\1='\2'"),
     (r"frame\.revision\.json is missing", "it has only the columns of an export"),
+    (r"pass --winners", "add a column status='winner'"),
     (r"--op NAME", "op=NAME"),
     (r"--pool\b", "pool=True"),
     (r"--arch or |(?<=correct the )flag", lambda found: "argument" * (found[0] == "flag")),

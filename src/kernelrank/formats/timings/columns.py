@@ -206,7 +206,7 @@ def choose_time(sheet: Sheet, roles: Roles, options: Options) -> None:
     headed = {name: found for name in roles.of("time") if (found := headings.time_heading(name))}
     best = roles.of("chosen time")
     if not best:
-        if not headed and options.winners:
+        if not headed and (options.winners or any(sheet.values(n) == ["winner"] for n in roles.of("status"))):
             return
         if not headed:
             raise InputError(
@@ -407,7 +407,7 @@ def _named_scalars(
         widest = max(kept, key=lambda name: len(columns[name].unique()))
         raise needs_choice(
             widest,
-            "leaves most problems with one row. Unless those are --winners, it may be an outcome",
+            "leaves most problems with one row. If each is the best, pass --winners. If it is an outcome",
             "ignore",
             "problem",
         )
