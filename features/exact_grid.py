@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelrank.core.expr.expressions import Expr
 from kernelrank.core.expr.program import Floats
-from kernelrank.features.launch import knob_value, product, quotient
+from kernelrank.features.launch import floored, knob_value, product, quotient
 
 _FIXED_TILES = [2**power for power in range(1, 14)]
 _MOST_FACTORS, _MOST_TRIED = 6, 3000
@@ -46,13 +46,32 @@ def _factors(target: Floats, fields: list[Term], knobs: list[Term]) -> list[Term
     sizes = np.array([tile.values for tile in tiles])
 
     def dividing(values: Floats) -> list[int]:
-        some = np.flatnonzero(~(target[:8] % values[:, :8]).any(axis=1))
+        some = np.flatnonzero(values.min(axis=1) > 0)
+        some = some[~(target[:8] % values[some, :8]).any(axis=1)]
         return [i for i in some.tolist() if not (target % values[i]).any() and np.ptp(values[i])]
 
     def cut(extent: Term, count: int) -> Iterator[Term]:
         pieces = np.ceil(extent.values / sizes[:count])
         for i in dividing(pieces):
             yield Term(quotient(extent.expr, tiles[i].expr), pieces[i], extent.price + tiles[i].price)
+
+    def padded(extent: Term) -> Iterator[Term]:
+        """Tiles with room for a partly filled one in each of several groups, in the ways that MoE kernels leave it."""
+        used = [Term({"min": [g.expr, extent.expr]}, np.minimum(g.values, extent.values), 2) for g in fields]
+        more = [*fields, *used, *(Term(n, np.full(len(target), n), 1.5) for n in (0, 1, -1))]
+        added = np.array([term.values for term in more])
+        for tile in knobs:
+            ratio, price = extent.values / tile.values, extent.price + tile.price + 1
+            for whole, divide in (np.ceil(ratio), quotient), (np.floor(ratio), floored):
+                for i in dividing(values := whole + added):
+                    tiles = divide(extent.expr, tile.expr)
+                    expr: Expr = tiles if more[i].expr == 0 else {"+": [tiles, more[i].expr]}
+                    yield Term(expr, values[i], price + more[i].price)
+            for i in dividing(
+                values := np.ceil((extent.values + added[: len(fields)] * (tile.values - 1)) / tile.values)
+            ):
+                room: Expr = {"+": [extent.expr, {"*": [fields[i].expr, {"-": [tile.expr, 1]}]}]}
+                yield Term(quotient(room, tile.expr), values[i], price + 2)
 
     for extent in _products(fields, 3):
         found += cut(extent, len(tiles))
@@ -62,11 +81,7 @@ def _factors(target: Floats, fields: list[Term], knobs: list[Term]) -> list[Term
             found += cut(
                 Term(quotient(extent.expr, by.expr), shared, extent.price + 1), len(tiles) - len(fields)
             )
-            for tile in knobs:  # room to pad each of several groups to whole tiles, as MoE kernels leave
-                padded = np.ceil((extent.values + by.values * (tile.values - 1)) / tile.values)
-                if not (target % padded).any():
-                    room: Expr = {"+": [extent.expr, {"*": [by.expr, {"-": [tile.expr, 1]}]}]}
-                    found.append(Term(quotient(room, tile.expr), padded, extent.price + 4))
+        found += padded(extent)
     found = sorted((found[i] for i in dividing(np.array([t.values for t in found]))), key=lambda t: t.price)
     return sorted({t.values.tobytes(): t for t in reversed(found)}.values(), key=lambda t: t.price)
 

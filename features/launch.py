@@ -90,24 +90,43 @@ class Launch(NamedTuple):
     split: str = ""
 
 
+def floored(size: Expr, by: Expr) -> Expr:
+    """`size // by`, as the expression language stores it."""
+    return {"-": [{"ceil_div": [{"-": [size]}, by]}]}
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    return (
+        [x for part in expr["*"] for x in _factors(part)]
+        if isinstance(expr, dict) and "*" in expr
+        else [expr]
+    )
+
+
+def _reads(expr: Expr) -> set[str]:
+    return {"knobs" if name.startswith(KERNEL) else "fields" for name in references(expr)}
+
+
+def _tilings(expr: Expr) -> list[Cut]:
+    """Wherever a size of the problem is divided by knobs."""
+    match expr:
+        case {"ceil_div": [{"-": [size]}, tile]} | {"ceil_div": [size, tile]} if _reads(size) == {
+            "fields"
+        } and _reads(tile) == {"knobs"}:
+            return [Cut(size, tile, quotient(size, tile))]
+        case dict():
+            found = [cut for arg in split(expr)[1] for cut in _tilings(arg)]
+            return [cut for i, cut in enumerate(found) if cut not in found[:i]]
+    return []
+
+
 def stated_cuts(blocks: Expr) -> list[Cut]:
-    """Wherever a stated grid divides a size of the problem by knobs."""
-    if not isinstance(blocks, dict):
-        return []
-    op, args = split(blocks)
-    if op == "ceil_div":
-        size, tile = ({name.startswith(KERNEL) for name in references(arg)} for arg in args)
-        if size == {False} and tile == {True}:
-            return [Cut(*args, blocks)]
-    found = [cut for arg in args for cut in stated_cuts(arg)]
-    return [cut for i, cut in enumerate(found) if cut not in found[:i]]
+    return _tilings(blocks) + [Cut(size, 1, size) for size in _factors(blocks) if _reads(size) == {"fields"}]
 
 
 def stated_factors(blocks: Expr, knobs: Sequence[str]) -> list[str]:
     """Those of `knobs` that a stated grid is multiplied by."""
-    if isinstance(blocks, dict) and "*" in blocks:
-        return [knob for factor in blocks["*"] for knob in stated_factors(factor, knobs)]
-    return [knob for knob in knobs if references(blocks) == {KERNEL + knob}]
+    return [knob for knob in knobs if any(references(x) == {KERNEL + knob} for x in _factors(blocks))]
 
 
 def view(launch: Launch, blocks: Expr | None = None) -> dict[str, Expr]:

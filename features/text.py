@@ -6,7 +6,7 @@ from kernelrank.core.expr.expressions import KERNEL, Expr, literal_value, refere
 from kernelrank.features.definitions import node_count
 
 _LONG = 30  # characters
-_BINDING = {"if": 0, "or": 1, "and": 2, "+": 4, "-": 4, "*": 5, "/": 5, "%": 5}
+_BINDING = {"if": 0, "or": 1, "and": 2, "+": 4, "-": 4, "*": 5, "/": 5, "//": 5, "%": 5}
 _BINDING |= dict.fromkeys(("<", "<=", ">", ">=", "==", "!=", "in"), 3)
 
 
@@ -14,6 +14,9 @@ def _bare(expr: Expr) -> Expr:
     """Without the guards against a knob that is null or 0, and without factors of 1."""
     if not isinstance(expr, dict) or reference(expr) is not None:
         return expr
+    match expr:
+        case {"-": [{"ceil_div": [{"-": [size]}, by]}]}:
+            return {"//": [_bare(size), _bare(by)]}
     op, given = split(expr)
     args = [_bare(arg) for arg in given]
     if op == "value_or_default" or (

@@ -80,6 +80,7 @@ def test_a_declared_view_stays_unless_the_times_deny_it(sides, source):
         "ceil_div(ceil_div(c, a), p) * a",
         "ceil_div(b * d + a * (p - 1), p) * ceil_div(c, q)",
         "min(ceil_div(b, p) * a, 64 * s)",
+        "(a * b // p + min(d, a * b)) * s",
         "7",
         None,
     ],
