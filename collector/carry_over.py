@@ -128,8 +128,8 @@ def warn_of_fresh_start(store: Store, revision: Revision) -> None:
         related = old.catalog.index.keys() & revision.catalog.index.keys()
         if related and changes.keys() == {"runtime"}:
             log.warning(
-                "revision %s was timed on the runtime %s and this is %s. Times of one do not compare with times of "
-                "the other, so it keeps its rows and a new revision is timed from the start",
+                "revision %s was timed on the runtime %s and this is %s. Times from different runtimes cannot be "
+                "compared, so that revision is kept as it is and everything is timed again in a new one",
                 old.id,
                 *changes["runtime"],
             )
@@ -300,7 +300,7 @@ def inherit(collector: Collector, offer: Offer, preferred: Collection[Problem], 
     newest = next(iter(offer.sources))
     log.warning(
         "the timings of revision %s no longer hold (%s), so none is inherited and everything is timed again. "
-        "If the card was only disturbed, stop and run again with --inherit %s",
+        "If another job only disturbed the card, stop and run again with --inherit %s",
         newest,
         agreement,
         newest,

@@ -163,7 +163,7 @@ class Collector:
             first = next(iter(request))
             cause = f"{catalog.why_none(first)} ({first})"
             if self.revision.conditions.device.arch in CPU_ARCHES:
-                cause += ". The device is the CPU, for which `kernelrank corpus --arch cpu` makes shapes"
+                cause += ". The kernels would run on the CPU: make shapes for it with `kernelrank corpus --arch cpu`"
             raise InputError(f"catalog {catalog.name} serves none of the {len(request)} problems: {cause}")
         _wanted(catalog, request, served)
 

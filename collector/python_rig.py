@@ -71,7 +71,7 @@ class PythonRig:
                 and (not self._gpu or array.device.index != self._card.ordinal)
             ):
                 raise InputError(
-                    f"inputs made a tensor on {array.device}, and the timing is on {self._card}: "
+                    f"inputs() made a tensor on {array.device}, and the timing is on {self._card}: "
                     "write device='cuda' with no number, and leave out --device cpu"
                 )
 

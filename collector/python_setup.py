@@ -60,7 +60,9 @@ def _chosen(gpus: list[Card], choice: str) -> list[Card]:
         return find_cards(choice)
     kind, _, ordinals = choice.partition(":")
     if not gpus or gpus[0].kind != kind:
-        raise InputError(f"inputs makes no tensor on a {kind} device here: change it, or leave out --device")
+        raise InputError(
+            f"the catalog's inputs() makes no tensor on a {kind} device here: change it, or leave out --device"
+        )
     wanted = sorted({int(text) for text in ordinals.split(",")}) if ordinals else range(len(gpus))
     if wanted[-1] >= len(gpus):
         raise InputError(f"there is no {kind}:{wanted[-1]}: the visible cards are 0 to {len(gpus) - 1}")
@@ -86,7 +88,7 @@ def _try_it(packed: Packed, trials: list[_Trial], timeout_s: float) -> tuple[lis
             try:
                 reply = child.receive(_START_SECONDS)
             except (ChildDied, ChildTimedOut) as error:
-                raise KernelrankError(f"inputs ended its process or hung: {error}") from None
+                raise KernelrankError(f"the catalog's inputs() ended its process or hung: {error}") from None
             if isinstance(reply, KernelrankError):
                 raise reply
             cards = reply

@@ -94,7 +94,7 @@ class Sweep:
         ]:
             return healthy
         causes = "; ".join(f"{card}: {reason}" for card, reason in self.retired.items())
-        raise NoCardLeft(f"no card passes the probe ({causes}). Run `kernelrank doctor`")
+        raise NoCardLeft(f"no card passes the probe, a small test kernel ({causes}). Run `kernelrank doctor`")
 
     def _run_on(self, supervisors: Sequence[Supervisor]) -> None:
         futures = [self._threads[supervisor].submit(self._work, supervisor) for supervisor in supervisors]
@@ -158,7 +158,10 @@ class Sweep:
             if ratio > SLOW_RATIO and card not in self._slow:
                 self._slow.add(card)
                 log.warning(
-                    "%s ran the probe %.1f times slower than the best seen: its rows are flagged", card, ratio
+                    "%s ran the probe %.1f times slower than the best seen, so its rows are flagged slow-device: "
+                    "check it with `kernelrank doctor`",
+                    card,
+                    ratio,
                 )
         return ratio > SLOW_RATIO
 
@@ -170,7 +173,10 @@ class Sweep:
             self._store.withdraw(Withdrawal(self._run, reason, host, card.address, since_ms, _now_ms()))
         returned = [entry.job for entry in unconfirmed] + ([in_hand] if in_hand else [])
         log.warning(
-            "%s is retired (%s): %d problems are set aside for another card", card, reason, len(returned)
+            "%s is retired from this run (%s): its last %d problems are left for another card to time",
+            card,
+            reason,
+            len(returned),
         )
         with self._lock:
             self.retired[str(card)] = reason

@@ -50,7 +50,9 @@ def examine(device: str, catalog: str | None, store: Store, seconds: float) -> I
     """Without a `catalog`, only the collector's own few kernels are built."""
     if catalog is not None:
         if split(catalog)[1:] or ".py:" in catalog:
-            raise InputError("doctor tries compiled catalogs only: name one of those, or leave out --catalog")
+            raise InputError(
+                "doctor can test only with a compiled catalog: name one of those, or leave out --catalog"
+            )
         check_exists(catalog)  # a mistyped name is no fault of the node
     yield check_store(store)
     try:
@@ -97,7 +99,7 @@ def check_store(store: Store) -> Finding:
     free = shutil.disk_usage(folder).free
     text = f"{store.root} can be written, with {free / 2**30:,.1f} GiB free"
     if free < _LEAST_FREE_BYTES:
-        return Finding("store", WARNING, f"{text}: free some more")
+        return Finding("store", WARNING, f"{text}: free some space, or name another --store")
     return Finding("store", OK, text)
 
 
@@ -115,7 +117,10 @@ def _check_cards(cards: Sequence[Card]) -> Finding:
 def _check_users(card: Card) -> Finding:
     if (users := other_users(card)) is None:
         return Finding(
-            "users", WARNING, "the driver does not show who else uses it: look for yourself", str(card)
+            "users",
+            WARNING,
+            "the driver does not show who else uses it: check that no other job does",
+            str(card),
         )
     if users:
         return Finding(
@@ -156,7 +161,10 @@ def card_findings(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
         times = probes[card]
         if times and (ratio := median(times) / best_us) > SLOW_RATIO:
             yield Finding(
-                "probe", WARNING, f"{ratio:.1f} times slower than the best card: its rows get flagged", card
+                "probe",
+                WARNING,
+                f"{ratio:.1f} times slower than the best card, so its rows will be flagged slow-device",
+                card,
             )
         else:
             yield Finding(
@@ -167,7 +175,7 @@ def card_findings(answers: Mapping[str, Readings | str]) -> Iterator[Finding]:
             size = len(times) // _WINDOWS
             levels = [median(times[i * size : (i + 1) * size]) for i in range(_WINDOWS)]
             drift = max(levels) / min(levels) - 1
-            text, steady = f"{drift:.1%} over {len(times):,} probes", drift <= _MOST_DRIFT
+            text, steady = f"its time moved by {drift:.1%} over {len(times):,} probes", drift <= _MOST_DRIFT
             yield Finding(
                 "drift",
                 OK if steady else WARNING,
@@ -196,4 +204,4 @@ def _timer_finding(readings: Readings) -> tuple[str, str]:
         return WARNING, f"{text}: check that the card is idle"
     if good < taken:
         return WARNING, f"{lost}: collect takes those again"
-    return OK, f"{text}, and host delays stay out"
+    return OK, f"{text}, and the host's delays are not counted"

@@ -108,7 +108,7 @@ class Cluster:
         with _cancelled_if_interrupted(submission):
             job_id = _submit(submission, tasks, self._make_setup)
         log.info(
-            "job %s: %d chunks for an array of %d. Logs are in %s",
+            "job %s shares %d chunks of shapes among %d tasks. Logs are in %s",
             job_id,
             len(chunks),
             tasks,
@@ -245,5 +245,5 @@ def _why_unfinished(submission: Submission, stopped: bool) -> str:
     if errors := [f"on {r.host}: {r.error}" for r in submission.reports().values() if r.error]:
         return errors[0]
     if abandoned := submission.chunks(ABANDONED):
-        return f"{len(abandoned)} were interrupted {abandoned[0].tries} times, which is past --retries"
+        return f"{len(abandoned)} were interrupted {abandoned[0].tries} times, which is more than --retries allows"
     return commands.last_words(submission)

@@ -49,8 +49,8 @@ class Resources:
             raise InputError(f"time {self.time} is under {_LEAST_MINUTES} minutes: four hours are 4:00:00")
         if not 1 <= self.gpus_per_task <= self.gpus <= _MOST_GPUS:
             raise InputError(
-                f"gpus ({brief(self.gpus)}) must be from gpus_per_task ({brief(self.gpus_per_task)}), which is 1 "
-                f"or more, to {_MOST_GPUS}"
+                f"gpus is {brief(self.gpus)} and gpus_per_task is {brief(self.gpus_per_task)}: gpus_per_task must be "
+                f"1 or more, and gpus must be from gpus_per_task to {_MOST_GPUS}"
             )
         if self.retries < 0:
             raise InputError(f"retries must be 0 or more, not {brief(self.retries)}")
@@ -62,7 +62,7 @@ class Resources:
                     f"{brief(name)} is not the long name of an sbatch option, such as mem or qos"
                 )
             if name in _OURS:
-                raise InputError(f"kernelrank needs sbatch's --{name} left alone: take it out")
+                raise InputError(f"sbatch's --{name} would upset how kernelrank runs its jobs: take it out")
         named = {"partition": self.partition, "account": self.account, "constraint": self.constraint}
         for name, value in {**self.sbatch, **named}.items():
             # An #SBATCH line is a comment to the shell only as far as the line's end, and has no way to quote a \.

@@ -128,7 +128,8 @@ class _Task:
         if len(setup.cards) > request.resources.gpus_per_task:
             raise KernelrankError(
                 f"it sees {len(setup.cards)} cards and was granted {request.resources.gpus_per_task}, so it cannot "
-                "tell which are its own: check that no --setup line changes the masks, or raise --gpus-per-task"
+                "tell which are its own: check that no --setup line changes a *_VISIBLE_DEVICES variable, or "
+                "raise --gpus-per-task"
             )
         return setup
 
@@ -140,7 +141,8 @@ class _Task:
         if setup.revision.id != manifest.revision:
             changes = differences(store.revision(manifest.revision), setup.revision)
             raise KernelrankError(
-                f"its timings would belong to another revision ({changes}): use --constraint"
+                f"its timings would belong to another revision ({changes}): use --constraint to select "
+                "nodes that are alike"
             )
         with Sweep(setup, store, manifest.settings.run, manifest.settings.timeout_s) as sweep:
             self._report = replace(self._report, retired=sweep.retired)

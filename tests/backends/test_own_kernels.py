@@ -180,8 +180,8 @@ def test_a_c_error_names_the_users_line_once_for_all_its_instances(kernelrank, e
             "dtype in ('float32', 'fp16')",
             "'float32', which no problem has: write 'fp32'",
         ),
-        ("c", "i32 k", "i64 k", "pointwise takes other numbers than its args list"),
-        ("c", "i32 k", "f32 k", "pointwise takes other numbers than its args list"),
+        ("c", "i32 k", "i64 k", "pointwise takes other types of number than its args state"),
+        ("c", "i32 k", "f32 k", "pointwise takes other types of number than its args state"),
         ("c", "i32 k", "u32 k", None),
         ("softmax", "dtype == 'fp32'", "dtype == 'float32'", None),
     ],
@@ -216,5 +216,6 @@ def test_the_summary_says_why_a_problem_could_not_be_set_up(kernelrank, examples
         "cpu",
     )
     assert (
-        "could not be set up (for one: the type of x is fp23" in kernelrank("collect", *flags, code=1).stdout
+        "could not be set up (for example: the type of x is fp23"
+        in kernelrank("collect", *flags, code=1).stdout
     )

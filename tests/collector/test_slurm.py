@@ -272,7 +272,7 @@ def test_no_flag_can_add_a_line_to_the_job_script(name, text):
         ("gpus = 4\ngpus_per_task = 8", "must be from gpus_per_task"),
         ('time = "4:00"', "four hours are 4:00:00"),
         ("setup = [1]", "shell lines"),
-        ('[sbatch]\narray = "0-9"', "--array left alone"),
+        ('[sbatch]\narray = "0-9"', "--array would upset how kernelrank runs its jobs"),
         ("[sbatch]\nmem = [1]", "one line of text"),
         ("version = 2", "upgrade"),
     ],

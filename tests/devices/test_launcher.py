@@ -34,7 +34,7 @@ def test_arguments_lie_where_a_c_struct_puts_them(arguments):
 
 @pytest.mark.parametrize(("kind", "value"), [("i32", 2**31), ("u32", -1), ("i64", 0.5), ("f32", "$unbound")])
 def test_a_value_that_does_not_fit_its_type_is_refused(kind, value):
-    with pytest.raises(InputError, match=f"argument 2 is .*, which is no {kind}"):
+    with pytest.raises(InputError, match=f"argument 2 is .*, which does not fit {kind}"):
         packed([("i32", 1), (kind, value)])
 
 

@@ -11,24 +11,36 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("through hipdnn_bench")
-    group.add_argument("--engine", metavar="NAME", help="as its descriptors name it")
     group.add_argument(
-        "--slot", metavar="NAME", type=str.lower, help="of a slotted engine; default: each in turn"
+        "--engine",
+        metavar="NAME",
+        help="the hipDNN engine (a set of kernels), by the name in its descriptor files",
+    )
+    group.add_argument(
+        "--slot",
+        metavar="NAME",
+        type=str.lower,
+        help="for an engine that runs several kernels in turn, which of its slots to time (default: each)",
     )
     group.add_argument(
         "--descriptors",
         metavar="DIR",
         type=Path,
-        help="default: $HIPDNN_DESCRIPTOR_DIR, else the installed tree",
+        help="the folder of hipDNN's descriptor files (default: $HIPDNN_DESCRIPTOR_DIR, else the installed ones)",
     )
-    group.add_argument("--bench", metavar="PATH", default="hipdnn_bench", help="default: from PATH")
+    group.add_argument(
+        "--bench",
+        metavar="PATH",
+        default="hipdnn_bench",
+        help="the hipdnn_bench program (default: the one on PATH)",
+    )
     group.add_argument(
         "--plugin-dir",
         metavar="DIR",
         type=Path,
         action="append",
         default=[],
-        help="passed to the bench (repeatable)",
+        help="a folder of hipDNN plugins, which is passed to the bench (repeatable)",
     )
 
 

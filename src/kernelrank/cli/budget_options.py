@@ -28,12 +28,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--budget",
         type=_budget,
         metavar="B",
-        help="spend a share of the exhaustive cost (10%%) or GPU time over all cards (2h), where it helps most",
+        help="time only what helps the ranker most, within a share of the cost of timing everything (10%%) or "
+        "a GPU time summed over all cards (2h)",
     )
-    group.add_argument("--replay", type=Path, metavar="TABLE", help="recorded timings stand in for the GPU")
+    group.add_argument(
+        "--replay",
+        type=Path,
+        metavar="TABLE",
+        help="look times up in this table of recorded timings, instead of running kernels",
+    )
     group.add_argument(
         "--inherit",
         default="auto",
         metavar="FROM",
-        help="auto (the default) keeps the rows of unchanged binaries; none; or a revision whose rows you know to hold",
+        help="which earlier timings to copy: auto (the default) for those of unchanged kernels, none, or the "
+        "id of a revision whose timings you know to hold still",
     )

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
     for flag in ("again", "instance") if args.replay else ():
         if getattr(args, flag):
-            raise InputError(f"--replay times its table's own instances, once: leave out --{flag}")
+            raise InputError(f"--replay reads every instance of its table exactly once: leave out --{flag}")
     asked = source_options(args)
     if not (args.shapes or args.replay):
         raise InputError("--shapes is missing: name a file of shapes, or make one with `kernelrank corpus`")
@@ -97,7 +97,7 @@ def _of_slots(results: dict[str, _Result]) -> _Result:
 def source_options(args: argparse.Namespace) -> collection.CollectOptions:
     """Where timings come from and how many, which `maintain` asks in the same flags. A replay is left to open."""
     if args.replay and args.catalog:
-        raise InputError("--replay times its table's own instances, once: leave out --catalog")
+        raise InputError("--replay takes the instances from its table: leave out --catalog")
     slurm = _resources(args)
     return collection.CollectOptions(_runner(args), slurm, budget=args.budget, inherit=args.inherit)
 
@@ -135,7 +135,7 @@ def _resources(args: argparse.Namespace) -> Resources | None:
     if args.replay:
         raise InputError("--replay needs no cluster: leave --slurm out")
     if args.detach and (args.budget or args.dry_run):
-        raise InputError("--budget and --dry-run do their planning in this process: leave --detach out")
+        raise InputError("--budget and --dry-run need this command to keep running: leave --detach out")
     if ":" in args.device:
         raise InputError(
             f"Slurm chooses the cards: use --device {args.device.partition(':')[0]} and --gpus N"
@@ -209,7 +209,7 @@ def collected_text(result: Collected) -> str:
         f"{asked.skipped:,} skipped",
     ]
     for reason, count in list(asked.reasons.items())[:_REASONS_SHOWN]:
-        detail = f" (for one: {asked.details[reason]})" if reason in asked.details else ""
+        detail = f" (for example: {asked.details[reason]})" if reason in asked.details else ""
         lines.append(f"  {count:>7,}  {reason}{detail}")
     if asked.unserved:
         lines.append(f"no instance serves {sum(asked.unserved.values()):,} problems:")
@@ -234,7 +234,7 @@ def dry_run_text(result: DryRun) -> str:
     lines = [
         f"revision {result.revision}: {'' if cost.exact else 'about '}{cost.pairs:,} pairs of {cost.problems:,} "
         "problems are left to time",
-        f"that holds one card for about {_duration(cost.card_s)}, {_duration(cost.launch_s)} of it in launches",
+        f"that would take one card about {_duration(cost.card_s)}, {_duration(cost.launch_s)} of it in launches",
         f"estimated from {cost.basis}",
     ]
     if result.inherited:

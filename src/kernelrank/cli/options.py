@@ -10,7 +10,11 @@ from kernelrank.core.records.dtypes import ELEMENT_BITS, canonical_dtype
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", metavar="DIR", help="default: $KERNELRANK_STORE, else ./kernelrank-store")
+    parser.add_argument(
+        "--store",
+        metavar="DIR",
+        help="the folder of timings and models (default: $KERNELRANK_STORE, else ./kernelrank-store)",
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +23,21 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="auto", help="auto (the default), hip, cuda, cpu, or cards: hip:0,2"
+        "--device",
+        default="auto",
+        help="where kernels run: auto (the default), hip, cuda, cpu, or chosen cards as in hip:0,2",
     )
 
 
 def add_defaults(parser: argparse.ArgumentParser) -> None:
     """The flags that fill in what a file leaves out, for every command that reads problems."""
     parser.add_argument("--op", help="the operation, if a file states none")
-    parser.add_argument("--dtype", type=_dtype, help="if a file states none: bf16, fp16, fp32, ...")
     parser.add_argument(
-        "--layout", help="if a file states none: NHWC (default), NCHW, or transposes such as TN"
+        "--dtype", type=_dtype, help="the element type, if a file states none: bf16, fp16, fp32, ..."
+    )
+    parser.add_argument(
+        "--layout",
+        help="the layout, if a file states none: NHWC (default), NCHW, or a GEMM's transposes such as TN",
     )
 
 

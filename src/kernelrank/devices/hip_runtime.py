@@ -118,7 +118,9 @@ def start() -> tuple[ModuleType, int]:
         )
     mask, late = mended_mask(), ""
     if mask and started_earlier and count <= mask.count(","):
-        late = f"HIP had already started, and applied one mask on top of the other: set {MASKS[1]}={mask}"
+        late = (
+            f"HIP had already started, and applied two lists of visible cards in turn: set {MASKS[1]}={mask}"
+        )
     if not count:
         masks = " and ".join(f"{name}={os.environ[name]!r}" for name in MASKS if name in os.environ)
         fix = f"{masks} leaves no card" if masks else "check rocm-smi, and that you may open /dev/kfd"

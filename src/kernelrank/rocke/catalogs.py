@@ -150,7 +150,9 @@ def _cached_binaries(folder: Path, arch: str) -> dict[str, tuple[Path, str]]:
             blob = folder / arch / "blobs" / f"{meta['blob']}.hsaco"
             found[_identity_key(meta["identity"])] = blob, meta["kernel_name"]
         except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{path} is no entry of rocKE's kernel cache: compile it again") from error
+            raise InputError(
+                f"{path} is not a valid entry of rocKE's kernel cache: compile it again"
+            ) from error
     if not found:
         raise InputError(
             f"{folder} has no kernels for {arch}: fill it with rocKE's --compile-all --cache-dir", "cache"
@@ -230,7 +232,8 @@ def conv_catalog(registry: Any, op: str, *, arch: str, cache_dir: str | Path) ->
     def is_for_op(candidate: Any) -> bool:
         if (spec := _own_spec(candidate)) is None:
             raise InputError(
-                f"{candidate.name} is not from an instance list: use registry_catalog", "registry"
+                f"{candidate.name} is not from one of rocKE's instance lists: use registry_catalog",
+                "registry",
             )
         return f"conv_{spec.direction}" == op
 

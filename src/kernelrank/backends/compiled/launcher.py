@@ -56,7 +56,9 @@ class PackedStep:
         x, y, z = [values.count(formula, "the grid") for formula in step.grid] + [1] * (3 - len(step.grid))
         self.grid = x, y, z
         if x > _GRID_LIMITS[0] or y > _GRID_LIMITS[1] or z > _GRID_LIMITS[2]:
-            raise InputError(f"the grid {self.grid} is over the limit of {_GRID_LIMITS}: add a rule")
+            raise InputError(
+                f"the grid {self.grid} is over the limit of {_GRID_LIMITS}: add a rule that excludes such shapes"
+            )
 
 
 def _out_of_range(types: Sequence[str], numbers: Sequence[object]) -> InputError:
@@ -65,7 +67,8 @@ def _out_of_range(types: Sequence[str], numbers: Sequence[object]) -> InputError
             struct.pack(f"={ARGUMENT_CODES[kind]}", number)
         except (struct.error, OverflowError):
             return InputError(
-                f"argument {position} is {brief(number)}, which is no {kind}: widen it or add a rule"
+                f"argument {position} is {brief(number)}, which does not fit {kind}: widen its type, "
+                "or add a rule that excludes such shapes"
             )
     raise AssertionError("every argument fits")
 

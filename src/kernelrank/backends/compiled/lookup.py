@@ -67,7 +67,7 @@ def open_built(name: str | PathLike[str], arch: str) -> BuiltCatalog:
             if target.kind != "cpu":
                 warn_of_ignored_variables()
             return built
-        log.info("building %s for %s, once", name, target.arch)
+        log.info("building %s for %s; later runs reuse the build", name, target.arch)
     else:
         folder = cache_dir() / "built" / f"{path.stem}-{target.arch}-{digest(str(path))}"
     return build(read_catalog_file(path), target, folder).built

@@ -132,7 +132,9 @@ class Case:
         if not self._wanted and not self._in_place:
             raise InputError("reference returned no array or number, and wrote into no argument")
         if any(map(_all_nan, [*self._wanted.values(), *self._in_place.values()])):
-            raise InputError("an output of reference is all NaN, so it can check nothing: fix it or inputs")
+            raise InputError(
+                "an output of reference is all NaN, so it can check nothing: fix reference() or inputs()"
+            )
         self._outputs = list(self._arrays(self.arguments, catalog.outputs))
         self.written = list(
             dict.fromkeys([*changed, *scratch, *self._outputs, *(x for x in self._found if x in self._live)])

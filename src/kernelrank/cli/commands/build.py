@@ -23,7 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the folder to write")
     parser.add_argument(
-        "--jobs", type=options.positive, metavar="N", help="compilers at once (default: one a core)"
+        "--jobs",
+        type=options.positive,
+        metavar="N",
+        help="how many compilers to run at once (default: one for each core)",
     )
     parser.add_argument(
         "--exclude", type=Path, metavar="FILE", help="instances to leave out, as `prune` lists them"

@@ -1,4 +1,4 @@
-"""Time every instance that serves each shape, and keep the timings in the store.
+"""Time each kernel of a catalog on every shape that it can run, and keep the timings in the store.
 
 Each output is checked against a reference before its time counts. Run the same command again to continue
 after any interruption: nothing is timed twice.
@@ -25,7 +25,12 @@ def _shard(text: str) -> tuple[int, int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--shapes", type=Path, nargs="+", action="extend", metavar="FILE", help="as `shapes` reads"
+        "--shapes",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="the shapes to time, in any format that `kernelrank shapes` reads",
     )
     options.add_defaults(parser)
     runner_options.configure(parser)
@@ -33,16 +38,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
     add = parser.add_argument_group("what to time").add_argument
-    add("--shard", type=_shard, metavar="K/N", help="only share K of N of the shapes, from 0")
-    add("--instance", action="append", metavar="LABEL", help="only this instance (repeatable)")
-    add("--again", action="store_true", help="also time pairs that have rows, and keep both")
+    add(
+        "--shard",
+        type=_shard,
+        metavar="K/N",
+        help="split the shapes into N shares and time only share K, counted from 0",
+    )
+    add(
+        "--instance",
+        action="append",
+        metavar="LABEL",
+        help="time only this kernel configuration (repeatable)",
+    )
+    add("--again", action="store_true", help="also time what has been timed before, and keep both results")
     add(
         "--shape-seconds",
         type=options.seconds,
         metavar="S",
-        help="cut a shape short; a later run completes it",
+        help="stop work on a shape after S seconds; a later run completes it",
     )
-    add("--row", metavar="ID", help="only run this row again, as its run did, and show both results")
+    add(
+        "--row",
+        metavar="ID",
+        help="run one stored row again with its original settings, and show both results",
+    )
     add("--dry-run", action="store_true", help="estimate the cost, and time nothing")
     budget_options.configure(parser)
     slurm_options.configure(parser)

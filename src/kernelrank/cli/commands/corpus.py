@@ -1,7 +1,7 @@
-"""Generate training shapes that a catalog serves, as JSON Lines.
+"""Generate shapes to train on, which a catalog's kernels can run, as JSON Lines.
 
 Your own files come first, with their counts; the endpoint's log of served shapes is such a file. The rest are
-layers of real networks, neighbours of those and of yours, and free exploration. One seed gives one corpus.
+layers of real networks, variations of those and of yours, and random shapes. The same seed gives the same file.
 """
 
 import argparse
@@ -32,17 +32,41 @@ log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="*", type=Path, help="your own shapes, in any format")
-    parser.add_argument("--catalog", metavar="NAME|PATH", help="keep to the problems that it serves")
-    parser.add_argument("--arch", default="gfx950", help="of the catalog: gfx950 (default), cpu, ...")
-    options.add_defaults(parser)
-    parser.add_argument("--count", type=options.positive, default=1000, metavar="N", help="default: 1000")
-    parser.add_argument("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
     parser.add_argument(
-        "--memory", type=_size, metavar="SIZE", help="for one problem's tensors (default: 1GiB, on cpu 8MiB)"
+        "files",
+        metavar="FILE",
+        nargs="*",
+        type=Path,
+        help="your own shapes, in any format that `kernelrank shapes` reads",
     )
     parser.add_argument(
-        "--held-out", metavar="FILE", type=Path, action="append", default=[], help="never repeat these shapes"
+        "--catalog", metavar="NAME|PATH", help="keep to shapes that some kernel of this catalog can run"
+    )
+    parser.add_argument(
+        "--arch", default="gfx950", help="the catalog's architecture: gfx950 (default), gfx942, sm_90 or cpu"
+    )
+    options.add_defaults(parser)
+    parser.add_argument(
+        "--count",
+        type=options.positive,
+        default=1000,
+        metavar="N",
+        help="how many shapes to write (default: 1000)",
+    )
+    parser.add_argument("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
+    parser.add_argument(
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="the limit on the total size of a shape's tensors (default: 1GiB, or 8MiB for cpu)",
+    )
+    parser.add_argument(
+        "--held-out",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="leave out the shapes of this file, such as a test set (repeatable)",
     )
     parser.add_argument("--revision", metavar="R", help="leave out the problems that this revision has timed")
     parser.add_argument("--out", metavar="FILE", type=Path, help="default: stdout")
@@ -60,7 +84,9 @@ def _size(text: str) -> int:
 
 def _rules(catalog: "Catalog | None") -> "Serves":
     if catalog is None or not catalog.checked:
-        log.warning("no catalog with rules was named, so shapes that no instance serves may be among these")
+        log.warning(
+            "no catalog with rules was named, so some of these shapes may have no kernel that can run them"
+        )
         return lambda problems: [True] * len(problems)
     return lambda problems: [bool(row.any()) for row in catalog.serves(problems)]
 
@@ -78,7 +104,9 @@ def run(args: argparse.Namespace) -> None:
     from kernelrank.ops.parse import problem_from_key
 
     if args.catalog and (args.engine or args.descriptors):
-        raise InputError("the engine is the catalog: use --engine and --descriptors in place of --catalog")
+        raise InputError(
+            "a hipDNN engine brings its own kernels: use --engine and --descriptors in place of --catalog"
+        )
     bench, engine = bench_options.find(args) if args.engine or args.descriptors else (None, None)
     catalog, known = read_catalog(args.catalog, args.arch) if args.catalog else None, []
     arch = load_built(Path(args.catalog)).arch if args.catalog and is_built(args.catalog) else args.arch

@@ -1,6 +1,6 @@
 """Check this node before GPU hours are spent on it.
 
-It looks at the store, the runtime, the cards, who else uses them, the timer, and the drift of a probe kernel.
+It looks at the store, the runtime, the cards, who else uses them, the timer, and whether times drift.
 It exits with 1 if a check failed. Warnings alone give 0.
 """
 
@@ -18,10 +18,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--catalog",
         metavar="NAME|PATH",
-        help="take the probe from this one; a built folder needs no compiler",
+        help="take the test kernel from this catalog; with a built folder, the node needs no compiler",
     )
     parser.add_argument(
-        "--seconds", type=options.seconds, default=3.0, metavar="S", help="to watch for drift (3)"
+        "--seconds",
+        type=options.seconds,
+        default=3.0,
+        metavar="S",
+        help="how long to watch for drifting times (default: 3)",
     )
     options.add_store(parser)
     options.add_json(parser)

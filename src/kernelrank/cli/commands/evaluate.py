@@ -1,6 +1,7 @@
 """Measure a model's regret on problems that it did not train on.
 
-It is shown beside the best fixed order, uhd_gen's recipe fitted to the same problems, and the promoted model.
+Regret is the share of a pick's time that the fastest kernel would have saved. It is shown beside that of the best
+fixed order of kernels, of the promoted model, and of a model fitted with the recipe of AMD's tool uhd_gen.
 """
 
 import argparse
@@ -27,18 +28,28 @@ def add_test_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--holdout-file", type=Path, metavar="FILE", help="test only on this shape list")
     parser.add_argument("--region", metavar="EXPR", help="test only where this holds, such as 'n >= 128'")
     parser.add_argument(
-        "--against", type=Path, metavar="DIR", help="the model shipped in this descriptor tree"
+        "--against",
+        type=Path,
+        metavar="DIR",
+        help="also compare with the model that is shipped in this folder of hipDNN descriptors",
     )
 
 
 def add_comparing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a file, or an id in the store, or latest")
+    parser.add_argument("model", metavar="MODEL", help="a model file, a model's id in the store, or `latest`")
     add_test_options(parser)
     parser.add_argument(
-        "--shapes", type=Path, metavar="FILE", help="a workload, whose counts weigh `by time`"
+        "--shapes",
+        type=Path,
+        metavar="FILE",
+        help="a list of shapes with their call counts, which weigh the figure `by time`",
     )
     parser.add_argument("--policy", type=Path, metavar="FILE", help="also show what these bans and pins cost")
-    parser.add_argument("--no-baseline", action="store_true", help="do not fit uhd_gen's recipe")
+    parser.add_argument(
+        "--no-baseline",
+        action="store_true",
+        help="skip the baseline that is fitted with the recipe of uhd_gen, AMD's training tool",
+    )
 
 
 def read_inputs(args: argparse.Namespace) -> "EvaluationInputs":

@@ -19,16 +19,25 @@ log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a file, or an id in the store, or latest")
+    parser.add_argument("model", metavar="MODEL", help="a model file, a model's id in the store, or `latest`")
     parser.add_argument("problem", metavar="PROBLEM", help="JSON, or a shape list that holds one problem")
     parser.add_argument(
-        "--versus", metavar="LABEL", help="compare the winner with this (default: the second)"
+        "--versus", metavar="LABEL", help="compare the first instance with this one (default: the second)"
     )
     parser.add_argument("--revision", metavar="R", help="show this revision's times for the problem")
-    parser.add_argument("--candidates", nargs="+", metavar="LABEL", help="rank only these")
-    parser.add_argument("--workspace-limit", type=int, metavar="BYTES", help="as in a sort request")
-    parser.add_argument("--deterministic", action="store_true", help="as in a sort request")
-    parser.add_argument("--device", metavar="D", help="as in a sort request")
+    parser.add_argument("--candidates", nargs="+", metavar="LABEL", help="rank only these instances")
+    parser.add_argument(
+        "--workspace-limit",
+        type=int,
+        metavar="BYTES",
+        help="leave out instances that need more workspace than this",
+    )
+    parser.add_argument(
+        "--deterministic", action="store_true", help="leave out instances whose results vary from run to run"
+    )
+    parser.add_argument(
+        "--device", metavar="D", help="the card that the problem is for, as in a sort request"
+    )
     parser.add_argument("--policy", type=Path, metavar="FILE", help="apply these bans and pins")
     parser.add_argument(
         "--limit", type=options.positive, default=5, metavar="K", help="instances to list (default: 5)"

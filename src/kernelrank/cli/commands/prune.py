@@ -1,7 +1,7 @@
 """Find the smallest catalog that loses no more than a limit, and write the list of instances to exclude.
 
-The loss is measured on held-out problems, 5-fold. No problem is left without an instance, and fp16 and bf16
-twins stay or go together. It needs no GPU.
+The loss is the speed that is given up, measured on held-out problems by 5-fold cross-validation. No problem is
+left without an instance, and the fp16 and bf16 forms of a kernel stay or go together. It needs no GPU.
 """
 
 import argparse
@@ -28,52 +28,98 @@ def _share(text: str) -> float:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--revision", nargs="+", action="extend", metavar="R", help="default: latest")
+    parser.add_argument(
+        "--revision",
+        nargs="+",
+        action="extend",
+        metavar="R",
+        help="the timings to prune by (default: latest)",
+    )
     parser.add_argument("--pool", action="store_true", help="combine revisions of different devices")
     options.add_store(parser)
     options.add_json(parser)
 
-    limits = parser.add_argument_group("how far")
-    limits.add_argument("--loss", type=_share, metavar="SHARE", help="the limit on the mean loss (0.3%%)")
-    limits.add_argument("--worst", type=_share, metavar="SHARE", help="a limit on the worst loss")
+    limits = parser.add_argument_group("how much to prune")
     limits.add_argument(
-        "--size", type=options.positive, metavar="N", help="instead of limits: keep N at most"
+        "--loss",
+        type=_share,
+        metavar="SHARE",
+        help="the most that the mean loss of speed may be (default: 0.3%%)",
     )
     limits.add_argument(
-        "--exclude", type=Path, metavar="FILE", help="instead of searching: measure this list"
+        "--worst", type=_share, metavar="SHARE", help="the most that any one problem may lose"
+    )
+    limits.add_argument(
+        "--size", type=options.positive, metavar="N", help="keep at most N instances, whatever the loss"
+    )
+    limits.add_argument(
+        "--exclude",
+        type=Path,
+        metavar="FILE",
+        help="do not search, but measure the loss of this list of excluded instances",
     )
 
     stay = parser.add_argument_group("what must stay")
-    stay.add_argument("--keep", action="append", default=[], metavar="LABEL", help="or a glob (repeatable)")
-    stay.add_argument("--keep-list", type=Path, metavar="FILE", help="labels or globs, one a line or in JSON")
+    stay.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="keep this instance, or those that match a glob (repeatable)",
+    )
+    stay.add_argument(
+        "--keep-list",
+        type=Path,
+        metavar="FILE",
+        help="keep the labels or globs in this file, one a line or in JSON",
+    )
     stay.add_argument(
         "--keep-each",
         action="append",
         default=[],
         metavar="KNOBS",
-        help="an instance for each value of tile_m, or of tile_m,tile_n, or of every `knob`, or each baked `geometry`",
+        help="keep an instance for each value of a knob (tile_m) or of several (tile_m,tile_n); `knob` means "
+        "every knob, and `geometry` every filter geometry that kernels are compiled for",
     )
     stay.add_argument("--drop-untimed", action="store_true", help="also drop instances that were never timed")
 
     out = parser.add_argument_group("results")
-    out.add_argument("--out", type=Path, metavar="FILE", help="the exclude list; default: in the store")
-    out.add_argument("--plot", type=Path, metavar="FILE", help="size against loss: .png, .svg or .pdf")
     out.add_argument(
-        "--labels", type=Path, metavar="FILE", help="a map from instance ids to the list's labels"
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="where to write the list of excluded instances (default: in the store)",
     )
     out.add_argument(
-        "--apply", action="store_true", help="also make the smaller catalog's revision, for `train`"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="plot the loss against the catalog's size, as .png, .svg or .pdf",
+    )
+    out.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="a JSON object or a table that gives the label to write for each instance",
+    )
+    out.add_argument(
+        "--apply",
+        action="store_true",
+        help="also store the smaller catalog and its timings as a revision, for `train`",
     )
     out.add_argument(
         "--roofline",
         type=_share,
         default=0.2,
         metavar="SHARE",
-        help="name problems below this much of it (20%%)",
+        help="list the problems whose best instance reaches less than this share of the roofline (default: 20%%)",
     )
     for flag in ("--peak-tflops", "--peak-gbps"):
         out.add_argument(
-            flag, type=options.above_zero, metavar="X", help="default: the best that any problem reached"
+            flag,
+            type=options.above_zero,
+            metavar="X",
+            help="the card's peak, for --roofline (default: the best that any problem reached)",
         )
 
 

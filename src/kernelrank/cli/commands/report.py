@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
     )
     parser.add_argument(
-        "--no-refits", action="store_true", help="skip the learning curve and held-out regions"
+        "--no-refits",
+        action="store_true",
+        help="skip the extra training runs behind the learning curve and the tests on held-out regions",
     )
     parser.add_argument(
         "--metrics", type=Path, metavar="FILE", help="also write the headline figures as JSON"

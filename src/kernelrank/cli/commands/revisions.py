@@ -1,6 +1,7 @@
 """List the store's revisions and runs, compare two, withdraw a bad run, or merge small files.
 
-With no action, it lists each revision with its coverage and failures. The last is `latest`.
+A revision is a set of timings that can be compared: the same kernels, card, runtime and check. With no action,
+the command lists each revision with its coverage and failures. The last in the list is `latest`.
 """
 
 import argparse
@@ -34,15 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     diff = action("diff 3f2a latest", "what differs between two revisions")
     diff.add_argument("old", help="a revision's id, a unique prefix or `latest`")
     diff.add_argument("new", nargs="?", default="latest", help="default: latest")
-    action("runs latest", "the runs that made the rows").add_argument(
+    action("runs latest", "the runs that made a revision's rows").add_argument(
         "revision", nargs="?", help="default: all"
     )
     withdraw = action(
         "withdraw 20261224-2315 --host node4",
         "set a run's rows aside, and list the models that were trained on them",
     )
-    withdraw.add_argument("run", help="its id, or a unique prefix")
-    withdraw.add_argument("--reason", default="", help="kept with the withdrawal")
+    withdraw.add_argument("run", help="the run's id, or a unique prefix of it")
+    withdraw.add_argument("--reason", default="", help="a note that is kept with the withdrawal")
     withdraw.add_argument("--host", default="", help="only the rows of this node")
     withdraw.add_argument("--card", default="", metavar="ADDRESS", help="only the rows of this card")
     withdraw.add_argument("--undo", action="store_true", help="bring back what the same command withdrew")

@@ -25,14 +25,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a model file, a folder of them, descriptors, or MLflow's models:/NAME@promoted",
     )
-    parser.add_argument("--port", type=int, default=8321, help="0 picks a free one (default: %(default)s)")
     parser.add_argument(
-        "--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)"
+        "--port", type=int, default=8321, help="the port, or 0 for any free one (default: %(default)s)"
     )
-    parser.add_argument("--token-file", metavar="FILE", type=Path, help="default: $KERNELRANK_TOKEN")
-    parser.add_argument("--workers", metavar="N", type=positive, default=1, help="processes (default: 1)")
     parser.add_argument(
-        "--log-shapes", metavar="FILE", type=Path, help="count the shapes served, for `collect`"
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on; any but loopback needs a token (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--token-file",
+        metavar="FILE",
+        type=Path,
+        help="a file with the token that clients must send (default: the token in $KERNELRANK_TOKEN)",
+    )
+    parser.add_argument(
+        "--workers",
+        metavar="N",
+        type=positive,
+        default=1,
+        help="how many server processes to run (default: 1)",
+    )
+    parser.add_argument(
+        "--log-shapes",
+        metavar="FILE",
+        type=Path,
+        help="count the shapes that are asked for in this file, which `collect` can read",
     )
     parser.add_argument(
         "--reports", metavar="STORE", type=Path, help="keep the launch counts and times that clients report"

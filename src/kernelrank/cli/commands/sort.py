@@ -17,17 +17,25 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--catalog", metavar="NAME|PATH", help="rank this catalog's instances, under its rules"
     )
-    parser.add_argument("--policy", metavar="FILE", type=Path, help="bans and pins, in TOML")
+    parser.add_argument("--policy", metavar="FILE", type=Path, help="a TOML file of instances to ban or pin")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", type=Path, help="a model file, a folder of them, or descriptors"
+        "model",
+        metavar="MODEL",
+        type=Path,
+        help="a model file, a folder of them, or a folder of hipDNN descriptors",
     )
     parser.add_argument(
         "file", metavar="FILE", type=Path, help="requests or bare problems as JSON; - is stdin"
     )
-    parser.add_argument("--limit", metavar="K", type=positive, help="for requests that state none")
+    parser.add_argument(
+        "--limit",
+        metavar="K",
+        type=positive,
+        help="list only the best K instances, for requests that state no limit",
+    )
     add_model_options(parser)
     parser.add_argument("--json", action="store_true", help="accepted, but the output is always JSON Lines")
 

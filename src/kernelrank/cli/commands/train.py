@@ -38,19 +38,35 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         choices=("default", "quick", "uhd_gen"),
         default="default",
-        help="quick is faster and has more regret; uhd_gen is AMD's baseline",
+        help="quick trains faster and picks a little worse; uhd_gen is the recipe of AMD's tool, as a baseline",
     )
-    add("--max-nodes", type=options.positive, metavar="N", help="a smaller model, at some cost in regret")
+    add(
+        "--max-nodes",
+        type=options.positive,
+        metavar="N",
+        help="limit the trees' nodes, for a smaller model that may pick worse",
+    )
     add("--no-mlflow", action="store_true", help="record nothing in MLflow")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--revision", nargs="+", action="extend", required=True, metavar="R", help="an id, a prefix or latest"
+        "--revision",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="R",
+        help="the timings to train on: a revision's id, a unique prefix of it, or `latest`",
     )
     add("--out", type=Path, metavar="FILE", help="also write the model here")
-    add("--holdout", type=share, default=0.2, metavar="SHARE", help="default: 0.2; 0 fits on every problem")
+    add(
+        "--holdout",
+        type=share,
+        default=0.2,
+        metavar="SHARE",
+        help="the share of the problems to test on (default: 0.2); 0 trains on all of them",
+    )
     add("--holdout-file", type=Path, metavar="FILE", help="also hold out the problems of this shape list")
     add("--holdout-region", metavar="EXPR", help="also hold out where this holds, such as 'n >= 128'")
     add_recipe_options(parser)
@@ -58,16 +74,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-terms",
         type=options.positive,
         metavar="N",
-        help="of its features in hipDNN; default: 4000 with descriptors",
+        help="limit the total size of the feature expressions (default: 4000 for a hipDNN engine's timings)",
     )
     add(
         "--max-trees",
         type=options.positive,
         metavar="N",
-        help="default: 500 with descriptors, else by the data",
+        help="limit the number of trees (default: 500 for a hipDNN engine's timings, else chosen from the data)",
     )
     add("--warm-from", metavar="MODEL|R", help="start from an older GPU's model or revision")
-    add("--role", type=_role, action="append", default=[], metavar="ROLE=KNOB", help="say what a knob is")
+    add(
+        "--role",
+        type=_role,
+        action="append",
+        default=[],
+        metavar="ROLE=KNOB",
+        help="say what a knob means where its name does not, as in tile_m=rows_per_block (repeatable)",
+    )
     rules = parser.add_mutually_exclusive_group().add_argument
     rules(
         "--rules",

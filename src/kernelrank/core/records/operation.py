@@ -160,7 +160,7 @@ class Operation:
     def _checked_fields(self, stated: object) -> dict[str, str]:
         kinds = _table(dict.fromkeys(map(str, stated), "any") if isinstance(stated, list | tuple) else stated)
         if len(kinds) > MAX_FIELDS:
-            raise InputError(f"there may be {MAX_FIELDS}, not {len(kinds)}")
+            raise InputError(f"an operation may have up to {MAX_FIELDS} fields, not {len(kinds)}")
         for name, kind in kinds.items():
             if not isinstance(kind, str) or kind not in _KINDS:
                 raise InputError(f"{brief(kind)} is not a kind of field: {suggestion(str(kind), _KINDS)}")

@@ -72,7 +72,7 @@ def _narrowed(file: CatalogFile) -> Iterator[str]:
     calls = {(s.path, s.function, s.types): s for s in file.sources.values() if s.language == "c"}
     for source in calls.values():
         if change := compile_c.narrowing(source):
-            yield f"{source.function} takes other numbers than its args list: make them agree ({change})"
+            yield f"{source.function} takes other types of number than its args state: make them agree ({change})"
 
 
 def _unknown_options(file: CatalogFile) -> Iterator[str]:
