@@ -42,5 +42,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="auto",
         metavar="FROM",
         help="which earlier timings to copy: auto (the default) for those of unchanged kernels, none, or the "
-        "id of a revision whose timings you know to hold still",
+        "id of a revision whose timings you know are still valid",
     )
