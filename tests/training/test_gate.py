@@ -71,3 +71,10 @@ def test_even_a_first_model_must_beat_a_fixed_order(tmp_path):
     outcome = gate(picking(data.catalog, "kernel.number == 0"), None, data)
     assert outcome["objections"] == ["it is no better than one fixed order of the instances"]
     assert "best fixed order" in describe("gemm", outcome)
+
+
+def test_one_bad_problem_does_not_hold_up_a_large_gain_in_served_time(tmp_path):
+    data, current, model = two_models(tmp_path, lambda m: (100, 900) if m == 7 else (120, 100))
+    assert "worst miss" in gate(model, current, data)["objections"][0]
+    traffic = Traffic.of({gemm(m): 1 for m in range(8, 101)}, data)
+    assert not gate(model, current, data, traffic=traffic)["objections"]

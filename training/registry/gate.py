@@ -28,6 +28,7 @@ _WORST_ALLOWANCE = 2.0  # the worst misses of two equally good models often diff
 _EARLIER_ALLOWANCE = 0.002
 _TRAINED_ALLOWANCE = 0.01  # a model of more kinds of problem fits its training problems less closely
 _TRAFFIC_ALLOWANCE = 0.005  # about the noise of a timing
+_TRAFFIC_GAIN = 0.02  # of all served time, which one bad test problem must not hold up
 _FEW_EARLIER = 20
 
 
@@ -59,10 +60,13 @@ def _slowdown(regret: float) -> str:
     return "a failed pick" if regret == 1 else f"{1 / (1 - regret):.2f} times the best time"
 
 
-def objections(ours: Floats, theirs: Floats) -> list[str]:
-    """Why regrets `ours` may not replace `theirs`, which are for the same problems."""
+def objections(ours: Floats, theirs: Floats, only_if_sure: bool = False) -> list[str]:
+    """Why regrets `ours` may not replace `theirs`, which are for the same problems.
+
+    `only_if_sure` leaves out the large losses that one or two problems can cause, except for failed picks.
+    """
     found, loss = [], ours - theirs
-    if _beyond_chance(loss, _SURE) or loss.mean() > _LARGE_LOSS:
+    if _beyond_chance(loss, _SURE) or (loss.mean() > _LARGE_LOSS and not only_if_sure):
         low, high = metrics.interval(loss)
         found.append(
             f"its mean regret is worse, {ours.mean():.4f} against {theirs.mean():.4f} "
@@ -73,7 +77,7 @@ def objections(ours: Floats, theirs: Floats) -> list[str]:
     excess = (ours - tail).clip(0) - (theirs - tail).clip(0)
     if our_p95 > their_p95 + _P95_ALLOWANCE and _beyond_chance(excess, _VERY_SURE):
         found.append(f"its tail is worse, with a p95 regret of {our_p95:.4f} against {their_p95:.4f}")
-    if (1 - ours.max()) * _WORST_ALLOWANCE < 1 - theirs.max():
+    if (1 - ours.max()) * _WORST_ALLOWANCE < 1 - theirs.max() and not only_if_sure:
         found.append(f"its worst miss is worse, {_slowdown(ours.max())} against {_slowdown(theirs.max())}")
     elif (our_failures := (ours == 1).sum()) > (their_failures := (theirs == 1).sum()):
         found.append(f"it picks a failing instance more often, {our_failures} times against {their_failures}")
@@ -126,20 +130,21 @@ def _weighted(
         "share": covered,
         "regret": float(weights @ ours),
         "current_regret": float(weights @ theirs),
+        "better": covered * loss < -_TRAFFIC_GAIN,
         # The loss on the timed problems is known. For the rest of the traffic they are only a sample.
         "worse": covered * loss > _TRAFFIC_ALLOWANCE
         or (loss > _TRAFFIC_ALLOWANCE and _beyond_chance(weights * (ours - theirs), _SURE)),
     }
 
 
-def _on_unseen(model: Model, current: Model | None, data: Dataset, only: Mask) -> dict[str, Any]:
+def _on_unseen(model: Model, current: Model | None, data: Dataset, only: Mask, gains: bool) -> dict[str, Any]:
     """Both models on the problems that neither trained on. With no `current`, the best fixed order stands in."""
     fresh = ~data.seen_by(current) if current else True
     comparison = compare(model, data, {"current": current} if current else {}, only & fresh)
     if current and "current" not in comparison.scores:
         raise NoTestProblems("the current model trained on all of the winners")
     ours, theirs = comparison.regret(), comparison.regret("current" if current else "fixed_order")
-    found = objections(ours, theirs) if current and not comparison.of_winners else []
+    found = objections(ours, theirs, gains) if current and not comparison.of_winners else []
     if current and comparison.of_winners and _beyond_chance(ours - theirs, _SURE):
         found = [
             f"it misses the winner more often, on {ours.mean():.1%} of the shapes against {theirs.mean():.1%}"
@@ -183,7 +188,7 @@ def gate(
         "notes": [],
     }
     try:
-        outcome |= _on_unseen(model, current, data, only)
+        outcome |= _on_unseen(model, current, data, only, bool(served and served["better"]))
     except NoTestProblems:
         if current is None or current.id == model.id or served:
             outcome["notes"].append("no unseen problem is here, so its regret on new shapes was not checked")
