@@ -17,7 +17,9 @@ setup(
         Extension(
             "kernelrank.models.native.extension",
             sources=[f"{NATIVE}/{name}.c" for name in ("extension", "machine")],
-            depends=[f"{NATIVE}/{name}.h" for name in ("machine", "lanes", "prune", "walk")],
+            depends=[
+                f"{NATIVE}/{name}.h" for name in ("machine", "grid", "lanes", "lexicon", "prune", "walk")
+            ],
             extra_compile_args=FLAGS,
             libraries=["m"],
             optional=True,  # without a compiler, models are scored with NumPy and say so

@@ -264,7 +264,7 @@ class Model:
         """
         machine = self._native[1]
         # With cold caches the Python below takes as long as the trees, so the usual request never reaches it.
-        plain = workspace_limit is device is policy is None and deterministic is False
+        plain = workspace_limit is None and device is None and policy is None and deterministic is False
         if plain and machine and (usual := machine.sort_usual(problem, candidates, limit)):
             return usual if candidates is not None else self._warned(usual, list(self._unchecked))
 

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <sys/mman.h>
 
+#include "lexicon.h"
 #include "machine.h"
 
 #define IDLE_SCRATCHES 8
@@ -22,8 +23,11 @@ typedef struct {
     int32_t least, axes, places[3];
 } Field;
 
-#define OBJECTS(X) X(names) X(texts) X(labels) X(index) X(record) X(ranking) X(op) X(field_index) X(field_texts) X(fields)
-#define SCORER_INTEGERS(X) X(usual_scalar) X(limit_scalar) X(exponential) X(has_shortlist)
+/* The lexicon's groups. Each field's usual texts follow. */
+enum { LABELS, KEYS, OPERATION, TEXTS };
+
+#define OBJECTS(X) X(names) X(texts) X(labels) X(record) X(ranking)
+#define SCORER_INTEGERS(X) X(usual_scalar) X(limit_scalar) X(exponential) X(has_shortlist) X(field_count)
 #define MACHINE_INTEGERS(X) \
     X(register_count) X(column_count) X(label_rows) X(problem_start) X(problem_end) X(features_end)
 
@@ -31,6 +35,9 @@ typedef struct {
     PyObject_HEAD
     Machine machine;
     const Path *path;
+    Lexicon lexicon;
+    const Field *fields;
+    size_t first_fetch; /* bytes of `memory` */
 #define AS_OBJECT(name) PyObject *name;
     OBJECTS(AS_OBJECT)
 #define AS_INTEGER(name) int name;
@@ -40,7 +47,7 @@ typedef struct {
     int idle_count, resident_busy;
 } Scorer;
 
-static PyObject *shortlist_name, *warnings_name, *op_name;
+static PyObject *shortlist_name, *warnings_name;
 
 static void scorer_dealloc(Scorer *self)
 {
@@ -76,12 +83,14 @@ static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 #define ADD_SIZE(type, name) size += round_up(BYTES(name), WIDEST);
     OBJECTS(TAKE_OBJECT) SCORER_INTEGERS(TAKE_SCORER_INTEGER) MACHINE_INTEGERS(TAKE_MACHINE_INTEGER)
     m->base = PyFloat_AsDouble(keyword(keywords, "base")), m->gap = PyFloat_AsDouble(keyword(keywords, "gap"));
+    m->unit = PyFloat_AsDouble(keyword(keywords, "unit"));
     m->scalar_count = COUNT(scalars), m->rule_count = COUNT(rules);
     m->instance_count = COUNT(declared), m->page_count = COUNT(pages);
     m->tracked_count = m->column_count < TRACKED ? m->column_count : TRACKED;
     if (!m->tracked_count) m->tracked_count = 1;
-    size_t size = machine_scratch_size(m);
-    ARRAYS(ADD_SIZE)
+    const size_t lexicon_size = round_up(lexicon_build(&self->lexicon, keyword(keywords, "words"), NULL), WIDEST);
+    size_t size = lexicon_size + machine_scratch_size(m);
+    ARRAYS(ADD_SIZE) ADD_SIZE(Field, fields)
 
     const Path *paths[4];
     for (int i = machine_paths(paths); i--;)
@@ -100,11 +109,15 @@ static PyObject *scorer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         madvise(self->memory, round_up(size, alignment), MADV_DONTNEED); /* or it keeps the small pages that it had */
     }
 #endif
-    char *next = self->memory;
-#define COPY(type, name) \
-    m->name = memcpy(next, PyBytes_AsString(keyword(keywords, #name)), BYTES(name)); \
+    lexicon_build(&self->lexicon, keyword(keywords, "words"), self->memory);
+    char *next = self->memory + lexicon_size;
+#define COPY(owner, name) \
+    owner->name = memcpy(next, PyBytes_AsString(keyword(keywords, #name)), BYTES(name)); \
     next += round_up(BYTES(name), WIDEST);
-    ARRAYS(COPY)
+#define COPY_ARRAY(type, name) COPY(m, name)
+    COPY(self, fields) ARRAYS(COPY_ARRAY)
+    if (self->path->arrange) self->path->arrange((uint16_t *)m->units, COUNT(units) / SLOTS);
+    self->first_fetch = Py_MIN((const char *)m->cuts - self->memory, FIRST_FETCH);
     self->resident = machine_scratch(m, next);
     return (PyObject *)self;
 }
@@ -122,8 +135,7 @@ static Scratch *acquire(Scorer *self)
         s = machine_scratch(&self->machine, memory);
     }
     s->saw_null = s->gave_up = 0;
-    const size_t small = (const char *)self->machine.cuts - (const char *)self->machine.code;
-    prefetch(self->machine.code, small < FIRST_FETCH ? small : FIRST_FETCH);
+    prefetch(self->memory, self->first_fetch);
     return s;
 }
 
@@ -259,8 +271,9 @@ static PyObject *scorer_sort(Scorer *self, PyObject *args)
     if (!s) return NULL;
     if (allow(self, s, candidates) == 0) {
         const Outcome out = rank(self, s, presume * NO_CANDIDATES | !isinf(workspace_limit) * LIMITED_WORKSPACE, limit);
+        PyObject *declared = s->saw_null ? Py_True : Py_False;
         if (s->gave_up) result = Py_NewRef(Py_None);
-        else result = Py_BuildValue("NiiO", new_records(self, s, out), out.served, out.near, s->saw_null ? Py_True : Py_False);
+        else result = Py_BuildValue("NiiO", new_records(self, s, out), out.served, out.near, declared);
     }
     release(self, s);
     return result;
@@ -268,19 +281,17 @@ static PyObject *scorer_sort(Scorer *self, PyObject *args)
 
 /* The functions up to sort_usual take only exact types, so they run no Python code. They return 0 on anything
  * that the parser might refuse or change. */
-static int bind_value(const Field *field, PyObject *texts, PyObject *value, double *number)
+static int bind_value(const Scorer *self, int i, PyObject *value, double *number)
 {
+    const Field *field = self->fields + i;
     double *kind = number + 1;
-    if (PyUnicode_CheckExact(value)) {
-        PyObject *code = PyDict_GetItem(texts, value);
-        if (code) *kind = PyFloat_AS_DOUBLE(code);
-        return code != NULL;
-    }
+    if (PyUnicode_CheckExact(value)) return (*kind = lexicon_find(&self->lexicon, TEXTS + i, value)) >= 0;
     if (PyLong_CheckExact(value)) {
         int overflow;
         const long long whole = PyLong_AsLongLongAndOverflow(value, &overflow);
         *number = (double)whole, *kind = KIND_NUMBER;
-        return !overflow && (field->kind == WHOLE ? whole >= field->least && whole <= MAX_EXTENT : field->kind == ANYTHING);
+        if (field->kind == WHOLE) return whole >= field->least && whole <= MAX_EXTENT; /* overflow gives -1 */
+        return !overflow && field->kind == ANYTHING;
     }
     if (PyBool_Check(value)) {
         *number = value == Py_True, *kind = KIND_BOOLEAN;
@@ -297,16 +308,14 @@ static int bind_fields(Scorer *self, Scratch *s, PyObject *problem)
     int named = 0;
     memcpy(s->scalars, self->machine.scalars, self->limit_scalar * sizeof(double));
     for (Py_ssize_t position = 0; PyDict_Next(problem, &position, &key, &value);) {
-        if (!PyUnicode_CheckExact(key)) return 0;
-        PyObject *number = PyDict_GetItem(self->field_index, key);
-        if (!number) {
-            named = !PyUnicode_Compare(key, op_name) && PyUnicode_CheckExact(value) && !PyUnicode_Compare(value, self->op);
-            if (!named) return 0;
+        const int i = lexicon_find(&self->lexicon, KEYS, key);
+        if (i < 0) return 0;
+        if (i == self->field_count) {
+            named = lexicon_find(&self->lexicon, OPERATION, value) == 0;
             continue;
         }
-        const Py_ssize_t i = PyLong_AsSsize_t(number);
-        const Field *field = (const Field *)PyBytes_AS_STRING(self->fields) + i;
-        PyObject *texts = PyTuple_GET_ITEM(self->field_texts, i), **items = &value;
+        const Field *field = self->fields + i;
+        PyObject **items = &value;
         Py_ssize_t count = 1;
         if (field->axes) {
             if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return 0;
@@ -314,7 +323,7 @@ static int bind_fields(Scorer *self, Scratch *s, PyObject *problem)
             if (count < 1 || count > field->axes) return 0;
         }
         for (Py_ssize_t axis = 0; axis < count; axis++)
-            if (!bind_value(field, texts, items[axis], s->scalars + field->places[axis])) return 0;
+            if (!bind_value(self, i, items[axis], s->scalars + field->places[axis])) return 0;
     }
     return named;
 }
@@ -325,9 +334,9 @@ static int allow_labels(Scorer *self, Scratch *s, PyObject *candidates)
     if (candidates == Py_None) return 1;
     PyObject **labels = PySequence_Fast_ITEMS(candidates);
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(candidates); i++) {
-        PyObject *index = PyUnicode_CheckExact(labels[i]) ? PyDict_GetItem(self->index, labels[i]) : NULL;
-        if (!index) return 0;
-        s->allowed[PyLong_AsSsize_t(index)] = 1;
+        const int index = lexicon_find(&self->lexicon, LABELS, labels[i]);
+        if (index < 0) return 0;
+        s->allowed[index] = 1;
     }
     return 1;
 }
@@ -338,7 +347,8 @@ static PyObject *new_ranking(Scorer *self, const Scratch *s, Outcome out)
     PyObject *result = type->tp_alloc(type, 0), *records = new_records(self, s, out), *warnings = PyList_New(0);
     PyObject *shortlist = self->has_shortlist || out.served == 1 ? PyLong_FromLong(out.near) : Py_NewRef(Py_None);
     if (!result || !records || !warnings || !shortlist || PyList_SetSlice(result, 0, 0, records) < 0 ||
-        PyObject_SetAttr(result, shortlist_name, shortlist) < 0 || PyObject_SetAttr(result, warnings_name, warnings) < 0)
+        PyObject_SetAttr(result, shortlist_name, shortlist) < 0 ||
+        PyObject_SetAttr(result, warnings_name, warnings) < 0)
         Py_CLEAR(result);
     Py_XDECREF(records);
     Py_XDECREF(warnings);
@@ -351,11 +361,15 @@ static PyObject *scorer_sort_usual(Scorer *self, PyObject *const *args, Py_ssize
     if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a problem, candidates and a limit");
     PyObject *problem = args[0], *candidates = args[1], *result;
     int overflow;
-    const long limit = args[2] == Py_None ? LONG_MAX : PyLong_CheckExact(args[2]) ? PyLong_AsLongAndOverflow(args[2], &overflow) : 0;
+    long limit = args[2] == Py_None ? LONG_MAX : 0;
+    if (PyLong_CheckExact(args[2])) limit = PyLong_AsLongAndOverflow(args[2], &overflow);
     const int listed = PyList_CheckExact(candidates) || PyTuple_CheckExact(candidates);
     if (limit < 1 || !PyDict_CheckExact(problem) || !(listed || candidates == Py_None)) Py_RETURN_NONE;
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(problem, &position, &key, &value);)
+        prefetch(key, 64), prefetch(value, 64);
     for (Py_ssize_t i = 0; listed && i < PySequence_Fast_GET_SIZE(candidates); i++)
-        __builtin_prefetch(PySequence_Fast_GET_ITEM(candidates, i));
+        prefetch(PySequence_Fast_GET_ITEM(candidates, i), 128);
 
     Scratch *s = acquire(self);
     if (!s) return NULL;
@@ -429,18 +443,19 @@ PyMODINIT_FUNC PyInit_extension(void)
 {
 #define AS_TEXT(name) #name,
     static const char *const ops[] = {OPS(AS_TEXT)};
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernelrank.models.native.extension", .m_size = -1};
+    static PyModuleDef definition = {
+        PyModuleDef_HEAD_INIT, .m_name = "kernelrank.models.native.extension", .m_size = -1};
     const Path *paths[4];
     const char *path_names[4];
     const int path_count = machine_paths(paths);
     for (int i = 0; i < path_count; i++) path_names[i] = paths[i]->name;
 
-    if (!(shortlist_name = PyUnicode_InternFromString("shortlist")) || !(op_name = PyUnicode_InternFromString("op")) ||
+    if (!(shortlist_name = PyUnicode_InternFromString("shortlist")) ||
         !(warnings_name = PyUnicode_InternFromString("warnings")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &scorer_type) < 0 || PyModule_AddIntMacro(module, BATCH) < 0 ||
-                   PyModule_AddIntMacro(module, SLOTS) < 0 || PyModule_AddIntMacro(module, TRACKED) < 0 ||
+                   PyModule_AddIntMacro(module, SLOTS) < 0 || PyModule_AddIntMacro(module, BUCKETS) < 0 ||
                    add_names(module, "PATHS", path_names, path_count) < 0 ||
                    add_names(module, "OPS", ops, sizeof ops / sizeof *ops) < 0))
         Py_CLEAR(module);

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from kernelrank.models.ranking import Ranking
 
 BATCH: int
+BUCKETS: int
 SLOTS: int
-TRACKED: int
 OPS: tuple[str, ...]
 PATHS: tuple[str, ...]
 

@@ -34,29 +34,35 @@ TARGET static inline void NAME(compute)(int op, double *restrict to, const doubl
 }
 
 #if STEP > 1
-/* How many of the `size` cuts lie below each value. Eight searches go in step, so that none waits for a load. */
-TARGET static inline void NAME(rank)(Scratch *s, const double *restrict values, const int64_t *cuts, int size,
-                                     int padded)
+/* How many cuts lie below each value. That is at most `window` more than the start of its bucket. */
+TARGET static inline void NAME(rank)(Scratch *s, const double *restrict values, const int64_t *cuts,
+                                     const Buckets *buckets, size_t window, int padded)
 {
     int64_t keys[LANES], nulls = 0;
-    prefetch(cuts + CUTS_AHEAD, size * sizeof *cuts);
+    uint32_t places[LANES];
+    const int32_t low = buckets->low, high = buckets->high, shift = buckets->shift;
+    prefetch(cuts + CUTS_AHEAD, (buckets->start[BUCKETS - 1] + window) * sizeof *cuts);
     for (int i = 0; i < padded; i++) keys[i] = ordered(values[i]);
     for (int i = 0; i < padded; i++) nulls |= keys[i] == INT64_MAX ? 1 : 0;
     s->saw_null |= (int)nulls;
-    for (int i = 0; i < padded; i += 8) {
-#define EIGHT(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
-#define START(k) const int64_t *at##k = cuts;
-#define HALVE(k) at##k = past_if_below(at##k, half, keys[i + k]);
+    for (int i = 0; i < padded; i++) {
+        const int32_t half = (int32_t)((uint64_t)keys[i] >> 32), raised = half > low ? half : low;
+        places[i] = ((uint32_t)(raised < high ? raised : high) - (uint32_t)low) >> shift;
+    }
+    for (int i = 0; i < padded; i += 4) { /* four searches go in step, so that none waits for a load */
+#define FOUR(X) X(0) X(1) X(2) X(3)
+#define START(k) const int64_t *at##k = cuts + buckets->start[places[i + k]], key##k = keys[i + k];
+#define HALVE(k) at##k = past_if_below(at##k, half, key##k);
 #define FINISH(k) s->ranks[i + k] = (int32_t)(at##k - cuts);
-        EIGHT(START)
-        for (size_t left = size + 1, half; (half = left / 2); left -= half) { EIGHT(HALVE) }
-        EIGHT(FINISH)
+        FOUR(START)
+        for (size_t left = window + 1, half; (half = left / 2); left -= half) { FOUR(HALVE) }
+        FOUR(FINISH)
     }
 }
 
 TARGET static inline void NAME(store)(Scratch *s, int column, int first, int padded)
 {
-    int8_t *restrict bytes = s->columns + (size_t)column * LANES;
+    int8_t *restrict bytes = s->columns + column * s->stride;
     const int32_t *restrict ranks = s->ranks;
     const int whole = (padded + 31) / 32 * 32; /* so that the loop has no remainder */
     for (int i = 0; i < whole; i++) bytes[i] = as_byte(ranks[i], first);
@@ -67,7 +73,9 @@ TARGET static inline void NAME(fill_columns)(const Machine *m, Scratch *s, const
                                              const int32_t *instances, int count, int padded)
 {
     switch (in->op) {
-    case OP_RANK: NAME(rank)(s, s->registers + (size_t)in->a * LANES, m->cuts + in->b, in->c, padded); break;
+    case OP_RANK:
+        NAME(rank)(s, s->registers + (size_t)in->a * LANES, m->cuts + in->b, m->buckets + in->to, in->c, padded);
+        break;
     case OP_RECALL: {
         const int32_t *known = m->known_ranks + (size_t)in->a * m->instance_count;
         for (int i = 0; i < count; i++) s->ranks[i] = known[instances[i]];
@@ -78,7 +86,7 @@ TARGET static inline void NAME(fill_columns)(const Machine *m, Scratch *s, const
     case OP_FILL: {
         const int8_t byte = as_byte(s->least_rank, in->a);
         /* No split on a tracked column that is all one byte is ever run. */
-        if (in->to >= TRACKED - 1) memset(s->columns + (size_t)in->to * LANES, byte, padded);
+        if (in->to >= TRACKED - 1) memset(s->columns + in->to * s->stride, byte, padded);
         track(s, in->to, byte, byte);
         return;
     }

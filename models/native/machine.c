@@ -7,6 +7,7 @@
 #include <immintrin.h>
 #endif
 
+#include "grid.h"
 #include "prune.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "add_leaves reads labels as little-endian words");
@@ -128,7 +129,7 @@ static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *
     for (int i = 0; i < left; i++) sums[i] = sums[kept[i]], origins[i] = origins[kept[i]];
     for (int column = 0; column < m->column_count; column++) {
         if (column < TRACKED && s->bounds[column] == s->bounds[TRACKED + column]) continue;
-        int8_t *bytes = s->columns + (size_t)column * LANES, low = INT8_MAX, high = INT8_MIN;
+        int8_t *bytes = s->columns + column * s->stride, low = INT8_MAX, high = INT8_MIN;
         for (int i = 0; i < left; i++) {
             const int8_t byte = bytes[i] = bytes[kept[i]];
             low = byte < low ? byte : low, high = byte > high ? byte : high;
@@ -151,6 +152,8 @@ static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *
 #define LABEL "portable"
 #define WIDTH 16
 #define PRUNE prune_portable
+#define ADD_UNITS add_units_portable
+#define ARRANGE NULL
 #include "lanes.h"
 #include "walk.h"
 
@@ -160,6 +163,8 @@ static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *
 #define TARGET
 #define WIDTH 64
 #define PRUNE prune_portable
+#define ADD_UNITS add_units_portable
+#define ARRANGE NULL
 #define run_emulated run_portable
 #include "walk.h"
 
@@ -169,6 +174,8 @@ static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *
 #define TARGET __attribute__((target("avx2,bmi,bmi2")))
 #define WIDTH 32
 #define PRUNE prune_avx2
+#define ADD_UNITS add_units_avx2
+#define ARRANGE arrange_avx2
 #define MOVE(labels, before, to, column, threshold) \
     (Bytes) _mm256_blendv_epi8((__m256i)(labels), (__m256i)(to), \
                                _mm256_and_si256(_mm256_cmpgt_epi8((__m256i)(labels), (__m256i)(before)), \
@@ -181,6 +188,8 @@ static int drop_candidates(const Machine *m, Scratch *s, double *sums, uint8_t *
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2")))
 #define WIDTH 64
 #define PRUNE prune_avx512
+#define ADD_UNITS add_units_avx512
+#define ARRANGE NULL
 #define MOVE(labels, before, to, column, threshold) \
     (Bytes) _mm512_mask_mov_epi8( \
         (__m512i)(labels), \
@@ -281,9 +290,12 @@ void machine_score(const Machine *m, const Path *path, Scratch *s, const int32_t
 {
     for (size_t done = 0; done < count; done += path->block) {
         const int some = count - done < (size_t)path->block ? (int)(count - done) : path->block;
+        s->stride = (size_t)(some + path->width - 1) / path->width * path->width;
+        prefetch(s->columns, m->column_count * s->stride);
         prefetch(m->cuts, CUTS_AHEAD * sizeof *m->cuts);
         path->run(m, s, m->problem_end, m->features_end, instances + done, some);
         make_steps(s);
+        prefetch(m->pages, 2 * BATCH * sizeof(Page)), prefetch(m->leaves, 2 * BATCH * SLOTS * sizeof *m->leaves);
         path->walk(m, s, some, limit < (size_t)some ? (int)limit : some, scores + done);
     }
 }

@@ -13,6 +13,7 @@
 #define SLOTS 64      /* leaves in a page: one for each bit of a word */
 #define TRACKED 128   /* columns whose bounds prune. The last stands for all further ones, and never prunes */
 #define CUTS_AHEAD 1024 /* thresholds are searched in the order of `cuts`, and fetched this far ahead */
+#define BUCKETS 256
 #define WIDEST 64     /* bytes in the widest vector */
 
 #define OPS(X) \
@@ -37,10 +38,9 @@ typedef struct {
 /* A tree, or a part of a large one. Its leaves are numbered from 1, and leaf 0 is for those who never enter it.
  * Slot j holds the split between leaves j - 1 and j, whose own leaves lie between `before` and `end`. */
 typedef struct {
-    uint8_t tracked[SLOTS];
+    uint8_t column[SLOTS]; /* or 255, and then it is in `far_columns` */
     int8_t threshold[SLOTS];
     uint8_t before[SLOTS], end[SLOTS];
-    uint16_t column[SLOTS];
 } Page;
 
 /* Candidates enter a page from the leaf `entry` of the page `parent`, unless that is negative. */
@@ -48,24 +48,40 @@ typedef struct {
     int32_t parent, entry;
 } Link;
 
+/* `slack` is the most that a candidate can gain on another from this batch on, or infinity inside a tree.
+ * `floor` is the sum of its pages' least leaves if they are in `units`, and else null. */
+typedef struct {
+    double slack, floor;
+} Batch;
+
 /* The splits of a page that can part a block's candidates, and the leaves that they can reach: one more. */
 typedef struct {
     uint64_t splits, leaves;
 } Alive;
 
+/* Where to look among a feature's cuts. A value's bucket goes by the high half of its key. */
+typedef struct {
+    int32_t low, high, shift;
+    uint16_t start[BUCKETS];
+} Buckets;
+
+/* In the order in which a call reads them. */
 #define ARRAYS(X) \
-    X(Page, pages) \
-    X(Link, links) \
-    X(double, leaves)       /* SLOTS for each page */ \
-    X(double, slack)        /* for each batch: how much a candidate can gain on another from there on */ \
-    X(Instruction, code)    /* this and the rest, up to `cuts`, are fetched as a call starts */ \
-    X(double, scalars)      /* the constants and the first device's values, among the scalar registers */ \
+    X(double, scalars) /* the constants and the first device's values, among the scalar registers */ \
+    X(Instruction, code) \
     X(Rule, rules) \
-    X(int32_t, declared) \
     X(int32_t, members) \
+    X(int32_t, declared) \
     X(int32_t, known_ranks) /* knob-only features: a row each, with a rank for each instance */ \
     X(double, tables)       /* the same for the values of knob-only terms */ \
-    X(int64_t, cuts)        /* each feature's thresholds, sorted, as `ordered` gives them */
+    X(Buckets, buckets) \
+    X(int64_t, cuts) /* each feature's thresholds, sorted, as `ordered` gives them */ \
+    X(Batch, batches) /* and some more, for what looks ahead */ \
+    X(Link, links) \
+    X(Page, pages) \
+    X(double, leaves) /* SLOTS for each page */ \
+    X(uint16_t, units) /* the same as grid.h has them, if they lie on a grid */ \
+    X(uint16_t, far_columns) /* SLOTS for each page, if there are over 255 columns */
 
 typedef struct {
 #define AS_MEMBER(type, name) const type *name;
@@ -75,6 +91,7 @@ typedef struct {
     /* The code derives a problem's variables from its fields, then has the problem-only terms, then a block's. */
     int problem_start, problem_end, features_end;
     double base, gap;
+    double unit; /* of the leaves' grid, on which every sum is exact. It is 0 if there is none */
 } Machine;
 
 typedef struct {
@@ -88,6 +105,7 @@ typedef struct {
     int8_t steps[2 * TRACKED];  /* the same, in the form that vector shuffles read */
     int32_t ranks[LANES];       /* of the feature that is being stored */
     int32_t least_rank, greatest_rank;
+    size_t stride; /* of `columns`: no more than the block needs, so that all of them stay in the first cache */
     double *scalars, *registers, *scores;
     int8_t *columns; /* each feature's rank among its cuts, less 128, for each candidate */
     uint8_t *labels, *allowed;
@@ -98,9 +116,10 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    int block;
+    int width, block; /* the candidates by which a column grows, and the most that are scored together */
     void (*run)(const Machine *, Scratch *, int start, int end, const int32_t *instances, int count);
     void (*walk)(const Machine *, Scratch *, int count, int limit, double *scores);
+    void (*arrange)(uint16_t *units, size_t pages); /* into the form that `walk` reads, unless it is null */
 } Path;
 
 /* Other work between two calls leaves the caches cold, so every table is asked for before it is needed. */

@@ -1,10 +1,12 @@
 """A model as the flat tables of the native scorer, which machine.h describes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.core.records.signature import GIVEN
@@ -30,9 +32,11 @@ class _Assembler:
         self, graph: Graph, inputs: Sequence[float], cuts: Sequence[Floats], columns: Sequence[Sequence[int]]
     ) -> None:
         self._graph, self._cuts, self._columns = graph, cuts, columns
-        self.cuts: list[float] = []
+        self.cuts: list[int] = []
+        self.buckets: list[bytes] = []
         self.scalars = list(inputs)
-        self.scalar_code: Code = []
+        self._scalar_code: list[tuple[int, tuple[int, ...]]] = []  # each with the length of its longest chain
+        self._depth = Counter[int]()
         self.lane_code: Code = []
         self.tables: dict[int, int] = {}
         self.register_count = 1
@@ -47,12 +51,20 @@ class _Assembler:
                 self.scalars.append(self._graph.constants.get(index, np.nan))
             if node.args:
                 operands = [self._scalar_of[arg] for arg in node.args]
-                self.scalar_code.append(_instruction(node.op, self._scalar_of[index], *operands))
+                self.compute(node.op, self._scalar_of[index], *operands)
         return self._scalar_of[root]
+
+    def compute(self, op: str, to: int, *operands: int) -> None:
+        self._scalar_code.append(
+            (1 + max(self._depth[operand] for operand in operands), _instruction(op, to, *operands))
+        )
+        self._depth[to] = self._scalar_code[-1][0]
 
     def close_section(self) -> Code:
         """The scalar code so far. No later code relies on its having run."""
-        code, self.scalar_code, self._scalar_of = self.scalar_code, [], {}
+        # Like operations go together, since each change is a branch that a cold CPU mispredicts.
+        code = [step for _, step in sorted(self._scalar_code)]
+        self._scalar_code, self._scalar_of, self._depth = [], {}, Counter()
         return code
 
     def routine(self, roots: Iterable[int]) -> int:
@@ -87,9 +99,13 @@ class _Assembler:
 
     def rank(self, op: str, source: int, feature: int) -> None:
         """Find a feature's ranks, and write them into its columns."""
-        cuts = [] if op == "RECALL" else self._cuts[feature].tolist()
-        self.lane_code.append(_instruction(op, 0, source, len(self.cuts), len(cuts)))
-        self.cuts += cuts
+        keys = _keys(self._cuts[feature][: 0 if op == "RECALL" else None])
+        window, place = len(keys), len(self.buckets)
+        if op == "RANK":
+            window, buckets = _buckets(keys)
+            self.buckets.append(buckets)
+        self.lane_code.append(_instruction(op, place, source, len(self.cuts), window))
+        self.cuts += keys.tolist()
         store = "FILL" if op == "RANK_SCALAR" else "STORE"
         for i, column in enumerate(self._columns[feature]):
             self.lane_code.append(_instruction(store, column, i * _CUTS_PER_COLUMN))
@@ -129,10 +145,27 @@ def _columns(trees: Ensemble, cuts: Sequence[Floats], places: Indices) -> tuple[
     return [renumbered[start:end].tolist() for start, end in pairwise(firsts)], of_node
 
 
-def _keys(cuts: Sequence[float]) -> bytes:
+def _keys(cuts: Floats) -> NDArray[np.int64]:
     """The thresholds as integers in the same order, as `ordered` in machine.c makes them."""
-    bits = (np.array(cuts, np.float64) + 0.0).view(np.int64)
-    return _bytes(bits ^ (bits >> 63 & 2**63 - 1), np.int64)
+    bits = (cuts + 0.0).view(np.int64)
+    return bits ^ (bits >> 63 & 2**63 - 1)
+
+
+def _buckets(keys: NDArray[np.int64]) -> tuple[int, bytes]:
+    """The most cuts in any bucket, and the Buckets of machine.h that make it least.
+
+    The first and the last bucket have no end, so a few outlying cuts need not stretch the others.
+    """
+    halves, options = keys >> 32 if len(keys) else np.zeros(1, np.int64), []
+    for outliers in {min(count, len(halves) // 2) for count in (0, 3, 7)}:
+        low, span = int(halves[outliers]), max(int(halves[-1 - outliers] - halves[outliers]), 0)
+        shift = (span // extension.BUCKETS).bit_length()
+        ends = np.searchsorted(keys >> 32, low + (np.arange(1, extension.BUCKETS) << shift))
+        starts = np.append(0, ends).clip(max=2**16 - 1)
+        window = int((np.append(ends, len(keys)) - starts).max())
+        head = _bytes([low, min(low + (extension.BUCKETS << shift) - 1, 2**31 - 1), shift], np.int32)
+        options.append((window, head + _bytes(starts.clip(max=len(keys) - window), np.uint16)))
+    return min(options)
 
 
 def _fields(model: Model, lowered: LoweredModel) -> dict[str, Any]:
@@ -146,14 +179,11 @@ def _fields(model: Model, lowered: LoweredModel) -> dict[str, Any]:
         kind = _KINDS.index(field.kind if signature.built_in else "anything")
         rows.append((kind, field.least or 0, field.axes, *places, *[0] * (3 - len(places))))
         texts.append(
-            {text: float(lowering.kind(text)) for text in field.usual if (field.name, text) not in replaced}
+            {text: int(lowering.kind(text)) for text in field.usual if (field.name, text) not in replaced}
         )
-    return {
-        "op": signature.op,
-        "field_index": {field.name: i for i, field in enumerate(signature.fields)},
-        "field_texts": tuple(texts),
-        "fields": _bytes(rows, np.int32),
-    }
+    keys = {name: i for i, name in enumerate([*(field.name for field in signature.fields), "op"])}
+    words = [model.candidate_index, keys, {signature.op: 0}, *texts]
+    return {"words": words, "fields": _bytes(rows, np.int32), "field_count": len(rows)}
 
 
 def pack(model: Model) -> dict[str, object]:
@@ -173,7 +203,7 @@ def pack(model: Model) -> dict[str, object]:
 
     for place, derivation in derivations.items():
         for target, source in enumerate(map(assembler.scalar, derivation), place):
-            assembler.scalar_code.append(_instruction("DEFAULT", target, source, source))
+            assembler.compute("DEFAULT", target, source, source)
     usual_scalar = assembler.scalar(graph("MUL", lowered.valid, lowered.familiar))
     deriving = assembler.close_section()
 
@@ -189,7 +219,8 @@ def pack(model: Model) -> dict[str, object]:
         first += len(members)
     # Rules that read only the problem go first: they cost nothing, and leave the others fewer lanes.
     rules.sort(key=lambda rule: rule[0] != rule[1])
-    shift = len(deriving) + len(assembler.scalar_code)
+    scalar_code = deriving + assembler.close_section()
+    shift = len(scalar_code)
 
     shared = np.array([not graph.nodes[node].per_lane for node in lowered.features], dtype=bool)
     return {
@@ -198,15 +229,15 @@ def pack(model: Model) -> dict[str, object]:
         "scalars": _bytes(assembler.scalars, np.float64),
         "tables": _bytes([graph.tables[index] for index in assembler.tables], np.float64),
         "known_ranks": _bytes(known_ranks, np.int32),
-        "cuts": _keys(assembler.cuts),
-        "code": _bytes(deriving + assembler.scalar_code + assembler.lane_code, np.int32),
+        "buckets": b"".join(assembler.buckets),
+        "cuts": _bytes(assembler.cuts, np.int64),
+        "code": _bytes(scalar_code + assembler.lane_code, np.int32),
         "rules": _bytes([(start + shift, end + shift, *rest) for start, end, *rest in rules], np.int32),
         "members": _bytes([i for condition in lowered.conditions for i in condition.members], np.int32),
         "declared": _bytes(catalog.declared_order, np.int32),
         "names": tuple(None if name.startswith(GIVEN) else name for name in names),
         "texts": lowered.lowering.texts,
         "labels": catalog.labels,
-        "index": model.candidate_index,
         "record": Ranked,
         "ranking": Ranking,
         "register_count": assembler.register_count,

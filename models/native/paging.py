@@ -4,6 +4,8 @@ A tree is one page, unless it has over 62 splits. Then subtrees become pages of 
 leaves a page for another, or that never enters one, takes a leaf of 0 there, which changes no sum.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,13 +16,13 @@ from kernelrank.models.native.lowering import Unsupported
 
 _MAX_SPLITS = extension.SLOTS - 2
 _NEVER_ABOVE = 127
+_MOST_UNITS = 2**16 - 1
+_LOOKAHEAD = 3  # batches, in walk.h
 
-# Page and Link of machine.h.
-_BYTE_FIELDS = ("tracked", "threshold", "before", "end")
-_PAGE = np.dtype(
-    [*((name, "u1", extension.SLOTS) for name in _BYTE_FIELDS), ("column", "u2", extension.SLOTS)]
-)
+# Page, Link and Batch of machine.h.
+_PAGE = np.dtype([(name, "u1", extension.SLOTS) for name in ("column", "threshold", "before", "end")])
 _LINK = np.dtype([("parent", "i4"), ("entry", "i4")])
+_BATCH = np.dtype([("slack", "f8"), ("floor", "f8")])
 
 
 def _levels(trees: Ensemble) -> list[Indices]:
@@ -64,6 +66,38 @@ def _slack(trees: Ensemble, levels: list[Indices], shared: NDArray[np.bool_]) ->
     return slack
 
 
+def _unit(leaves: Floats) -> float:
+    """The largest power of two that divides every leaf, if float64 then holds every sum exactly, and else 0."""
+    with np.errstate(over="ignore"):
+        reach = 4 * float(np.abs(leaves).max(axis=1, initial=0).sum())
+    if not 1e-200 < reach < 1e200:
+        return 0
+    finest = 2.0 ** (math.frexp(reach)[1] - 53)
+    if (np.rint(leaves / finest) * finest != leaves).any():
+        return 0
+    bits = int(np.bitwise_or.reduce((leaves / finest).astype(np.int64), axis=None))
+    return finest * (bits & -bits)
+
+
+def _batches(leaves: Floats, read: NDArray[np.bool_], slack: Floats) -> dict[str, object]:
+    """The batches, and the leaves as grid.h has them. `read` marks the leaves that a candidate may get."""
+    batches = np.zeros(len(slack) + _LOOKAHEAD, dtype=_BATCH)
+    batches["slack"][: len(slack)], batches["floor"] = slack, np.nan
+    if not (unit := _unit(leaves)):
+        return {"batches": batches.tobytes(), "units": b"", "unit": 0.0}
+    least, whole = leaves.min(axis=1, where=read, initial=np.inf), len(leaves) // extension.BATCH
+    units = (leaves - least[:, None]) / unit * read
+    most, floor = (
+        each[: whole * extension.BATCH].reshape(whole, extension.BATCH).sum(axis=1)
+        for each in (units.max(axis=1), least)
+    )
+    # A batch that gives all candidates the same needs only one leaf of each page.
+    parting = (batches["slack"][:-1] != batches["slack"][1:]) | np.isinf(batches["slack"][1:])
+    batches["floor"][:whole] = np.where((most <= _MOST_UNITS) & parting[:whole], floor, np.nan)
+    units = units.clip(max=_MOST_UNITS).astype(np.uint16)
+    return {"batches": batches.tobytes(), "units": units.tobytes(), "unit": unit}
+
+
 def paginate(
     trees: Ensemble, columns: Indices, thresholds: Indices, shared: NDArray[np.bool_]
 ) -> dict[str, object]:
@@ -79,7 +113,7 @@ def paginate(
     # A slot without a split never sends a candidate right, which rules out its leaf unless that is the first.
     slots = np.arange(extension.SLOTS)
     pages["threshold"], pages["end"] = _NEVER_ABOVE, (slots + 1) * (slots != 1)
-    leaves = np.zeros((len(heads), extension.SLOTS))
+    leaves, far_columns = (np.zeros((len(heads), extension.SLOTS), kind) for kind in (np.float64, np.uint16))
     leaves[:, 1] = np.where(trees.feature[heads] < 0, trees.value[heads], 0)
     page, first = (
         np.cumsum(starts) - 1,
@@ -90,8 +124,7 @@ def paginate(
         left, right = trees.left[splits], trees.right[splits]
         slot = first[splits] + sizes[left] * ~starts[left] + 1
         at = page[splits], slot
-        pages["column"][at] = columns[splits]
-        pages["tracked"][at] = np.minimum(columns[splits], extension.TRACKED - 1)
+        pages["column"][at], far_columns[at] = np.minimum(columns[splits], 255), columns[splits]
         pages["threshold"][at] = thresholds[splits] ^ 0x80  # vector instructions compare bytes as signed
         pages["before"][at], pages["end"][at] = first[splits] - 1, first[splits] + sizes[splits] + 1
         for children, labels in ((left, first[splits]), (right, slot)):
@@ -103,14 +136,17 @@ def paginate(
             page[children[inner]], first[children[inner]] = page[splits[inner]], labels[inner]
 
     # Candidates may be dropped only before a batch that starts a tree.
-    slack = np.append(np.full(len(heads), np.inf), [0] * extension.BATCH)
-    slack[np.flatnonzero(links["parent"] < 0)] = _slack(trees, levels, shared)
+    slack = np.full(len(heads), np.inf)
+    slack[links["parent"] < 0] = _slack(trees, levels, shared)
+    # Slot 0 is read only in a page that has a parent, and the slots after the last leaf never.
+    read = (slots <= sizes[heads, None] + 1) & ((slots > 0) | (links["parent"] >= 0)[:, None])
     nested = np.flatnonzero(links["parent"] >= 0)
     reach = int((nested - links["parent"][nested]).max(initial=0))
     return {
         "pages": pages.tobytes(),
+        "far_columns": far_columns.tobytes() if far_columns.max(initial=0) >= 255 else b"",
         "links": links.tobytes(),
         "leaves": leaves.tobytes(),
-        "slack": slack[:: extension.BATCH].tobytes(),
+        **_batches(leaves, read, slack[:: extension.BATCH]),
         "label_rows": max(extension.BATCH, 2 ** reach.bit_length()),
     }

@@ -17,14 +17,19 @@ static inline Alive alive_outside(uint64_t right, uint64_t left)
     return (Alive){~(right | left | 3), ~(right | left >> 1)};
 }
 
+static inline int tracked(const Page *page, int slot)
+{
+    return page->column[slot] < TRACKED ? page->column[slot] : TRACKED - 1;
+}
+
 static inline Alive prune_portable(const Machine *m, const Scratch *s, const Page *page)
 {
     (void)m;
     uint64_t right = 0, left = 0;
     unsigned until = 0, after = SLOTS;
     for (unsigned j = 0, k = SLOTS - 1; j < SLOTS; j++, k--) {
-        const unsigned end = page->end[j] & -(s->bounds[TRACKED + page->tracked[j]] <= page->threshold[j]);
-        const unsigned before = page->before[k] | -(s->bounds[page->tracked[k]] <= page->threshold[k]);
+        const unsigned end = page->end[j] & -(s->bounds[TRACKED + tracked(page, j)] <= page->threshold[j]);
+        const unsigned before = page->before[k] | -(s->bounds[tracked(page, k)] <= page->threshold[k]);
         until = end > until ? end : until, after = before < after ? before : after;
         right |= (uint64_t)(until > j) << j, left |= (uint64_t)(after + 1 < k) << k;
     }
@@ -43,7 +48,8 @@ static inline Alive prune_portable(const Machine *m, const Scratch *s, const Pag
 __attribute__((target("avx2"))) static inline Alive prune_avx2(const Machine *m, const Scratch *s, const Page *page)
 {
     const __m256i zero = _mm256_setzero_si256(), ones = _mm256_set1_epi8(-1);
-    __m256i column[2] = {HALF(page->tracked, 0), HALF(page->tracked, 1)};
+    const __m256i last = _mm256_set1_epi8(TRACKED - 1);
+    __m256i column[2] = {_mm256_min_epu8(HALF(page->column, 0), last), _mm256_min_epu8(HALF(page->column, 1), last)};
     __m256i least[2] = {zero, zero}, greatest[2] = {zero, zero}, ends[2], starts[2], lasts[2], firsts[2];
     for (int t = 0; t < m->tracked_count; t += 16) {
         const __m256i low = _mm256_broadcastsi128_si256(STEPS(t));
@@ -75,7 +81,8 @@ __attribute__((target("avx2"))) static inline Alive prune_avx2(const Machine *m,
     uint64_t right = 0, left = 0;
     for (int h = 0; h < 2; h++) {
         const __m256i reach = _mm256_adds_epu8(starts[h], HALF(slot_numbers, h));
-        right |= (uint64_t)(uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi8(ends[h], HALF(slot_numbers + 2, h))) << 32 * h;
+        const __m256i covered = _mm256_cmpgt_epi8(ends[h], HALF(slot_numbers + 2, h));
+        right |= (uint64_t)(uint32_t)_mm256_movemask_epi8(covered) << 32 * h;
         left |= (uint64_t)(uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(reach, ones)) << 32 * h;
     }
     return alive_outside(right, left);
@@ -85,7 +92,8 @@ __attribute__((target("avx512f,avx512bw"))) static inline Alive prune_avx512(con
                                                                              const Page *page)
 {
     const __m512i zero = _mm512_setzero_si512(), threshold = _mm512_loadu_si512(page->threshold);
-    __m512i column = _mm512_loadu_si512(page->tracked), least = zero, greatest = zero;
+    __m512i column = _mm512_min_epu8(_mm512_loadu_si512(page->column), _mm512_set1_epi8(TRACKED - 1));
+    __m512i least = zero, greatest = zero;
     for (int t = 0; t < m->tracked_count; t += 16) {
         least = _mm512_xor_si512(least, _mm512_shuffle_epi8(_mm512_broadcast_i32x4(STEPS(t)), column));
         greatest = _mm512_xor_si512(greatest, _mm512_shuffle_epi8(_mm512_broadcast_i32x4(STEPS(TRACKED + t)), column));

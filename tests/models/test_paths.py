@@ -70,11 +70,12 @@ def random_tree(rng, leaves, cuts, lean):
 @given(
     seed=st.integers(0, 2**32),
     count=st.sampled_from([1, 7, 16, 33, 64, 65, 100, 129, 170, 200, 256, 257, 600]),
-    features=st.sampled_from([1, 3, 17, 40, 140]),
+    features=st.sampled_from([1, 3, 17, 40, 140, 300]),
     leaves=st.lists(st.sampled_from([1, 2, 5, 33, 34, 65, 66, 127, 254, 255, 700]), min_size=3, max_size=19),
     lean=st.sampled_from([0, 0.9]),
+    on_grid=st.booleans(),
 )
-def test_trees_on_thresholds_and_above_2_to_the_24(path, seed, count, features, leaves, lean):
+def test_trees_on_thresholds_and_above_2_to_the_24(path, seed, count, features, leaves, lean, on_grid):
     rng, big = random.Random(seed), 2**24
     instances = [
         Instance(f"i{i}", {"a": rng.randint(1, 900), "b": rng.choice([1, 2, 3])}, priority=rng.randint(0, 2))
@@ -96,6 +97,7 @@ def test_trees_on_thresholds_and_above_2_to_the_24(path, seed, count, features, 
     rows = model.feature_rows(*pairs)
     cuts = [[*column, *np.nextafter(column, -np.inf), *np.nextafter(column, np.inf)] for column in rows.T]
     model = replace(model, trees=ensemble([random_tree(rng, n, cuts, lean) for n in leaves], base=0.3))
+    model = replace(model, trees=model.trees.rounded()) if on_grid else model
 
     assert model.scorer == path
     assert model.raw_scores(*pairs).tobytes() == model.trees.predict(rows).tobytes()
@@ -196,7 +198,9 @@ def test_a_limit_drops_candidates_and_changes_nothing(path, seed):
     trees = ensemble([random_tree(rng, rng.choice([1, 9, 20, 20, 90]), cuts, 0) for _ in range(100)])
     tree = np.searchsorted(trees.roots, np.arange(len(trees.value)), side="right")
     trees = replace(trees, value=np.where(trees.feature < 0, trees.value * 0.93**tree, trees.value))
-    model = replace(model, trees=trees, shortlist_gap=[0, 0.3, 1][seed % 3])
+    model = replace(model, trees=trees.rounded() if seed > 2 else trees, shortlist_gap=[0, 0.3, 1][seed % 3])
+    pairs = all_pairs([parse_problem({"op": "any", "x": 7})], model)
+    assert model.raw_scores(*pairs).tolist() == model.trees.predict(model.feature_rows(*pairs)).tolist()
     for x in range(0, 20, 3):
         whole = model.sort({"op": "any", "x": x})
         for limit in (1, 2, 8, 40):

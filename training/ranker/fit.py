@@ -225,6 +225,7 @@ def fit(
     if calibrated:
         level = calibration.level_trees(data, run.student.scores(data, trees), features, hyper, seed)
         trees = concatenate([trees, level])
+    trees = trees.rounded()
     importance = {n: round(float(g / gains.sum()), 5) for n, g in zip(features, gains, strict=True) if g > 0}
     features, trees = without_unread(features, cost.in_single_precision(trees) if limits else trees)
     return Model(

@@ -51,9 +51,10 @@ def _learn(data: Dataset, inputs: Singles, random: np.random.Generator) -> list[
             error.ravel()[cells] = odds / np.add.reduceat(odds, starts)[case] - np.maximum(
                 shares[rows], 1e-13
             )
+            error /= _BATCH
             rate = np.float32(_RATE * min(1, (step + 1) / 50, 1.5 * (1 - step / steps)))
             for layer, optimizer, below in reversed(list(zip(layers, optimizers, values, strict=True))):
-                gradient = np.vstack([below.T @ error, error.sum(axis=0)]) / _BATCH
+                gradient = np.vstack([below.T @ error, error.sum(axis=0)], dtype=np.float32)
                 error = (error @ layer[:-1].T) * (below > 0)
                 layer -= rate * (optimizer.step(gradient) + np.float32(_DECAY) * layer)
             bar.advance()

@@ -1,7 +1,7 @@
 """Tree ensembles as plain arrays, scored as LightGBM and hipDNN score them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +49,18 @@ class Ensemble:
             raise InputError("a tree reads a feature that the model lacks")
         if not (np.isfinite(self.value).all() and np.isfinite(self.base)):
             raise InputError("a threshold or leaf is not finite")
+
+    def rounded(self) -> "Ensemble":
+        """With the leaves on a grid of a power of two, which a usual tree spans in 2,048 to 4,096 steps.
+
+        Their sums are then exact in any order, which lets the native scorer add them as small integers.
+        """
+        leaves = np.where(self.feature < 0, self.value, np.nan)
+        spans = np.fmax.reduceat(leaves, self.roots) - np.fmin.reduceat(leaves, self.roots)
+        if not spans.any():
+            return self
+        unit = 2 ** np.floor(np.log2(np.median(spans[spans > 0]) / 2048))
+        return replace(self, value=np.where(self.feature < 0, np.rint(self.value / unit) * unit, self.value))
 
     @cached_property
     def _children(self) -> NDArray[np.int32]:

@@ -50,9 +50,9 @@ def signature(op: str) -> Signature:
     formulas = {name: f"given.{name}" for name in ("dtype", "n", "c", "k")}
     formulas["groups"] = "value_or_default(given.groups, 1)"
     checks = ["present(dtype, layout)", "present(given.input[2]) <= present(given.input[1])"]
-    for name, (variables, lacking) in _LISTS.items():
+    for name, (names, lacking) in _LISTS.items():
         items = [lacking, lacking, *(_item(name, axis) for axis in range(3))]
-        formulas |= {variable: _by_rank(*items[i : i + 3]) for i, variable in enumerate(variables.split())}
+        formulas |= {variable: _by_rank(*items[i : i + 3]) for i, variable in enumerate(names.split())}
         checks += [
             f"present(given.{name}[{i}]) == present(given.input[{i}], given.{name}[0])" for i in (1, 2)
         ]
