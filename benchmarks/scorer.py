@@ -2,8 +2,9 @@
 
 python benchmarks/scorer.py MODEL
 
-MODEL is a model of the H100 table. Every call is on a new shape, and nothing is cached. lleaves and tl2cgen are
-measured if they are installed; they take minutes to compile a model, once, into kernelrank's cache.
+MODEL is a model of the H100 table. Every call is on a new shape, and nothing is cached. Each of our calls follows
+one of LightGBM's, so it finds the caches as real use leaves them. lleaves and tl2cgen are measured if they are
+installed; they take minutes to compile a model, once, into kernelrank's cache. It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +30,9 @@ from kernelrank.models.model import Model
 from kernelrank.ops.parse import parse_problem
 
 TABLE = Path(__file__).parent / "data" / "triton_conv_dgrad_bf16_h100.parquet"
-ROUND = 100  # shapes that one scorer gets before the next has its turn
+ROUND = 100  # shapes whose features are held at once
+LIMITS = {"first": 1, "whole": None}
+TARGETS = {"first": 60, "whole": 35}  # times LightGBM
 
 
 def table_requests(model: Model) -> list[dict]:
@@ -123,21 +127,27 @@ def timed(function: Callable, calls: list[tuple]) -> tuple[float, list]:
 
 
 def compare(model: Model, requests: list[dict], others: dict[str, Callable]) -> dict:
-    catalog = model.catalog
-    seconds, candidates = dict.fromkeys(["sort", *others], 0.0), 0
-    differing = dict.fromkeys(others, 0)
+    catalog, seconds, differing, candidates = model.catalog, Counter(), dict.fromkeys(others, 0), 0
     for start in range(0, len(requests), ROUND):
-        some = requests[start : start + ROUND]
-        spent, rankings = timed(model.sort, [(r["problem"], r["candidates"]) for r in some])
-        seconds["sort"] += spent
-        candidates += sum(map(len, rankings))
+        calls = [(r["problem"], r["candidates"]) for r in requests[start : start + ROUND]]
+        for name, limit in LIMITS.items():
+            spent, rankings = timed(model.sort, [(*call, limit) for call in calls])
+            seconds[f"{name}, in a loop"] += spent
         orders = [np.array([catalog.index[label] for label, _ in ranking], np.intp) for ranking in rankings]
-        sizes = [len(order) for order in orders]
-        problems = [parse_problem(request["problem"]) for request in some]
-        rows = model.feature_rows(problems, np.repeat(np.arange(len(some)), sizes), np.concatenate(orders))
+        sizes, problems = [len(order) for order in orders], [parse_problem(problem) for problem, _ in calls]
+        candidates += sum(sizes)
+        rows = model.feature_rows(problems, np.repeat(np.arange(len(calls)), sizes), np.concatenate(orders))
+        rows = np.split(rows, np.cumsum(sizes)[:-1])
+        for name, limit in LIMITS.items():
+            for call, own, whole in zip(calls, rows, rankings, strict=True):
+                seconds[f"LightGBM before {name}"] += timed(others["LightGBM"], [(own,)])[0]
+                spent, (ranking,) = timed(model.sort, [(*call, limit)])
+                seconds[name] += spent
+                if ranking != whole[:limit]:
+                    sys.exit(f"a limit changes the order for {call[0]}")
         for name, predict in others.items():
-            spent, scores = timed(predict, [(part,) for part in np.split(rows, np.cumsum(sizes)[:-1])])
-            seconds[name] += spent
+            spent, scores = timed(predict, [(own,) for own in rows])
+            seconds[f"{name}, in a loop"] += spent
             for order, theirs in zip(orders, scores, strict=True):
                 ranks = np.lexsort((catalog.tie_rank[order], -(theirs + model.trees.base)))
                 differing[name] += bool((ranks != np.arange(len(order))).any())
@@ -147,7 +157,10 @@ def compare(model: Model, requests: list[dict], others: dict[str, Callable]) -> 
         "shapes": len(requests),
         "mean_candidates": round(candidates / len(requests), 1),
         "time_us": {name: round(1e6 * spent / len(requests), 1) for name, spent in seconds.items()},
-        "times_faster": {name: round(seconds[name] / seconds["sort"], 1) for name in others},
+        "times_lightgbm": {
+            name: round(seconds[f"LightGBM before {name}"] / seconds[name], 1) for name in LIMITS
+        },
+        "targets": TARGETS,
         "shapes_in_another_order": differing,
     }
 
@@ -160,7 +173,8 @@ def scaling(model: Model, requests: list[dict]) -> list[dict]:
         for number in range(size):
             old = rng.choice(model.catalog.instances)
             varied = {k: round(old.knobs[k] * rng.uniform(0.7, 1.3)) for k in ("registers", "shared_bytes")}
-            instances.append(replace(old, label=f"{old.label}_{number}", knobs={**old.knobs, **varied}))
+            label, knobs = f"{old.label}_{number}", {**old.knobs, **varied}
+            instances.append(replace(old, label=label, knobs=knobs, inferred=()))
         with tempfile.TemporaryDirectory() as folder:
             catalog = replace(model.catalog, instances=tuple(instances), checked=True)
             save(replace(model, catalog=catalog), Path(folder, "grown.krm"))
@@ -191,17 +205,21 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", type=Path)
-    parser.add_argument("--quick", action="store_true", help="1,000 shapes, and LightGBM alone")
+    parser.add_argument(
+        "--quick", action="store_true", help="300 shapes, LightGBM alone, and no larger catalogs"
+    )
     parser.add_argument(
         "--no-inline", action="store_true", help="lleaves compiles in seconds, and runs slower"
     )
     args = parser.parse_args()
     load_s, model = timed_load(args.model)
-    requests = table_requests(model)[: 1000 if args.quick else None]
+    requests = table_requests(model)[: 300 if args.quick else None]
     others = peers(model, args.quick, not args.no_inline)
     result = {"path": model.scorer, "trees": len(model.trees.roots), "nodes": len(model.trees.feature)}
     result |= {"features": len(model.features), "load_s": load_s, **compare(model, requests, others)}
-    print(json.dumps(result | {"scaling": scaling(model, requests)}, indent=1))
+    print(json.dumps(result | ({} if args.quick else {"scaling": scaling(model, requests)}), indent=1))
+    if missed := [name for name, target in TARGETS.items() if result["times_lightgbm"][name] < target]:
+        sys.exit(f"below the target: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

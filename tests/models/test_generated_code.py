@@ -357,7 +357,16 @@ def test_hostile_text_stays_text_and_two_headers_share_a_file(tmp_path, compiler
         'printf("%s%c%s%c", a_labels[i], 0, a_knobs[i].class_ ? a_knobs[i].class_ : "", 0);\n'
         "return a_sort(0, 0, 0, 0) + 1; }\n"
     )
-    arguments = [compiler, "-x", "c++", "-std=c++11", "-O2", *STRICT, "main.c", "other.c"]
+    arguments = [
+        compiler,
+        "-x",
+        "c++",
+        "-std=c++11" if compiler == "gcc" else "-std=c++20",
+        "-O2",
+        *STRICT,
+        "main.c",
+        "other.c",
+    ]
     subprocess.run(arguments, cwd=tmp_path, check=True)
     printed = subprocess.check_output(tmp_path / "a.out").decode().split("\0")[:-1]
     assert printed == [text for i in model.catalog.instances for text in (i.label, i.knobs.get("class", ""))]

@@ -69,9 +69,9 @@ def requests(model: Model, timings: Timings | None, problems: Sequence[Problem],
     """Up to `count` of `problems`, or else of the test set. With no rules, its timed instances are the candidates."""
     if problems or timings is None:
         own = [problem for problem in problems if problem.op == model.catalog.op]
-        return [Request(problem.to_json()) for problem in own[:: len(own) // count + 1]]
+        return [Request(problem.to_json()) for problem in own[:: -(-len(own) // count) or 1]]
     test, found = timings.test, []
-    for case in range(0, len(test), len(test) // count + 1):
+    for case in range(0, len(test), -(-len(test) // count) or 1):
         timed = test.instance[test.starts[case] :][: test.sizes[case]].tolist()
         found.append(Request(test.problems[case].to_json(), None if model.catalog.checked else timed))
     return found

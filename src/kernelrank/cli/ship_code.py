@@ -155,6 +155,8 @@ def _ship(args: argparse.Namespace, model: "Model") -> None:
         notes.append(f"Regret is on {tested:,} problems {unseen}.")
     if compared := figures[form].get("compared"):
         notes.append(f"Times are of this machine's CPU, on {compared} problems. On each the order is sort's.")
+    if figures[form]["bytes"] > figures["full"]["bytes"]:
+        notes.append("This model's full form is the smaller one, so leave --small out.")
     if not model.catalog.checked:
         known = "only rules that were inferred from timings" if model.catalog.inferred else "no rules"
         notes.append(f"The model has {known}, so pass the candidates that can launch.")
