@@ -22,7 +22,8 @@ from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.dtypes import OCP_FORMS, canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.trees import Ensemble
-from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph
+from kernelrank.hipdnn.graphs.graph import as_ranked, graph_to_problem, is_graph, is_row_major
+from kernelrank.hipdnn.graphs.plain import exchanged_features, exchanged_values
 from kernelrank.models import ranking, targets
 from kernelrank.models.native import scorer
 from kernelrank.models.native.scorer import Ranked
@@ -202,9 +203,16 @@ class Model:
                 "name a built catalog, or collect and train again",
                 *(catalog.name, ", ".join(lacking)),
             )
-        return replace(
+        model = replace(
             self, catalog=replace(catalog, instances=tuple(instances)), unmeasured=tuple(unmeasured)
         )
+        if is_row_major(catalog) == is_row_major(self.catalog):
+            return model
+        features, (ranges, choices) = (
+            exchanged_features(self.features),
+            map(exchanged_values, (self.ranges, self.choices)),
+        )
+        return replace(model, features=features, ranges=ranges, choices=choices, trained_on=None)
 
     def feature_rows(
         self,

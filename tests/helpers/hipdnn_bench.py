@@ -12,6 +12,8 @@ It reads the tree in $HIPDNN_DESCRIPTOR_DIR, and from the JSON file in $STAND_IN
     native   "best" if the engine's compiled scorer always picks the fastest kernel
     semantics  the build's feature semantics revision
     record   true if the build comes with a winner record
+    installed  the tree that it reads if $HIPDNN_DESCRIPTOR_DIR is unset
+    packaged_only  true if, as in upstream's loader, an engine of a source tree is dropped
 
 An engine serves the node types that its `graph_match` names, and by default dgrad.
 Each run appends its arguments, its card and the kernels that it launched to that file's name plus `.log`.
@@ -313,7 +315,7 @@ def main(arguments, environment):
                 + "\n"
             )
 
-    options, root = parse(arguments), environment.get("HIPDNN_DESCRIPTOR_DIR", "")
+    options, root = parse(arguments), environment.get("HIPDNN_DESCRIPTOR_DIR", setup.get("installed", ""))
     try:
         with open(options["--graph"], "rb") as file:  # noqa: PTH123
             data = file.read()
@@ -331,6 +333,9 @@ def main(arguments, environment):
     matcher = ued.get("graph_match", {}).get("native", "")
     kinds = matcher.split() if "Attributes" in matcher else ["ConvolutionBwdAttributes"]
     shape = geometry(features) if graph["nodes"][0]["type"] in kinds else None
+    sources = {kernel["kernel_source"]["kind"] for _, kernels in slots.values() for kernel in kernels}
+    if setup.get("packaged_only") and sources != {"kpack"}:
+        sys.exit(DECLINED)
     if shape is None or not all(
         any(serves(k["metadata"], shape) for k in kernels) for _, kernels in slots.values()
     ):

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,10 +9,14 @@ import pytest
 
 from helpers.hipdnn_tree import KNOBS, Bench, Descriptors, dgrad, id_of
 from kernelrank.core.errors import InputError
+from kernelrank.core.store.rows import conform
 from kernelrank.core.store.store import Store
+from kernelrank.features.roles import recognise
 from kernelrank.formats.timings.read import read_timings
-from kernelrank.hipdnn.graphs.graph import problem_variables
+from kernelrank.hipdnn.graphs.graph import is_row_major, problem_variables
 from kernelrank.hipdnn.timings.binding import Binder
+from kernelrank.ops.parse import parse_problem
+from kernelrank.training.data.loading import from_rows
 
 DEPTHWISE = {size: dgrad(groups=64, filter=[size] * 2, pad=[size // 2] * 2) for size in (3, 5)}
 PROBLEMS = [dgrad(), dgrad(dtype="fp16"), *DEPTHWISE.values()]
@@ -178,3 +183,18 @@ def test_timings_of_whole_engines_and_bare_listings_are_refused(swept, tmp_path)
     (tmp_path / "a.json").write_text(json.dumps({k: v for k, v in swept[2][0].items() if k != "results"}))
     with pytest.raises(InputError, match="--sweep --json"):
         read_timings(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_matmuls_without_descriptors_are_told_from_those_of_an_earlier_release(tmp_path, flags):
+    tree = Descriptors(tmp_path).serve("MatmulAttributes")
+    gemm = parse_problem({"op": "gemm", "dtype": "bf16", "m": 64, "n": 4096, "k": 8})
+    (tmp_path / "sweep").write_text(Bench(tmp_path, tree.root).sweep(gemm, *flags))
+    (now,) = read_timings(tmp_path / "sweep")
+    then = replace(now, revision=replace(now.revision, catalog=replace(now.revision.catalog, engine={})))
+    assert recognise(now.revision.catalog)["tile_n"] == "tile_m"
+    for imported, row_major in ((now, False), (then, True)):
+        assert is_row_major(imported.revision.catalog) == row_major
+        assert is_row_major(Binder(tree.root)(imported).revision.catalog) == row_major
+    with pytest.raises(InputError, match="m and n exchanged"):
+        from_rows([(now.revision, conform(now.rows)), (then.revision, conform(then.rows))], pool=True)

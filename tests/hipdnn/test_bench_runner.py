@@ -161,6 +161,17 @@ def test_a_source_tree_must_describe_the_build_that_the_bench_loads(bench, tmp_p
         set_up(root=source.root)
 
 
+def test_a_source_tree_is_tried_if_no_packaged_one_is_known(tree, bench, tmp_path, monkeypatch):
+    source = Descriptors(tmp_path / "source")
+    with source.edit("ued") as ued:
+        del ued["knobs"]
+    monkeypatch.delenv("HIPDNN_DESCRIPTOR_DIR")
+    assert len(set_up(root=source.root).bench.enumerate(dgrad()).candidates) == 18
+    bench.set_up(installed=str(tree.root), packaged_only=True)
+    assert find_bench("hipdnn_bench", NAME, source.root)[0].serves([dgrad()]) == [True]
+    assert not set_up(root=source.root).bench.env
+
+
 def test_without_descriptors_the_catalog_is_what_the_bench_lists(bench):
     found, _ = find_bench("hipdnn_bench", NAME, None)
     catalog = make_setup(found, None, "auto", [PROBE, dgrad(groups=64)]).revision.catalog
@@ -183,10 +194,11 @@ def test_what_cannot_work_is_said_at_the_start(bench):
 def test_kernels_that_share_their_knobs_are_timed_from_a_copy_of_the_tree(tree, bench, caplog):
     with tree.edit("ued") as ued:
         ued["knobs"].remove("tile_n")
+        ued["knobs"].remove("tile_m")
     before, worker = tree.snapshot(), Worker(bench)
     rows = worker.measure(faults={BAD: "crash"})
     assert (len(rows), not_ok(rows)) == (18, {BAD: "crashed"})
-    assert "list tile_n among the knobs" in caplog.text and tree.snapshot() == before
+    assert "list tile_m, tile_n among the knobs" in caplog.text and tree.snapshot() == before
     assert "tile_n" not in worker.setup.revision.catalog.knob_names
     with pytest.raises(InputError, match=r"lists no kernel.*Ambiguous.*--descriptors"):
         make_setup(replace(worker.setup.bench, env={}), None, "auto", [dgrad(dtype="fp16"), PROBE])

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers.hipdnn_bench_graphs import graph_features
-from helpers.hipdnn_graphs import attention, conv_with_bias, flatbuffer, rms_norm
+from helpers.hipdnn_graphs import attention, conv_with_bias, flatbuffer, rms_norm, write_graphs
 from helpers.hipdnn_problems import convolutions, gemms
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.catalog import Catalog, Instance
+from kernelrank.formats.shapes import read_shapes
 from kernelrank.hipdnn.graphs.binary import decode
 from kernelrank.hipdnn.graphs.graph import (
     as_ranked,
@@ -264,3 +265,20 @@ def test_a_graph_is_known_among_timed_ones_whatever_else_the_build_bound():
     ]
     given = [*map(graph_to_problem, [*graphs[::-1], attention(batch=3)])]
     assert as_timed(given, catalog_of("SdpaAttributes"), timed) == [timed[1], timed[0], given[2]]
+
+
+def test_a_long_graph_or_one_with_a_newer_operation_passes_through():
+    graph = conv_with_bias()
+    graph["nodes"][1]["inputs"]["operation"] = "mish_fwd"
+    graph["nodes"] += graph["nodes"][1:] * 30
+    problem = graph_to_problem(graph)
+    assert problem.fields["graph.nodes[31].operation"] == "mish_fwd"
+    assert parse_problem(problem.to_json()) == problem
+
+
+def test_the_manifests_of_a_generated_corpus_are_not_taken_for_shapes(tmp_path):
+    write_graphs(tmp_path / "graphs", [attention(), attention(causal=True)])
+    (tmp_path / "manifest.json").write_text('{"graphs": [{"op": "sdpa_fwd", "batch": 1}]}')
+    (tmp_path / "commands.txt").write_text("hipdnn_bench --graph graphs/001.fb")
+    shapes = read_shapes([tmp_path])
+    assert len(shapes.counts) == 2 and not shapes.unread

@@ -14,6 +14,7 @@ from helpers.hipdnn_reader import Reader
 from helpers.hipdnn_tree import Descriptors, dgrad, id_of, problems
 from helpers.interrupts import ctrl_c_after_each_rename
 from kernelrank.core.errors import InputError, KernelrankError
+from kernelrank.core.expr.expressions import references
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.hipdnn.descriptors.tree import Tree
 from kernelrank.hipdnn.graphs.graph import problem_to_graph
@@ -395,15 +396,35 @@ def test_passed_through_operations_ship_by_their_own_names(tree):
 
 def test_a_matmul_ranker_of_an_earlier_release_keeps_hipdnns_own_m(tree):
     """Its timings were stored with hipDNN's M as m, which is now n."""
-    blocks = ["value_or_default(m / kernel.tile_m, -1)"]
-    model = model_for(tree.root, 0, blocks, [[0, 1, 20, 64]], "gemm")
-    earlier = replace(
-        model.catalog, engine={k: v for k, v in model.catalog.engine.items() if k != "matrices"}
-    )
-    graph = problem_to_graph(parse_problem({"op": "gemm", "dtype": "bf16", "m": 64, "n": 4096, "k": 8}))
-    orders = []
-    for own in (model, replace(model, catalog=earlier)):
-        ship(own, tree.root)
+    features = ["value_or_default(m / kernel.tile_m, -1)", "(trans == 'TN') * kernel.tile_n"]
+    seen = {
+        "ranges": {"m": [1, 9], "n": [2, 8]},
+        "choices": {"trans": ["TN"]},
+        "trained_on": frozenset({"0" * 16}),
+    }
+    model = model_for(tree.root, 0, features, [[0, 1, 20, 64], [64]], "gemm", **seen)
+    gemm = parse_problem({"op": "gemm", "dtype": "bf16", "m": 64, "n": 4096, "k": 8, "trans": "NT"})
+    graph, orders = problem_to_graph(gemm), []
+    earlier = {k: v for k, v in model.catalog.engine.items() if k != "matrices"}
+    for engine in (model.catalog.engine, earlier, {}):
+        ship(own := replace(model, catalog=replace(model.catalog, engine=engine)), tree.root)
         orders.append([entry.instance for entry in own.sort(graph)])
         assert Reader(tree.root).rank(graph, orders[-1], DEVICE) == orders[-1]
-    assert orders[0] != orders[1]
+    assert orders[0] != orders[1] == orders[2]
+    for today in (own.with_catalog(model.catalog), load(tree.root)):
+        assert [entry.instance for entry in today.sort(gemm)] == orders[1]
+        assert (today.ranges["n"], today.choices["trans"], today.trained_on) == ([1, 9], ["NT"], None)
+
+
+def test_any_name_that_the_engine_bound_can_be_read(tree):
+    ranges = {"graph.node_count": [1, 1], "blocks": [1, 99], "q.rows": [1, 99]}
+    features = ["blocks / (kernel.tile_m + 1)", "q.rows"]
+    ship(model_for(tree.root, 0, features, [[0.1], [9]], "SdpaAttributes", ranges=ranges), tree.root)
+    assert references(tree.read("ranker")["features_signature"]) == {"blocks", "q.rows", "kernel.tile_m"}
+
+
+def test_a_model_that_reads_no_knob_is_said_to_leave_the_declared_order(tree, caplog):
+    ship(model_for(tree.root), tree.root)
+    assert "reads no knob" not in caplog.text
+    ship(model_for(tree.root, 0, ["n"], [[8]]), tree.root)
+    assert "reads no knob" in caplog.text

@@ -79,6 +79,14 @@ def test_the_semantics_revision_is_the_builds(tree, tmp_path, monkeypatch, caplo
     assert stamp(tree) == 3 and "is at 2" in caplog.text and not faults(tree.root, 3)
 
 
+def test_the_tool_is_also_found_beside_a_bench_that_is_named(tree, tmp_path, monkeypatch):
+    put_tool_on_path(tmp_path, monkeypatch, feature_semantics_revision=2)
+    monkeypatch.setenv("PATH", "")
+    (tmp_path / "hipdnn_bench").touch(0o755)
+    shipment = ship(model_for(tree.root), tree.root, bench=str(tmp_path / "hipdnn_bench"))
+    assert stamp(tree) == 2 and shipment.check.decisions[0].second_opinion
+
+
 def test_a_tool_that_garbles_its_revision_stops_the_shipment(tree, tmp_path, monkeypatch):
     put_tool_on_path(tmp_path, monkeypatch, feature_semantics_revision="two")
     with pytest.raises(KernelrankError, match="no usable answer"):

@@ -95,11 +95,36 @@ def test_what_could_not_be_validated_is_said_and_is_an_error_if_a_bench_was_name
     assert "not on PATH" in str(result := validate(tree)) and not result.to_json()["validated"]
 
 
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("echo 'Unknown argument: --collect-immediate' >&2; echo Usage", "too old"),
+        ("echo 'Failed to create a hipDNN handle' >&2; exit 1", "does not start on this machine"),
+        ("echo 'Engine is not applicable to this problem' >&2; exit 1", "serves none"),
+    ],
+)
+def test_a_bench_that_cannot_work_here_is_as_good_as_none(tree, bench, script, reason):
+    bench.executable.write_text(f"#!/bin/sh\n{script}")
+    assert reason in validate(tree).reason
+    bench.executable.write_text("#!/bin/sh\necho 'Out of device memory' >&2; exit 1")
+    with pytest.raises(KernelrankError, match="ran none of 2 graphs"):
+        validate(tree)
+
+
+def test_a_source_tree_whose_package_is_older_or_unknown_ships_unvalidated(bench, tmp_path, monkeypatch):
+    source = Descriptors(tmp_path / "source")
+    source.renew_engine_id()
+    assert "build hipDNN again" in validate(source).reason
+    monkeypatch.delenv("HIPDNN_DESCRIPTOR_DIR")
+    bench.set_up(packaged_only=True)
+    assert "no packaged one" in validate(source).reason
+
+
 def test_the_selector_revision_is_that_of_the_tree_with_the_new_ranker(tree, bench):
     judge, shipment = validator(tree)
     expected = judge.selector_revision()
     shipment.write()
-    assert validator(tree)[0].selector_revision() == expected
+    assert validator(tree, enabled=False)[0].selector_revision() == expected
     tree.remove_kernels(["bf16_dw3_w4"])
     assert validator(tree)[0].selector_revision() not in (expected, None)
 

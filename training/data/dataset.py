@@ -14,6 +14,8 @@ from kernelrank.core.expr.program import Floats, Indices, Program
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.core.records.problem import Problem, Scalar
+from kernelrank.hipdnn.graphs.graph import is_row_major
+from kernelrank.hipdnn.graphs.plain import exchanged
 from kernelrank.models.model import Model
 from kernelrank.models.policy import Policy
 from kernelrank.models.targets import resolve
@@ -105,7 +107,8 @@ class Dataset:
         return np.array([problem.id in wanted for problem in self.problems], dtype=bool)
 
     def seen_by(self, model: Model) -> Mask:
-        return np.array([*map(model.has_seen, self.problems)], dtype=bool)
+        alike = is_row_major(model.catalog) == is_row_major(self.catalog)
+        return np.array([model.has_seen(p if alike else exchanged(p)) for p in self.problems], dtype=bool)
 
     def variable(self, name: str) -> Floats:
         """A problem variable for each case, NaN where it is not a number."""

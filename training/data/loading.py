@@ -20,6 +20,7 @@ from kernelrank.core.records.revision import Revision
 from kernelrank.core.records.times import is_possible
 from kernelrank.core.store.columns import numbered
 from kernelrank.core.store.store import Store
+from kernelrank.hipdnn.graphs.graph import is_row_major
 from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
 from kernelrank.training.data.dataset import Dataset, Mask
@@ -58,6 +59,11 @@ def _refuse_mixtures(sources: Sequence[Source], winners: Sequence[Source], pool:
     conditions = [revision.conditions for revision, _ in sources]
     if len(ops := {revision.catalog.op for revision, _ in (*sources, *winners)}) > 1:
         raise InputError(f"one model ranks one operation, not {' and '.join(sorted(ops))}: train on each")
+    if len({is_row_major(revision.catalog) for revision, _ in sources}) > 1:
+        raise InputError(
+            "an earlier release stored hipDNN's matmuls with m and n exchanged, so its revisions cannot be combined "
+            "with these: use one kind, or import the earlier files again"
+        )
     caches = ({c.cache for c in conditions} - {""}).union(*(_distinct(rows["cache"]) for _, rows in sources))
     if len(caches) > 1:
         raise InputError(

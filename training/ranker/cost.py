@@ -18,7 +18,13 @@ from kernelrank.core.records.catalog import Catalog
 from kernelrank.core.records.trees import Ensemble
 from kernelrank.features.definitions import guarded
 from kernelrank.hipdnn.rankers.metric import CLOCK_TERMS, CLOCK_TREES
-from kernelrank.hipdnn.rankers.signature import MOST_TERMS, MOST_TREES, Translator, fixed_in_training
+from kernelrank.hipdnn.rankers.signature import (
+    MOST_TERMS,
+    MOST_TREES,
+    Translator,
+    bound_in_training,
+    fixed_in_training,
+)
 from kernelrank.models.model import Model
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset, Singles
@@ -66,8 +72,9 @@ def shipped_terms(data: Dataset, features: Sequence[Expr]) -> Floats:
     """Each feature's terms as `ship` writes it, or as it stands if the model cannot be shipped."""
     seen, cards = data.provenance(), {name for device in data.devices for name in device.variables}
     kernels = [instance.variables for instance in data.catalog.instances]
+    values = seen["ranges"], seen["choices"]
     translate = Translator(
-        data.catalog.op, fixed_in_training(seen["ranges"], seen["choices"]), cards, kernels
+        data.catalog.op, fixed_in_training(*values), cards, kernels, bound=bound_in_training(*values)
     )
     with suppress(InputError):
         features = translate(features)

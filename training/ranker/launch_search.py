@@ -205,6 +205,7 @@ class Search:
                 self._tidy(changed, launch.split) for changed in some[:: len(some) // _MOST_CHANGES + 1]
             )
 
+    @np.errstate(over="ignore")  # a product of too many axes is infinite, and so is then its error
     def _try(self, launches: Iterable[Launch]) -> None:
         new, model = {*launches} - self.errors.keys(), self._model
         if len(self._counts) > _MOST_KEPT:

@@ -79,7 +79,7 @@ def _check(args: argparse.Namespace, problems: "list[Problem]") -> None:
     from kernelrank.hipdnn.shipping import oracle, report
     from kernelrank.hipdnn.shipping.check import check_tree
 
-    semantics = oracle.semantics(args.semantics_revision)
+    semantics = oracle.semantics(args.semantics_revision, args.bench)
     checks = check_tree(args.descriptors, args.engine, args.slot, problems, semantics)
     result = report.check_json(*checks)
     options.emit(args, result, "\n\n".join(map(report.check_text, checks)))
@@ -107,6 +107,7 @@ def _ship(args: argparse.Namespace, problems: "list[Problem]") -> None:
         metrics=sorted(set(args.metric or ())),
         compact=args.compact,
         semantics_revision=args.semantics_revision,
+        bench=args.bench,
     )
     data = timings(store, args.revision, shipment)
     wanted = True if args.selector_revision and args.predict_engine is None else args.predict_engine

@@ -14,6 +14,8 @@ from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.fields import text
 from kernelrank.ops.gemm import problem as gemm
 
+_MAX_GRAPH_FIELDS = 16 * MAX_FIELDS  # hipDNN binds about 60 names for each node
+
 
 def parse_problem(raw: object) -> Problem:
     """Validate a problem in JSON form and fill in its defaults.
@@ -50,8 +52,8 @@ def problem_from_key(key: str) -> Problem:
 
 
 def _named_scalars(raw: Mapping[str, Any]) -> dict[str, Any]:
-    if len(raw) > MAX_FIELDS:
-        raise InputError(f"a problem may have {MAX_FIELDS} keys, not {len(raw)}", "problem")
+    if len(raw) > (most := _MAX_GRAPH_FIELDS if "graph.node_count" in raw else MAX_FIELDS):
+        raise InputError(f"a problem may have {most} keys, not {len(raw)}", "problem")
     fields: dict[str, Any] = {"op": raw["op"]}
     for name, value in raw.items():
         if not isinstance(name, str) or len(name) > MAX_TEXT or name.startswith(("kernel.", "device.")):

@@ -73,8 +73,11 @@ def _readings(path: Path, new: Callable[[str], Reading]) -> Iterator[Reading]:
     """Among a folder's files or a workbook's sheets, one that cannot be read is only reported."""
     listed = [path]
     if path.is_dir():
-        listed = [*path.rglob(triton_cache.FILES)] or [
-            p for p in path.rglob("*") if p.suffix[1:] in _SUFFIXES
+        # hipdnn_corpus_gen's manifests and commands only describe its graphs.
+        generated = (path / "manifest.json").is_file() and (path / "graphs").is_dir()
+        folder = path / "graphs" if generated else path
+        listed = [*folder.rglob(triton_cache.FILES)] or [
+            p for p in folder.rglob("*") if p.suffix[1:] in _SUFFIXES
         ]
     for name in tracelens.without_repeats(sorted(map(str, listed))):
         files: dict[str, File] = {}

@@ -29,7 +29,7 @@ from kernelrank.hipdnn.bench.runner import BenchSetup, labels_of
 from kernelrank.hipdnn.descriptors.catalog import engine_revision
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, load_engine, ranked_slots
 from kernelrank.hipdnn.descriptors.tree import Tree, is_uuid
-from kernelrank.hipdnn.graphs.graph import DW_TYPE, as_graph, is_fused, with_fp32_dw
+from kernelrank.hipdnn.graphs.graph import DW_TYPE, as_graph, is_fused, matrix_order, with_fp32_dw
 from kernelrank.hipdnn.graphs.schema import ANY_GRAPH, OPERATIONS
 from kernelrank.hipdnn.graphs.view import matrix_view
 from kernelrank.hipdnn.timings import outcomes
@@ -54,10 +54,10 @@ def find_bench(
     if not (name := engine.name if engine else name):
         raise InputError("--engine is missing: give the `name` in its .ued.json file", "engine")
     bench = Bench(found, name, plugins, {}, timeout_s, slot=engine.slot if engine else slot or "")
-    # A source tree cannot be run: the bench keeps to its own package, and its kernels are compared.
-    if engine and (runnable := trees.runnable_tree(engine, loaded)):
+    if engine:
+        runnable, on_trial = trees.runnable_tree(engine, loaded)
         copy = trees.with_every_knob(runnable, name)
-        bench = replace(bench, env=trees.only(copy.root if copy else runnable), tree=copy)
+        bench = replace(bench, env=trees.only(copy.root if copy else runnable), tree=copy, on_trial=on_trial)
     return bench, engine
 
 
@@ -81,7 +81,12 @@ def make_setup(bench: Bench, engine: Engine | None, device: str, problems: Seque
         replace(bench, env={**bench.env, "HIP_VISIBLE_DEVICES": masks[card.ordinal]}) for card in cards
     ]
     problems = [bench.graphs.attached(p) for p in problems] if bench.graphs else problems
-    op, probe, listing = _served(on_cards, problems)
+    try:
+        op, probe, listing = _served(on_cards, problems)
+    except InputError:
+        if not bench.on_trial:
+            raise
+        return make_setup(bench.on_own_tree(), engine, device, problems)
     known = cards[0].info if cards[0].runtime else None
     runtime = cards[0].runtime.removesuffix(EVENTS)  # the bench times with events of its own
     conditions = outcomes.conditions(info := _device(listing, known), op, runtime)
@@ -122,24 +127,32 @@ def _engine_revision(
     revision = engine_revision(
         engine, op, arch if arch in engine.arches else DEFAULT_ARCH, conditions, plugin_dirs
     )
-    labels, seen = labels_of(listing, revision.catalog), dict[str, Candidate]()
-    for kernel in listing.candidates:
-        if (
-            twin := seen.setdefault(canonical_json(revision.catalog[labels[kernel.id]].knobs), kernel)
-        ) != kernel:
-            log.warning(
-                "%s and %s serve the same graph and have the same knobs, so no ranker can tell them apart: "
-                "list %s among the knobs in %s",
-                *(labels[twin.id], labels[kernel.id]),
-                ", ".join(name for name, value in kernel.knobs.items() if twin.knobs.get(name) != value),
-                engine.ued.path,
-            )
-            break
+    _warn_of_twins(engine, listing, revision.catalog)
     if not revision.catalog.instances[0].digest:
         log.info(
             "no packaged code or no provider library was found, so a changed catalog will be timed afresh"
         )
     return revision
+
+
+def _warn_of_twins(engine: Engine, listing: Listing, catalog: Catalog) -> None:
+    labels, first = labels_of(listing, catalog), dict[str, Candidate]()
+    pairs = [
+        (first.setdefault(canonical_json(catalog[labels[k.id]].knobs), k), k) for k in listing.candidates
+    ]
+    if twins := [(one, other) for one, other in pairs if one != other]:
+        fields = {
+            name.partition("[")[0]
+            for one, other in twins
+            for name, _ in one.knobs.items() ^ other.knobs.items()
+        }
+        log.warning(
+            "%s and %s serve the same graph and have the same knobs, so no ranker can tell them apart: "
+            "list %s among the knobs in %s",
+            *(labels[kernel.id] for kernel in twins[0]),
+            ", ".join(sorted(fields)),
+            engine.ued.path,
+        )
 
 
 def _bind_names(bench: Bench, files: GraphFiles, revision: Revision, problems: Sequence[Problem]) -> None:
@@ -221,7 +234,7 @@ def _listed_catalog(bench: Bench, op: str, problems: Sequence[Problem]) -> Catal
                 instances[candidate.id] = Instance(candidate.id, candidate.knobs, kernel_id=candidate.id)
             progress.advance()
     engine = {"name": bench.engine, "slot": bench.slot} if bench.slot else {}
-    return Catalog(bench.engine, op, tuple(instances.values()), engine=engine)
+    return Catalog(bench.engine, op, tuple(instances.values()), engine=engine | matrix_order(op))
 
 
 def _cards(choice: str) -> tuple[list[Card], dict[int, str]]:

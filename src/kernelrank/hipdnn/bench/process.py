@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ _TRIES = 3
 _LISTING_THREADS = 8
 _LISTING_FACTOR = 5  # listing is quick, but the first process reads the plugins from a cold disk
 # What hipDNN says, in its several versions, of an engine that does not serve a graph.
-_DECLINED = re.compile(r"is not applicable|not in a valid range of engine IDs|No engine configurations")
+DECLINED = re.compile(r"(?i)not applicable|not in a valid range of engine IDs|No engine configurations")
 _ENVIRONMENT = {
     "HIPDNN_INGESTOR_CANDIDATE_LIMIT": None,  # it would hide kernels
     "HIPDNN_FORCE_BENCHMARKING": "0",  # else the engine would pick its own
@@ -87,6 +87,7 @@ class Bench:
     """`env` changes the environment, and None there unsets. `beat` is called while a process is awaited.
 
     With a `slot`, the candidates are that slot's kernels. `tree` keeps the copy that `env` names from being removed.
+    `on_trial` says that `env` names a source tree, which the bench may be unable to run.
     """
 
     executable: str
@@ -98,6 +99,11 @@ class Bench:
     slot: str = ""
     graphs: GraphFiles | None = None
     tree: Copy | None = None
+    on_trial: bool = False
+
+    def on_own_tree(self) -> "Bench":
+        """The bench left to find its descriptors."""
+        return replace(self, env={}, tree=None, on_trial=False)
 
     def enumerate(self, problem: Problem) -> Listing:
         """Every kernel that the engine offers for `problem`. Nothing is timed."""
@@ -109,7 +115,7 @@ class Bench:
             cause = str(self._unreadable(error))
         if "mbiguous" in cause:
             cause += ". Pass the packaged tree that this build loads as --descriptors"
-        return Listing([], {}, cause=cause, failed=not _DECLINED.search(cause))
+        return Listing([], {}, cause=cause, failed=not DECLINED.search(cause))
 
     def _enumerate(self, problem: Problem) -> Listing:
         others: dict[str, str] = {}
@@ -164,6 +170,8 @@ class Bench:
             for p, found in zip(twins, self.listings([*twins.values()]), strict=True)
             if found.candidates
         }
+        if self.on_trial and not any(found.candidates for found in listings.values()):
+            return self.on_own_tree().serves(problems)
         failed = [
             f"hipdnn_bench cannot list kernels for {p}: {found.cause}"
             for p, found in listings.items()
@@ -185,10 +193,9 @@ class Bench:
         except (LookupError, TypeError, AttributeError) as error:
             raise self._unreadable(error) from None
 
-    def _unreadable(self, error: Exception) -> BenchFailed:
-        return BenchFailed(
-            f"{self.executable} did not print hipdnn_bench's JSON ({error!r:.100}): check --bench"
-        )
+    def _unreadable(self, error: Exception, said: str = "") -> BenchFailed:
+        cause = said or f"{error!r:.100}"
+        return BenchFailed(f"{self.executable} did not print hipdnn_bench's JSON ({cause}): check --bench")
 
     def _graph(self, problem: Problem) -> bytes:
         try:
@@ -242,8 +249,8 @@ class Bench:
             # Libraries may log to stdout around the reply.
             start = 0 if output.startswith("{") else output.index("\n{") + 1
             return json.JSONDecoder().raw_decode(output, start)[0], errors
-        except (ValueError, RecursionError) as error:
-            raise self._unreadable(error) from None
+        except (ValueError, RecursionError) as error:  # an old bench exits with 0 on an unknown flag
+            raise self._unreadable(error, last_words) from None
 
     def _run(self, command: list[str], seconds: float) -> tuple[int, str, str]:
         with (

@@ -27,13 +27,16 @@ def loaded_tree(executable: str, plugin_dirs: Sequence[Path]) -> Path | None:
     return next((folder for folder in installed if any(folder.rglob("*.ued.json"))), None)
 
 
-def runnable_tree(engine: Engine, loaded: Path | None) -> Path | None:
-    """The tree in which the engine's kernels can run. A source tree has no code, so for that it is `loaded`."""
+def runnable_tree(engine: Engine, loaded: Path | None) -> tuple[Path, bool]:
+    """The tree in which the engine's kernels can run, and whether that is in doubt.
+
+    A source tree has no code, so its kernels run in the `loaded` one. If that is unknown, it can only be tried.
+    """
     root = engine.tree.root.resolve()
     if any(source_kind(kernel) in _NEEDS_PACKAGING for kernel in engine.kernels):
-        return loaded
+        return loaded or root, not loaded
     if loaded and root.is_relative_to(loaded.resolve()):
-        return loaded
+        return loaded, False
     # hipDNN refuses code from outside its tree, and engines may share a folder of code beside their own.
     named = {
         (k.path.parent, str(s["library"]))
@@ -42,7 +45,7 @@ def runnable_tree(engine: Engine, loaded: Path | None) -> Path | None:
         if "library" in s
     }
     libraries = [os.path.normpath(folder.resolve() / name) for folder, name in named if name.startswith("..")]
-    return Path(os.path.commonpath([root, *filter(os.path.isfile, libraries)]))
+    return Path(os.path.commonpath([root, *filter(os.path.isfile, libraries)])), False
 
 
 def only(root: Path) -> dict[str, str | None]:

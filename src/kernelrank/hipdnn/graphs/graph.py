@@ -5,6 +5,7 @@ graph passes through: its `op` is its node types, and its values are hipDNN's ow
 """
 
 import json
+import re
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -34,6 +35,7 @@ ALIASES = {"flops": "graph.flops", "bytes": "graph.logical_bytes"}
 DW_TYPE = "dtype_dw"
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "kernelrank.graph")
+_ENGINE_NAME, _KNOBS_LABEL = re.compile(r"hipdnn|[\w.-]+:[\w.-]+"), re.compile(r"knobs-|[\w.]+=")
 _COMPUTE_TYPES = {"fp64": "fp64", "int64": "int64", "int32": "int32", "int8": "int32", "int4": "int32"}
 _ACTIVATIONS = {
     "relu": "relu_fwd",
@@ -81,7 +83,7 @@ def passed_through(names: Mapping[str, Scalar], op: str = "") -> Problem:
     op = op or "+".join(_node_types(names))
     counted = {alias: names[name] for alias, name in ALIASES.items() if name in names}
     readable = {name: value for name, value in names.items() if not name.startswith("ws.")}
-    return parse_problem({**counted, **readable, "op": op if 0 < len(op) <= MAX_TEXT else ANY_GRAPH})
+    return parse_problem({**readable, **counted, "op": op if 0 < len(op) <= MAX_TEXT else ANY_GRAPH})
 
 
 def _node_types(names: Mapping[str, Scalar]) -> list[str]:
@@ -103,9 +105,21 @@ def problem_variables(problem: Problem) -> Mapping[str, Scalar]:
     return graph_variables(parse_graph(problem.graph) if problem.graph else problem_to_graph(problem))
 
 
+def matrix_order(op: str) -> dict[str, str]:
+    """What `Catalog.engine` must hold for an engine of `op`, so that it is not taken for an earlier release's."""
+    return {"matrices": "column-major"} if op == "gemm" else {}
+
+
 def is_row_major(catalog: Catalog) -> bool:
-    """Whether it is that of a matmul engine of an earlier release, whose GEMMs have hipDNN's own M and N."""
-    return catalog.op == "gemm" and bool(catalog.engine) and "matrices" not in catalog.engine
+    """Whether it is that of a matmul engine of an earlier release, whose GEMMs have hipDNN's own M and N.
+
+    Without descriptors, such a catalog has hipDNN's kernel ids, or an engine's name and knob values for labels.
+    """
+    if catalog.op != "gemm" or catalog.checked or "matrices" in catalog.engine:
+        return False
+    first = catalog.instances[0]
+    named_by_knobs = _ENGINE_NAME.fullmatch(catalog.name) and _KNOBS_LABEL.match(first.label)
+    return bool(catalog.engine or first.kernel_id or named_by_knobs)
 
 
 def as_ranked(problem: Problem, catalog: Catalog) -> Problem:

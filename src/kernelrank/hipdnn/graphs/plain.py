@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelrank.core.errors import InputError, brief
+from kernelrank.core.expr.expressions import Expr, substitute
 from kernelrank.core.records.problem import Problem, Scalar
 from kernelrank.hipdnn.graphs.schema import CONV_PARAMETERS, DTYPE_NAMES, NODE, OPERATIONS
 from kernelrank.ops.conv.problem import CONV_OPS
@@ -17,7 +18,10 @@ from kernelrank.ops.parse import parse_problem
 _CROSS_CORRELATION = 2
 _OPPOSITES = {"m": "n", "n": "m", "lda": "ldb", "ldb": "lda", "trans_a": "trans_b", "trans_b": "trans_a"}
 
-EXCHANGED = {name: f"${other}" for name, other in _OPPOSITES.items()}  # what `exchanged` does to variables
+# What `exchanged` does to the variables of a GEMM of one type.
+_EXCHANGED: dict[str, Expr] = {name: f"${other}" for name, other in _OPPOSITES.items()} | {
+    "trans": {"if": [{"==": ["$trans", "NT"]}, "TN", {"==": ["$trans", "TN"]}, "NT", "$trans"]}
+}
 
 
 class NotPlain(InputError):
@@ -178,3 +182,14 @@ def exchanged(gemm: Problem) -> Problem:
     return parse_problem(
         {_OPPOSITES.get(k, k): v for k, v in f.items()} | types | {"trans": f["trans"][::-1]}
     )
+
+
+def exchanged_features(features: Mapping[str, Expr]) -> dict[str, Expr]:
+    """Features that give for a GEMM what these give for the `exchanged` one."""
+    return {name: substitute(feature, _EXCHANGED) for name, feature in features.items()}
+
+
+def exchanged_values(seen: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    """A model's `ranges` or `choices`, had its GEMMs been `exchanged`."""
+    turned = {"trans": sorted(text[::-1] for text in seen["trans"])} if "trans" in seen else {}
+    return {_OPPOSITES.get(name, name): values for name, values in seen.items()} | turned

@@ -74,10 +74,14 @@ def _bind(names: dict[str, Scalar], prefix: str, values: Mapping[str, Any]) -> N
             names[prefix + name] = value
 
 
+def _spelled(value: object) -> str:
+    return str(value).lower().removesuffix("_op")
+
+
 def _enum(kind: str, value: object, where: str) -> int:
     if type(value) is int:
         return value
-    if (name := str(value).lower().removesuffix("_op")) not in ENUMS[kind]:
+    if (name := _spelled(value)) not in ENUMS[kind]:
         raise _bad(f"{where} is {brief(value)}: use one of {', '.join(ENUMS[kind][:10])}")
     return ENUMS[kind].index(name)
 
@@ -165,7 +169,9 @@ def _attribute(field: Field, value: Any, where: str) -> Any:
     if value is None:
         return None if field.optional or field.listed else False if field.kind == "bool" else 0
     if field.kind in ENUMS:
-        return _enum(field.kind, value, where)
+        # A newer build may know more of these, and the bench refuses what it does not know.
+        newer = isinstance(value, str) and field.kind != "conv" and _spelled(value) not in ENUMS[field.kind]
+        return value if newer else _enum(field.kind, value, where)
     try:
         items = value if field.listed else [value]
         layout = f"<{len(items)}{field.code}"

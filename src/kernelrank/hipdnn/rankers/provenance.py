@@ -7,6 +7,8 @@ from typing import Any
 
 from kernelrank.core.records.device import DeviceInfo
 from kernelrank.hipdnn.descriptors.uhd import Uhd
+from kernelrank.hipdnn.graphs.graph import is_row_major, matrix_order
+from kernelrank.hipdnn.graphs.plain import exchanged_values
 from kernelrank.models.model import Model
 
 KEY = "kernelrank"
@@ -27,6 +29,7 @@ def provenance(model: Model) -> dict[str, Any]:
         "version": VERSION,
         "model": model.id,
         "op": model.catalog.op,
+        **({} if is_row_major(model.catalog) else matrix_order(model.catalog.op)),
         "revisions": list(model.revisions),
         "devices": [asdict(device) for device in model.devices],
         "ranges": {name: list(ends) for name, ends in sorted(model.ranges.items())},
@@ -52,19 +55,26 @@ def rankers_estimated(uhd: Uhd) -> object:
         return None
 
 
-def remembered(uhd: Uhd) -> dict[str, Any]:
-    """`provenance` read back as Model's fields and `op`. Empty for a model from elsewhere."""
+def remembered(uhd: Uhd, row_major: bool = False) -> dict[str, Any]:
+    """`provenance` read back as Model's fields and `op`. Empty for a model from elsewhere.
+
+    `row_major` says how the caller states a matmul. The ids of problems that were stated otherwise are of no use.
+    """
     try:
         record = uhd.descriptor.data["provenance"][KEY]
         if record["version"] != VERSION:
             return {}
-        ids = record["trained_on"]
+        alike = record["op"] != "gemm" or row_major == ("matrices" not in record)
+        ids = record["trained_on"] if alike else None
+        ranges, choices = (
+            record[key] if alike else exchanged_values(record[key]) for key in ("ranges", "choices")
+        )
         return {
             "op": str(record["op"]),
             "revisions": tuple(map(str, record["revisions"])),
             "devices": tuple(DeviceInfo(**device) for device in record["devices"]),
-            "ranges": {name: [float(low), float(high)] for name, (low, high) in record["ranges"].items()},
-            "choices": {name: list(map(str, texts)) for name, texts in record["choices"].items()},
+            "ranges": {name: [float(low), float(high)] for name, (low, high) in ranges.items()},
+            "choices": {name: list(map(str, texts)) for name, texts in choices.items()},
             "shortlist_gap": record["shortlist_gap"] and float(record["shortlist_gap"]),
             "trained_on": None if ids is None else frozenset(re.findall(f".{{{_ID_LENGTH}}}", ids)),
         }

@@ -225,7 +225,7 @@ def open_engine(
 def as_model(engine: Engine, ranker: Ranker, arch: str, catalog: Catalog | None = None) -> ShippedModel:
     assert ranker.uhd is not None and ranker.model is not None
     uhd, scorer = ranker.uhd, Scorer(ranker.uhd, ranker.model)
-    known = remembered(uhd)
+    known = remembered(uhd, catalog is not None and is_row_major(catalog))
     # What a model reads cannot tell, for example, a convolution from one fused with a bias.
     passed_through = catalog.op if catalog and catalog.op not in OPERATIONS else None
     op = (

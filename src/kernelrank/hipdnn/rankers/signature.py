@@ -190,12 +190,18 @@ def fixed_in_training(
     return fixed | ({"floating": True} if floating else {})
 
 
+def bound_in_training(ranges: Collection[str], choices: Collection[str]) -> set[str]:
+    """The names that a build bound for the training graphs. Those of an engine's matcher may be of any form."""
+    return {*ranges, *choices} if "graph.node_count" in ranges else set()
+
+
 class Translator:
     """`fixed` is from `fixed_in_training`, or empty for a signature that is right for every problem.
 
     `device_names` are those that training knew. The others stay null, though hipDNN would bind them.
     `kernels` holds the `kernel.` values of each kernel that will be ranked.
     `absent` gives, by `kernel.` name, the value that descriptors hold where training had none.
+    `bound` is from `bound_in_training`.
     """
 
     def __init__(
@@ -205,8 +211,9 @@ class Translator:
         device_names: Collection[str],
         kernels: Sequence[Mapping[str, Scalar]],
         absent: Mapping[str, Scalar] | None = None,
+        bound: Collection[str] = (),
     ) -> None:
-        self._op, self._device_names, self._kernels = op, device_names, kernels
+        self._op, self._device_names, self._kernels, self._bound = op, device_names, kernels, bound
         self._passed_through = op not in OPERATIONS
         self._shortcuts = _shortcuts(op, fixed)
         self._known: dict[str, Expr] = (
@@ -243,7 +250,8 @@ class Translator:
             return self._known[name]
         if name.startswith(DEVICE):
             return f"${name}" if name in self._device_names else NULL
-        if name.startswith(KERNEL) or (self._passed_through and "." in name and not name.startswith("q.")):
+        published = name in self._bound or ("." in name and not name.startswith("q."))
+        if name.startswith(KERNEL) or (self._passed_through and published):
             return f"${name}"
         if name == "op":
             return literal(self._op)

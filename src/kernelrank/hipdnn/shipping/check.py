@@ -169,7 +169,7 @@ def _score(
         )
     elif unscored := [problem for problem, _, score in decision.picks if score is None]:
         decision.faults.append(f"no kernel gets a usable score on {unscored[0]}: train the model again")
-    elif tool := oracle.find():
+    elif tool := semantics.tool:
         decision.second_opinion, some = tool, slice(None, None, len(rows) // _ORACLE_ROWS + 1)
         graphs = [runtime_values(problem, model.devices[0]) for problem in problems]
         cases = list(zip(pairs.problem_index[some], pairs.instance_index[some], strict=True))

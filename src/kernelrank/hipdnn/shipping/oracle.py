@@ -5,6 +5,7 @@ import logging
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +25,14 @@ log = logging.getLogger(__name__)
 
 
 class Semantics(NamedTuple):
-    """A build's feature semantics revision. `source` is `FLAG` or `NAME`, or empty where it is only assumed."""
+    """A build's feature semantics revision. `source` is `FLAG` or `NAME`, or empty where it is only assumed.
+
+    `tool` is the build's own evaluator of features, if it was found.
+    """
 
     revision: int = SEMANTICS_REVISION
     source: str = ""
+    tool: str | None = None
 
     def __str__(self) -> str:
         if self.source:
@@ -38,8 +43,10 @@ class Semantics(NamedTuple):
         )
 
 
-def find() -> str | None:
-    return shutil.which(NAME)
+def _find(bench: str | None) -> str | None:
+    """A bench that the user names is of the build that they mean, whatever is on PATH."""
+    named = bench and shutil.which(bench)
+    return (named and shutil.which(NAME, path=Path(named).absolute().parent)) or shutil.which(NAME)
 
 
 def _ask(tool: str, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,20 +79,20 @@ def _revision(tool: str, reply: Mapping[str, Any]) -> int:
     return revision
 
 
-def semantics(stated: int | None = None) -> Semantics:
+def semantics(stated: int | None = None, bench: str | None = None) -> Semantics:
     """The user's word goes before the tool's, since a model may be meant for another build than this machine's."""
-    found = Semantics()
-    if tool := find():
+    found = Semantics(tool=_find(bench))
+    if tool := found.tool:
         try:
             reply = _ask(tool, {"signature": ["$graph.node_count"], "rows": [{"graph.node_count": 1}]})
-            found = Semantics(_revision(tool, reply), NAME)
+            found = Semantics(_revision(tool, reply), NAME, tool)
         except KernelrankError as error:
             log.warning("%s", error)
     if stated is None:
         return found
     if found.source and found.revision != stated:
         log.warning("%s says %d, but the build of %s is at %d", FLAG, stated, tool, found.revision)
-    return Semantics(stated, FLAG)
+    return Semantics(stated, FLAG, tool)
 
 
 def disagreement(

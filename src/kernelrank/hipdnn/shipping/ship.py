@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrank.core.errors import InputError, KernelrankError, brief
-from kernelrank.core.expr.expressions import KERNEL, Expr, substitute
+from kernelrank.core.expr.expressions import KERNEL, Expr
 from kernelrank.core.expr.simplify import term_count
 from kernelrank.core.records.catalog import Catalog, Instance
 from kernelrank.core.records.problem import Problem, Scalar
@@ -20,13 +20,20 @@ from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, load_engi
 from kernelrank.hipdnn.descriptors.tree import RANKER_ROLE, Tree
 from kernelrank.hipdnn.descriptors.uhd import TFLOPS
 from kernelrank.hipdnn.graphs.graph import is_row_major
-from kernelrank.hipdnn.graphs.plain import EXCHANGED, exchanged
+from kernelrank.hipdnn.graphs.plain import exchanged, exchanged_features
 from kernelrank.hipdnn.rankers.metric import per_millisecond
 from kernelrank.hipdnn.rankers.provenance import estimator_provenance, provenance, remembered
-from kernelrank.hipdnn.rankers.runtime import ESTIMATOR_ROLE, TIME, Ranker, is_generic, load_rankers
+from kernelrank.hipdnn.rankers.runtime import (
+    ESTIMATOR_ROLE,
+    TIME,
+    Ranker,
+    is_generic,
+    knobs_read,
+    load_rankers,
+)
 from kernelrank.hipdnn.rankers.scoring import LARGEST_RAW, reach
 from kernelrank.hipdnn.rankers.shipped import ShippedModel, open_engine
-from kernelrank.hipdnn.rankers.signature import MOST_TERMS, Translator, fixed_in_training
+from kernelrank.hipdnn.rankers.signature import MOST_TERMS, Translator, bound_in_training, fixed_in_training
 from kernelrank.hipdnn.shipping import install, loader, oracle
 from kernelrank.hipdnn.shipping.check import Check, Decision, check, load_estimators
 from kernelrank.hipdnn.shipping.install import Entry, Form, Promotion
@@ -142,6 +149,7 @@ def prepare(
     metrics: Sequence[str] = (),
     compact: bool = False,
     semantics_revision: int | None = None,
+    bench: str | None = None,
 ) -> Shipment:
     """Raises if hipDNN would drop the model, pass it over, or score differently from it.
 
@@ -162,7 +170,7 @@ def prepare(
         )
         choices = ", ".join([*(a for a in engine.arches if not is_generic(a)), DEFAULT_ARCH])
         raise InputError(f"{cause} {brief(arch)}: use one of {choices}", "arch")
-    labels, semantics = _same_kernels(model, engine, arch), oracle.semantics(semantics_revision)
+    labels, semantics = _same_kernels(model, engine, arch), oracle.semantics(semantics_revision, bench)
     _require_both_gradient_types(model, engine, arch, labels)
     form = Form(semantics.revision, compact, sorted({device.arch for device in model.devices if device.arch}))
     models = {metric: _for_metric(model, metric) for metric in metrics or _default_metrics(engine, arch)}
@@ -197,6 +205,13 @@ def _warn(shipment: Shipment) -> None:
         log.warning("apart from this model, %s", fault)
     if not after.semantics.source:
         log.warning("the model is stamped with %s", after.semantics)
+    ranker = shipment.ranker
+    if ranker.uhd and not knobs_read(ranker.uhd.signature) and len(shipment.labels) > 1:
+        log.warning(
+            "the model reads no knob, so hipDNN will take the kernels in declared order, also in place of a native "
+            "scorer: list the fields that tell them apart among the knobs in %s, then collect and train again",
+            shipment.engine.ued.path,
+        )
     if unmeasured := sorted(set(shipment.model.unmeasured) & set(shipment.labels.values())):
         log.warning(
             "kernels that were never timed are ranked by their knobs alone (%d, such as %s)",
@@ -232,7 +247,7 @@ def _same_kernels(model: Model, engine: Engine, arch: str) -> dict[str, str]:
     for instance in model.catalog.instances:
         if named := matcher.named(instance):
             found[named] = instance
-    if not found and not model.catalog.engine:  # timings that knew kernels only by their knobs
+    if not found and "kernels" not in model.catalog.engine:  # timings that knew kernels only by their knobs
         found = {label: i for i in model.catalog.instances for label in matcher.alike(i)}
     if not found:
         raise KernelrankError(
@@ -306,9 +321,11 @@ def _translator(
 ) -> Translator:
     device_names = {name for device in model.devices for name in device.variables}
     kernels = [{KERNEL + n: v for n, v in engine.knob_values(k).items()} for k in engine.selectable(arch)]
-    return Translator(
-        model.catalog.op, fixed, device_names, kernels, _absent_values(model, engine, arch, labels)
+    absent, bound = (
+        _absent_values(model, engine, arch, labels),
+        bound_in_training(model.ranges, model.choices),
     )
+    return Translator(model.catalog.op, fixed, device_names, kernels, absent, bound)
 
 
 def _worth_fixing(model: Model, translate: Translator) -> dict[str, Scalar]:
@@ -332,9 +349,8 @@ def _for_metric(model: Model, metric: str) -> Model:
 
 def _entry(model: Model, arch: str, metric: str, translate: Translator) -> Entry:
     """A ranker, of the features that a tree reads."""
-    trees, features = model.trees, list(model.features.values())
-    if is_row_major(model.catalog):
-        features = [substitute(feature, EXCHANGED) for feature in features]
+    named = exchanged_features(model.features) if is_row_major(model.catalog) else model.features
+    trees, features = model.trees, list(named.values())
     split = trees.feature >= 0
     used = np.unique(trees.feature[split])
     signature: list[Expr] = translate(features[i] for i in used) or ["$graph.node_count"]

@@ -5,6 +5,7 @@ Both run on copies of the tree, and each process has an empty cache.
 
 import logging
 import math
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -21,14 +22,14 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.store.graphs import GraphFiles
 from kernelrank.hipdnn.bench import trees
 from kernelrank.hipdnn.bench.discovery import find_executable
-from kernelrank.hipdnn.bench.process import Bench, BenchFailed
+from kernelrank.hipdnn.bench.process import DECLINED, Bench, BenchFailed
 from kernelrank.hipdnn.graphs.graph import as_timed, is_row_major
 from kernelrank.hipdnn.graphs.plain import exchanged
 from kernelrank.hipdnn.graphs.schema import OPERATIONS
 from kernelrank.hipdnn.rankers.runtime import Ranker
 from kernelrank.hipdnn.shipping import validate_trees
 from kernelrank.hipdnn.shipping.ship import Shipment
-from kernelrank.hipdnn.shipping.validate_trees import Build, Run
+from kernelrank.hipdnn.shipping.validate_trees import Build, CannotValidate, Run
 from kernelrank.ops import lookup
 from kernelrank.training.data.dataset import Dataset
 
@@ -37,6 +38,10 @@ SLACK = 0.005  # upstream's allowance on the mean ratio of times
 
 _ESTIMATES_CHECKED = 10
 _FAILURES_BEFORE_GIVING_UP = 20
+_TOO_OLD = re.compile(r"(?i)(unknown|unrecognized) (argument|option)")
+_NO_DEVICE = re.compile(
+    r"Failed to create a hipDNN handle|no ROCm-capable device|while loading shared libraries"
+)
 _INCUMBENTS = {"model": "the model shipped before", "native": "the native scorer"}
 
 log = logging.getLogger(__name__)
@@ -49,10 +54,6 @@ class Options:
     bench: str | None = None
     plugin_dirs: Sequence[Path] = ()
     enabled: bool = True
-
-
-class _CannotValidate(KernelrankError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -124,17 +125,14 @@ class Validator:
     @cached_property
     def _build(self) -> Build:
         options, engine = self._options, self._shipment.engine
-        if not options.enabled:
-            raise _CannotValidate("--no-validate was given")
         if not options.bench and not shutil.which("hipdnn_bench"):
-            raise _CannotValidate("hipdnn_bench is not on PATH and --bench names none")
+            raise CannotValidate("hipdnn_bench is not on PATH and --bench names none")
         executable = find_executable(options.bench or "hipdnn_bench")
         plugins = [folder.absolute() for folder in options.plugin_dirs]
-        if (root := trees.runnable_tree(engine, trees.loaded_tree(executable, plugins))) is None:
-            raise _CannotValidate(
-                f"this is a source tree, and no packaged one was found: set {trees.TREE_VARIABLE}"
-            )
-        return Build(Bench(executable, engine.name, plugins, slot=engine.slot), root, engine)
+        root, on_trial = trees.runnable_tree(engine, trees.loaded_tree(executable, plugins))
+        return Build(
+            Bench(executable, engine.name, plugins, slot=engine.slot, on_trial=on_trial), root, engine
+        )
 
     @cached_property
     def _graphs(self) -> tuple[list[Problem], bool]:
@@ -157,7 +155,7 @@ class Validator:
         """That of the engine with the new rankers, or None if no bench can say."""
         try:
             bench = self._build.with_files(self._shipment.promotion.files)
-        except _CannotValidate:
+        except CannotValidate:
             return None
         return validate_trees.selector_revision(bench, self._graphs[0])
 
@@ -165,16 +163,18 @@ class Validator:
         """Raises if the model fails, or if a bench was named and cannot judge it."""
         try:
             return self._validate(shipment)
-        except _CannotValidate as error:
+        except CannotValidate as error:
             if self._options.bench and self._options.enabled:
                 raise KernelrankError(f"not shipped, because it cannot be validated: {error}") from None
             log.warning("the model was not validated in a hipDNN build, because %s", error)
             return Validation(reason=str(error))
 
     def _validate(self, shipment: Shipment) -> Validation:
+        if not self._options.enabled:
+            raise CannotValidate("--no-validate was given")
         build, (graphs, held_out) = self._build, self._graphs
         if not graphs:
-            raise _CannotValidate(
+            raise CannotValidate(
                 "no graph file is at hand: name some with --shapes, or the store with --store"
             )
         before, after = build.with_files({}), build.with_files(shipment.promotion.files)
@@ -225,15 +225,24 @@ def _run_both(before: Bench, after: Bench, graphs: Sequence[Problem], metric: st
             if len(pairs) == min(len(graphs), _FAILURES_BEFORE_GIVING_UP) and all(
                 p.before.error for p in pairs
             ):
-                cause = pairs[0].before.error
-                if "Unknown argument" in cause:
-                    raise _CannotValidate(
-                        f"this hipdnn_bench is too old to run an engine's own choice ({cause})"
-                    )
-                raise _failed(
-                    f"the engine ran none of {counted(len(pairs), 'graph')} even without it ({cause})"
-                )
+                raise _nothing_ran(before, pairs)
     return pairs
+
+
+def _nothing_ran(bench: Bench, pairs: Sequence[_Pair]) -> KernelrankError:
+    """A bench that fails for no known reason stops the shipment. One that cannot work here is as good as none."""
+    cause = pairs[0].before.error
+    if _TOO_OLD.search(cause):
+        return CannotValidate(f"this hipdnn_bench is too old to run an engine's own choice ({cause})")
+    if _NO_DEVICE.search(cause):
+        return CannotValidate(f"hipdnn_bench does not start on this machine ({cause})")
+    if bench.on_trial:
+        return CannotValidate(
+            f"this is a source tree, and no packaged one was found: set {trees.TREE_VARIABLE}"
+        )
+    if all(DECLINED.search(pair.before.error) for pair in pairs):
+        return CannotValidate(f"the engine serves none of the graphs on this machine ({cause})")
+    return _failed(f"the engine ran none of {counted(len(pairs), 'graph')} even without it ({cause})")
 
 
 def _failed(cause: str) -> KernelrankError:

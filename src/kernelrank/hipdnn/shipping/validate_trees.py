@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelrank.core.errors import InputError
+from kernelrank.core.errors import KernelrankError
 from kernelrank.core.records.problem import Problem
 from kernelrank.hipdnn.bench import trees
 from kernelrank.hipdnn.bench.process import Bench, BenchFailed
@@ -22,6 +22,10 @@ _COMPLAINT = re.compile(
 )
 
 log = logging.getLogger(__name__)
+
+
+class CannotValidate(KernelrankError):
+    """Nothing here can run the engine, which says nothing against the model."""
 
 
 class Run(NamedTuple):
@@ -74,9 +78,9 @@ class Build:
         copy, text = trees.Copy(self.root), source.read(ued.path)
         built = Tree(copy.root)
         if not (places := [found.path for found in built.all("ued") if found.id == ued.id]):
-            raise InputError(
-                f"{self.root} has no engine with the id in {ued.path}, so the model cannot be validated: build "
-                f"hipDNN again, name the packaged tree in {trees.TREE_VARIABLE}, or pass --no-validate"
+            raise CannotValidate(
+                f"{self.root} has no engine with the id in {ued.path}: build hipDNN again, or name the packaged "
+                f"tree in {trees.TREE_VARIABLE}"
             )
         listed = {uhd.id: uhd for uhd in source.all("uhd") if uhd.id and uhd.id.encode() in text.lower()}
         for uhd in built.all("uhd"):

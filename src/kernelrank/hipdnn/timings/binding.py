@@ -18,7 +18,7 @@ from kernelrank.formats.timings.record import Imported
 from kernelrank.hipdnn.descriptors.catalog import engine_revision, labelled
 from kernelrank.hipdnn.descriptors.engine import DEFAULT_ARCH, Engine, Kernel, flatten, load_slots
 from kernelrank.hipdnn.descriptors.tree import Tree
-from kernelrank.hipdnn.graphs.graph import problem_variables
+from kernelrank.hipdnn.graphs.graph import is_row_major, problem_variables
 from kernelrank.hipdnn.graphs.schema import DTYPE_NAMES, NODE, OPERATIONS
 from kernelrank.hipdnn.timings import outcomes
 from kernelrank.ops.parse import problem_from_key
@@ -183,10 +183,12 @@ class Binder:
                     device,
                 )
             revision = engine_revision(engine, op, arch, replace(conditions, device=device))
-            revision = replace(
-                revision, catalog=replace(revision.catalog, operation=unbound.catalog.operation)
-            )
-            self._bound[key] = Matcher(engine, arch), revision
+            catalog = replace(revision.catalog, operation=unbound.catalog.operation)
+            if is_row_major(unbound.catalog):  # an export of an earlier release's timings
+                catalog = replace(
+                    catalog, engine={k: v for k, v in catalog.engine.items() if k != "matrices"}
+                )
+            self._bound[key] = Matcher(engine, arch), replace(revision, catalog=catalog)
         return self._bound[key]
 
 

@@ -33,7 +33,7 @@ from kernelrank.formats.text import Unread, parse_json, read_data, read_text
 from kernelrank.formats.timings.record import Imported, Options
 from kernelrank.hipdnn.descriptors.engine import flatten
 from kernelrank.hipdnn.descriptors.tree import is_uuid
-from kernelrank.hipdnn.graphs.graph import problem_from_variables
+from kernelrank.hipdnn.graphs.graph import matrix_order, problem_from_variables
 from kernelrank.hipdnn.graphs.view import matrix_view
 from kernelrank.hipdnn.timings import outcomes
 from kernelrank.hipdnn.timings.slots import by_slot
@@ -151,9 +151,8 @@ def read_table(sheet: Sheet, options: Options) -> list[Imported]:
         chosen = np.flatnonzero(parts == part)
         device, timed = devices[chosen[0]], labels[chosen].remove_unused_categories().categories
         view = matrix_view(first["op"], problems[chosen[0]])
-        catalog = Catalog(
-            first["engine"], first["op"], tuple(instances[label] for label in timed), operation=view
-        )
+        own = tuple(instances[label] for label in timed)
+        catalog = Catalog(first["engine"], first["op"], own, engine=matrix_order(first["op"]), operation=view)
         revision = Revision(
             catalog, outcomes.conditions(device, first["op"], selector and f"selector {selector}")
         )

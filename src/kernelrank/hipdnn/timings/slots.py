@@ -48,9 +48,8 @@ def by_slot(imported: Imported) -> list[Imported]:
             kernel: Instance(kernel, of_slot(catalog.instances[place].knobs, slot), kernel_id=kernel)
             for kernel, place in dict(zip(ids, places[kept], strict=True)).items()
         }
-        own = replace(
-            catalog, instances=tuple(instances.values()), engine={"name": catalog.name, "slot": slot}
-        )
+        engine = {**catalog.engine, "name": catalog.name, "slot": slot}
+        own = replace(catalog, instances=tuple(instances.values()), engine=engine)
         rows = imported.rows.take(kept)
         rows = rows.set_column(
             rows.column_names.index("instance"), "instance", pa.array(ids).dictionary_encode()
