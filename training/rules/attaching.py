@@ -39,6 +39,12 @@ def _attached(data: Dataset, document: Mapping[str, Any]) -> tuple[Dataset, dict
 def with_inferred(data: Dataset) -> tuple[Dataset, dict[str, Any]]:
     """`data` with the rules that its rows show, and the record of them that a model keeps."""
     found = infer(data)
+    if found.misread:
+        log.warning(
+            "each problem was timed with only one value of the knob %s, and no field says which: "
+            "if it is part of the problem, import with --column %s",
+            *(found.misread, brief(f"{found.misread}=problem")),
+        )
     rules = [{**entry, "reason": f"an inferred rule requires {entry['require']}"} for entry in found.rules]
     data, record = _attached(data, {"rules": rules})
     return data, record | {"verdict": found.verdict, "gaps": found.gaps, "pairs": found.pairs}
