@@ -40,7 +40,8 @@ UNCHECKED_CONSTRAINTS = Notice(
 )
 DECLARED_ORDER = Notice(
     "declared_order",
-    "a feature is null for this problem, so this is the catalog's declared order and every score is 0",
+    "the model cannot compute one of its features for this problem, so the instances are in the catalog's "
+    "declared order (by priority, then by name) and every score is 0",
 )
 OCP_STANDS_IN = Notice(
     "type_substituted",

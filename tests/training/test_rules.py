@@ -1,5 +1,6 @@
 """Inferred rules, on made-up tables whose real rules are known."""
 
+import json
 import tomllib
 from dataclasses import replace
 from itertools import product
@@ -243,3 +244,13 @@ def test_rules_are_written_out_corrected_and_passed_back(capsys, tmp_path):
     ):
         (tmp_path / "bad.toml").write_text(file.read_text().replace(*edit))
         assert cause in run.error(*train, "--rules", tmp_path / "bad.toml")
+
+
+def test_a_field_that_was_taken_for_a_knob_is_named(caplog):
+    def without_dim(row):
+        fields = json.loads(row.problem)
+        return replace(row, problem=parse_problem({n: v for n, v in fields.items() if n != "dim"}).key)
+
+    data = dataset(CATALOG, list(map(without_dim, rows(lambda f, k: f["dim"] == k["WIDTH"]))))
+    assert with_inferred(data)[1]["verdict"] == "cannot_run"
+    assert "WIDTH=problem" in caplog.text

@@ -188,7 +188,7 @@ def _reduce_repeats(pair: Indices, rows: _Rows, count: int) -> tuple[Floats, Flo
 
 
 def _is_winners(source: Source) -> bool:
-    return _distinct(source[1]["status"]) == {Status.WINNER}
+    return _distinct(source[1]["status"]) & {Status.WINNER, Status.OK} == {Status.WINNER}
 
 
 def _with_winners(catalog: Catalog, revisions: Sequence[Revision]) -> tuple[Catalog, list[dict[str, str]]]:

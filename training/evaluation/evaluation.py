@@ -140,12 +140,16 @@ def _compared(test: Dataset, rankers: Mapping[str, Model], notes: list[str]) -> 
     for name, ranker in rankers.items():
         title, unseen = "the model" if name == "model" else f"the {name} model", ~test.seen_by(ranker)
         if ranker.trained_on is None:
-            notes.append(f"the overlap with {title}'s training problems is unknown: it may have seen these")
+            notes.append(
+                f"the overlap with {title}'s training problems is unknown: it may have trained on these"
+            )
         if not unseen.any():
             notes.append(f"{title} trained on all of these problems, so it is not compared")
             continue
         if not unseen.all():
-            notes.append(f"{title} trained on {(~unseen).sum():,} of these, so it is compared on the others")
+            notes.append(
+                f"{title} trained on {(~unseen).sum():,} of these problems, so it is compared on the others"
+            )
         compared[name] = unseen
     if (baseline := rankers.get("baseline")) and has_twins(test.catalog):
         notes.append(

@@ -43,7 +43,7 @@ def top_k(data: Dataset, scores: Floats) -> dict[str, float]:
 def workload_regret(data: Dataset, scores: Floats, calls: Floats) -> float | None:
     """The share of the workload's time that is lost: 1 - best time / picked time, both summed over calls.
 
-    A pick that failed is charged as the slowest instance that ran.
+    A pick that failed counts as the slowest instance that ran.
     """
     slowest = np.maximum.reduceat(np.where(np.isinf(data.time_us), 0, data.time_us), data.starts)
     picked = np.where(data.regret(scores) == 1, slowest, data.time_us[data.picks(scores)])

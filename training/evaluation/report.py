@@ -58,7 +58,7 @@ def page(
     if comparison is not None:
         tables |= {"facts": text.facts(result), "cautions": text.cautions(result)}
     if record := model.training.get("rules"):
-        tables["rules"] = text.rule_lines(record, _RULES_SHOWN)
+        tables |= {"rules": text.rule_lines(record, _RULES_SHOWN), "gaps": text.gaps(record)}
     if comparison is not None and result["regret"]:
         regrets = {
             title: comparison.regret(name) for name, title in text.TITLES.items() if name in comparison.scores

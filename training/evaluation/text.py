@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from textwrap import fill
 from typing import Any
 
+from kernelrank.core.errors import brief
 from kernelrank.core.terminal import printable, table
 from kernelrank.ops.parse import parse_problem
 from kernelrank.training.evaluation.evaluation import describe_left_out
@@ -181,17 +182,21 @@ def evaluation(result: Mapping[str, Any]) -> str:
 
 
 def rule_lines(record: Mapping[str, Any], most: int) -> list[str]:
-    """The rules that a model keeps a `record` of, and what the gaps that they leave were taken to mean."""
+    """The first of the rules that a model keeps a `record` of."""
     lines = []
     for entry in record["rules"][:most]:
-        some = entry["instances"] < record["instances"]
-        lines.append(entry["require"] + some * f"  (for {entry['instances']:,} of the instances)")
-    if more := record["rules"][most:]:
-        lines.append(f"and {len(more):,} more")
-    if record.get("gaps"):
-        share = record["gaps"] / record["pairs"]
-        lines.append(f"{share:.1%} of the pairs that the rules allow have no row. {_GAPS[record['verdict']]}")
-    return lines
+        count, first = entry["instances"], brief(entry.get("first", ""), 50)
+        whom = first if count == 1 else f"{count:,} instances, such as {first}"
+        lines.append(entry["require"] + (count < record["instances"]) * f"  (for {whom})")
+    return lines + [f"and {len(record['rules']) - most:,} more"] * (len(record["rules"]) > most)
+
+
+def gaps(record: Mapping[str, Any]) -> str:
+    """What the gaps that the rules leave were taken to mean."""
+    if not record.get("gaps"):
+        return ""
+    share = record["gaps"] / record["pairs"]
+    return f"{share:.1%} of the pairs of a problem and an allowed instance have no row. {_GAPS[record['verdict']]}"
 
 
 def _time(measured: float | str | None) -> str:
@@ -254,14 +259,11 @@ def training(result: Mapping[str, Any], problems: int) -> str:
         lines.append(printable(f"Knob roles: {', '.join(named)}."))
     for count, found in result["training"].get("launch", {}).items():
         lines.append(printable(f"{count.capitalize()}: {found['expression']} ({_SOURCES[found['source']]})."))
-    if (record := result["training"].get("rules")) and (rules := rule_lines(record, _RULES_SHOWN)):
+    if (record := result["training"].get("rules", {})).get("rules"):
         source = f"from {record['file']}" if "file" in record else "inferred from the rows"
-        title = (
-            f"Rules {source} (`kernelrank rules` writes them out):"
-            if record["rules"]
-            else "No rule was inferred."
-        )
-        lines += ["", printable(title), *(printable(f"  {line}") for line in rules)]
+        lines += ["", printable(f"Rules {source} (`kernelrank rules` writes them out):")]
+        lines += [printable(f"  {line}") for line in rule_lines(record, _RULES_SHOWN)]
+    lines += filter(None, [fill(gaps(record), _WIDTH)])
     tested = (
         evaluation(result) if "problems" in result else "No problem was held out, so its regret is not known."
     )

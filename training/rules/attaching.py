@@ -29,7 +29,12 @@ def _attached(data: Dataset, document: Mapping[str, Any]) -> tuple[Dataset, dict
     _, rules, bound = parse_rules(document, data.catalog, data.everything.problems)
     instances = tuple(replace(i, inferred=own) for i, own in zip(data.catalog.instances, bound, strict=True))
     entries = [
-        {"require": entry["require"], "instances": len(entry.get("instances", instances)), "key": _key(rule)}
+        {
+            "require": entry["require"],
+            "instances": len(entry.get("instances", instances)),
+            "key": _key(rule),
+            "first": next(iter(entry.get("instances", ())), ""),
+        }
         for entry, rule in zip(document["rules"], rules, strict=True)
     ]
     record = {"rules": entries, "instances": len(instances), "define": document.get("define", {})}

@@ -104,8 +104,10 @@ def _infer(table: Table, catalog: Catalog) -> Inference:
     allowed = table.known & table.allowed(rules)
     random, full = table.is_random(allowed, table.has_row), table.filled(allowed) >= _FULL
     verdict: Verdict = "cannot_run"
-    if (not full and (not random or table.is_uneven(allowed))) or table.lacks_the_slowest(allowed):
-        rules, verdict = _cautious(table, certain, rules[len(certain) :])
+    misleading = random and not full and table.is_uneven(allowed)
+    if misleading or (not random and (not full or table.lacks_the_slowest(allowed))):
+        found = [rule for rule in rules[len(certain) :] if rule.listed or full]
+        rules, verdict = _cautious(table, certain, found)
     rules = _needed(rules + table.never_running(rules), allowed.shape)
     allowed = table.allowed(rules)
     if misread := table.misread_field(table.known & allowed):

@@ -157,11 +157,14 @@ class Table:
         return bool((surprise.sum(axis=0) ** 2).sum() > _UNEVEN * (surprise**2).sum())
 
     def lacks_the_slowest(self, allowed: Mask) -> bool:
-        """Whether an instance that has no row is among the slowest on the most similar problem."""
-        absent = allowed & ~self.has_row
+        """Whether most problems keep the same number of rows, or the absent instances are slow on similar ones."""
+        absent, sizes = allowed & ~self.has_row, self.has_row[:, self.known.any(axis=0)].sum(axis=0)
+        if absent.sum() <= max(FEW_LEFT * allowed.sum(), _FEWEST_GAPS):
+            return False
         places = self._places[:, self._neighbour][absent & self.pairs.ran[:, self._neighbour]]
         return bool(
-            absent.sum() > FEW_LEFT * allowed.sum() and len(places) >= _FEWEST_GAPS and places.mean() > _SLOW
+            (sizes == np.median(sizes)).mean() > 0.8
+            or (len(places) >= _FEWEST_GAPS and places.mean() > _SLOW)
         )
 
     def misread_field(self, allowed: Mask) -> str | None:
