@@ -12,13 +12,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers.budget import gemms, tile, tiles, write_table
+from helpers.budget import CONDITIONS, formula_us, gemms, tile, tiles, write_table
 from helpers.faults import stored_rows
 from helpers.ranker import InProcess
 from kernelrank.api import maintain
+from kernelrank.api.collection import CollectOptions
+from kernelrank.cli.main import main
+from kernelrank.core.records.catalog import Catalog
+from kernelrank.core.records.operation import Operation
+from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
-from kernelrank.ops.parse import problem_from_key
+from kernelrank.ops.parse import parse_problem, problem_from_key
+from kernelrank.serving.traffic.journal import Journal
 from kernelrank.training.maintenance import drift, records, traffic
 from kernelrank.training.registry import promotion
 from kernelrank.training.train import train_on
@@ -31,8 +37,6 @@ QUICK = ("--recipe", "quick", "--no-mlflow")
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """The whole table, and a store whose promoted model has seen an import of the small problems only."""
-    from kernelrank.cli.main import main
-
     folder = tmp_path_factory.mktemp("start")
     table, small = (write_table(folder / f"{len(x)}.csv", x, tiles()) for x in (EVERY, SMALL))
     for command in (
@@ -104,7 +108,12 @@ def test_a_round_follows_the_traffic_once_and_is_recorded(loop, monkeypatch):
     again = loop.once("--recipe", "quick")  # and MLflow gets the round that it missed
     assert (again["round"], again["timed"], loop.model.id) == (None, 0, model.id)
     (listed,) = loop.run.json("promote", "--list")["rounds"]
-    run = MlflowClient(tracking_uri(loop.store)).get_run(listed["mlflow_run"])
+    client = MlflowClient(tracking_uri(loop.store))
+    run, version = (
+        client.get_run(listed["mlflow_run"]),
+        client.get_model_version_by_alias(listed["name"], "promoted"),
+    )
+    assert version.tags["kernelrank_model"] == model.id
     assert (run.data.params["model"], run.data.metrics["timed"]) == (model.id, result["timed"])
 
     loop.run("promote", "--rollback", "--no-mlflow")
@@ -153,6 +162,140 @@ def test_a_round_that_learns_from_bad_times_is_refused_and_waits_for_other_setti
     assert loop.once()["round"] is None
     assert loop.once(*QUICK, "--max-nodes", 3, code=1)["round"]["state"] == "failed"
     assert loop.once(*QUICK, "--budget", "100%")["promoted"]
+
+
+FEW_TILES = [tile(m, n) for m in (16, 64, 256) for n in (16, 256)]
+RULES = '[[rules]]\nrequire = "k >= 8"\nreason = "mine"\n'
+
+
+@pytest.fixture
+def bare(capsys, tmp_path):
+    """A loop on a tiny table that times all that is asked. `begin` promotes a model of the small problems."""
+    (tmp_path / "empty").mkdir()
+    table = write_table(tmp_path / "all.csv", SMALL[:30] + LARGE[:70], FEW_TILES)
+    loop = Loop(capsys, tmp_path, SimpleNamespace(table=table, store=tmp_path / "empty"))
+    loop.flags, loop.rules = loop.flags[:-2], tmp_path / "mine.toml"
+    loop.rules.write_text(RULES)
+
+    def begin(importing=(), training=()):
+        loop.run(
+            "import", write_table(tmp_path / "small.csv", SMALL[:30], FEW_TILES), "--op", "gemm", *importing
+        )
+        loop.run("train", "--revision", "latest", "--holdout", 0, *QUICK, *training)
+        loop.run("promote", "latest", "--no-mlflow", "--force")
+        loop.serve(LARGE[:20])
+        return loop.model
+
+    loop.begin = begin
+    return loop
+
+
+def test_a_model_imported_with_a_device_and_rules_is_succeeded_under_its_name(bare):
+    before = bare.begin(importing=("--device", "MI355X", "--rules", bare.rules))
+    assert bare.once()["round"]["replaces"] == before.id
+    model = bare.model
+    assert model.trained_on > before.trained_on and model.devices == before.devices
+    assert model.catalog.checked and [rule.reason for rule in model.catalog.rules] == ["mine"]
+    assert bare.once()["round"] is None
+
+    bare.run(
+        "train", "--revision", before.revisions[0], *QUICK, "--out", other := bare.rules.with_suffix(".krm")
+    )
+    bare.run("promote", other, "--revision", before.revisions[0], "--no-mlflow", "--force")
+    assert bare.once("--dry-run")["due"]  # a model that is promoted by hand knows nothing of the round
+
+
+def test_what_train_was_told_survives_a_round(bare):
+    bare.begin(training=("--rules", bare.rules, "--max-trees", 40, "--role", "tile_n=tile_n"))
+    assert bare.once()["promoted"]
+    model = bare.model
+    assert [rule.reason for rule in model.catalog.inferred] == ["mine"]
+    assert len(model.trees.roots) <= 40 and model.catalog.roles["tile_n"] == "tile_n"
+
+
+def test_the_baseline_recipe_can_follow_another(bare):
+    bare.begin()
+    main(
+        [
+            *map(str, bare.flags),
+            "--once",
+            "--recipe",
+            "uhd_gen",
+            "--no-mlflow",
+            "--store",
+            str(bare.store.root),
+        ]
+    )
+    assert records.rounds(bare.store)[0].state in ("promoted", "refused")
+
+
+def test_a_model_that_is_only_a_file_is_not_forgotten_in_a_later_round(bare):
+    before = bare.begin()
+    (path,) = bare.store.root.glob("promoted/*")
+    for folder in ("datasets", "models", "promotions"):
+        shutil.rmtree(bare.store.root / folder)
+    path.rename(path.with_name("mine.krm"))
+    for served in LARGE[:45], LARGE[45:70]:
+        bare.serve(served, p0=10**15)
+        assert bare.once()["promoted"] and bare.model.trained_on > before.trained_on
+
+
+def test_a_damaged_model_is_named_with_the_way_out(loop):
+    loop.serve(LARGE)
+    next(loop.store.root.glob("promoted/*")).write_bytes(b"half")
+    assert "--force" in loop.run.error(*loop.flags, "--once")
+
+
+def test_an_interrupted_round_continues_on_a_table_that_lacks_some_of_its_shapes(bare, monkeypatch):
+    bare.serve(LARGE[:40])
+    with monkeypatch.context() as patch:
+        patch.setattr(maintain.Collection, "run", lambda self: signal.default_int_handler(0, None))
+        bare.run(*bare.flags, "--once", *QUICK, code=130)
+    write_table(bare.flags[4], LARGE[10:40], FEW_TILES)
+    assert bare.once()["timed"] == 30 * len(FEW_TILES)
+
+
+def test_a_served_problem_that_does_not_fit_the_declaration_is_left_out(tmp_path):
+    catalog = Catalog("own", "own", tuple(FEW_TILES), True, operation=Operation("own", {"rows": "size"}))
+    served = {parse_problem({"op": "own", **fields}): 1 for fields in ({"rows": 8}, {"rose": 8})}
+    options = maintain.MaintainOptions(CollectOptions(), dry_run=True)
+    assert (
+        maintain._Maintenance(Store(tmp_path), Revision(catalog, CONDITIONS), options).check(served).shapes
+        == 1
+    )
+
+
+def report(store, source, problems, time_us):
+    shapes = [
+        {"problem": p.key, "launches": 0, "timings": {i.label: time_us(p, i) for i in FEW_TILES}}
+        for p in problems
+    ]
+    head = {"batch": "1", "source": source, "op": "gemm", "device": {"name": "unknown"}, "protocol": "mine"}
+    Journal(store.root).append(head | {"shapes": shapes})
+
+
+@pytest.mark.parametrize("honest", [True, False])
+def test_one_node_under_two_names_teaches_only_what_collected_times_bear_out(bare, honest):
+    bare.serve(LARGE[:30])
+    for name in "ab":
+        report(
+            bare.store, name, LARGE[25:70], formula_us if honest else lambda *pair: 1e4 / formula_us(*pair)
+        )
+    assert bare.once()["promoted"]
+    assert ("reported-a" in bare.model.training["runs"]) == honest
+
+
+def test_reported_times_cannot_hold_up_a_round(bare, monkeypatch):
+    def misled(store, data, *settings):
+        return train_on(
+            store, replace(data, time_us=1e4 / data.time_us) if data.runs[1:] else data, *settings
+        )
+
+    monkeypatch.setattr(maintain, "train_on", misled)
+    bare.serve(LARGE[:30])
+    for name in "ab":
+        report(bare.store, name, LARGE[25:40], formula_us)
+    assert bare.once()["promoted"] and len(bare.model.training["runs"]) == 1
 
 
 def test_new_instances_are_drift(loop):

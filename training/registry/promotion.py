@@ -24,19 +24,20 @@ _FORMAT = "kernelrank-promotions"
 
 
 def gate_all(
-    inputs: EvaluationInputs, against: Path | None, traffic: Traffic | None = None
+    inputs: EvaluationInputs, against: Path | None, traffic: Traffic | None = None, name: str | None = None
 ) -> dict[str, dict[str, Any]]:
     """The gate's outcome for each device of the timings, by slot. `against` is a hipDNN descriptor tree."""
     model, outcomes = inputs.model, dict[str, dict[str, Any]]()
     for number, device in enumerate(inputs.data.devices):
         if mismatch := resolve(device, model.devices)[2]:
             raise InputError(f"{mismatch}: train one for it, with --warm-from to start from this one")
-        slot, here = model_store.slot(inputs.store, model.catalog.op, device), inputs.data.device == number
+        slot = name or model_store.slot(inputs.store, model.catalog.op, device)
+        path, here = model_store.promoted_path(inputs.store, slot), inputs.data.device == number
         data = inputs.data.cases(here)
         if winners := data.winners:
             data = replace(data, winners=winners.cases(winners.device == number) or None)
         try:
-            current = None if against else model_store.promoted(inputs.store, model.catalog.op, device)
+            current = load(path) if path.exists() and not against else None
             current = current and current.with_catalog(data.catalog)
         except InputError as error:
             unusable = f"the promoted model cannot be compared ({error})"
@@ -147,13 +148,17 @@ def promote(
     dry_run: bool = False,
     mlflow: bool = True,
     traffic: Traffic | None = None,
+    name: str | None = None,
 ) -> Promotion:
-    """Promote the model for every device of the timings, or for none if the gate objects to one."""
+    """Promote the model for every device of the timings, or for none if the gate objects to one.
+
+    `name` is the slot, for timings of one device whose model is not promoted under that device's own name.
+    """
     store, model, content = inputs.store, inputs.model, read_bytes(inputs.path)
     if digest(content) != model.id:
         raise InputError(f"{inputs.path} changed while it was being read: run the command again")
     with exclusive(store):
-        outcomes = gate_all(inputs, against, traffic)
+        outcomes = gate_all(inputs, against, traffic, name)
         found = [objection for outcome in outcomes.values() for objection in outcome["objections"]]
         goes_ahead = (force or not found) and not dry_run
         chosen = list(outcomes) if goes_ahead else []
@@ -164,6 +169,13 @@ def promote(
                 tracking.move_alias(store, slot, model)
     files = [str(model_store.promoted_path(store, slot)) for slot in chosen]
     return Promotion(goes_ahead, model.id, files, found, outcomes)
+
+
+def align_alias(store: Store, slot: str) -> bool:
+    """Point MLflow's alias at the slot's model, if it still has one. False if that failed."""
+    with exclusive(store):
+        path = model_store.promoted_path(store, slot)
+        return not path.exists() or tracking.move_alias(store, slot, load(path)) is not None
 
 
 def choose_slot(store: Store, name: str) -> str:

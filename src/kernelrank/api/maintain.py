@@ -4,10 +4,12 @@ The round's record is saved after each step, and each step can be repeated. So a
 """
 
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 
@@ -18,14 +20,14 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.core.records.revision import Revision
 from kernelrank.core.store.store import Store
 from kernelrank.models import load
-from kernelrank.models.model import Model
 from kernelrank.ops import lookup
 from kernelrank.ops.parse import problem_from_key
+from kernelrank.serving.traffic.rows import run_of
 from kernelrank.serving.traffic.served import read_served
 from kernelrank.training.data import splits
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.evaluation.inputs import EvaluationInputs
-from kernelrank.training.maintenance import drift, records, timings
+from kernelrank.training.maintenance import drift, records, succession, timings
 from kernelrank.training.maintenance.records import Round
 from kernelrank.training.maintenance.traffic import recent_launches
 from kernelrank.training.registry import model_store, promotion, tracking
@@ -64,8 +66,7 @@ def _now() -> str:
 class _Maintenance:
     def __init__(self, store: Store, revision: Revision, options: MaintainOptions) -> None:
         self._store, self._revision, self._options = store, revision, options
-        self._name = model_store.slot(store, revision.catalog.op, revision.conditions.device)
-        self._current = model_store.promoted(store, revision.catalog.op, revision.conditions.device)
+        self._name, self._current = succession.predecessor(store, revision)
         train = options.train
         self._settings = f"{options.collect.budget} {train.recipe} nodes={train.max_nodes} seed={train.seed}"
 
@@ -115,26 +116,34 @@ class _Maintenance:
     def _servable(self, problems: list[Problem]) -> list[Problem]:
         """Those that can be timed, with the operation's derived values."""
         catalog, replay = self._revision.catalog, self._options.collect.replay
-        problems = lookup.bind(catalog, [problem for problem in problems if problem.op == catalog.op])[1]
+        problems, declared = [problem for problem in problems if problem.op == catalog.op], catalog.operation
         if replay:
             recorded, cause = set(replay.problems), "the recorded table lacks"
             found = [problem for problem in problems if problem in recorded]
-        else:
-            serves, cause = catalog.serves(problems), "no instance of the catalog serves"
-            found = [problem for problem, row in zip(problems, serves, strict=True) if row.any()]
+        else:  # any client may have sent any problem, and one that does not fit must not stop the round
+            cause = "no instance of the catalog serves"
+            found = [p for p in problems if not (declared and declared.objection(p.fields))]
+        found = lookup.bind(catalog, found)[1]
+        found = [problem for problem, row in zip(found, catalog.serves(found), strict=True) if row.any()]
         if missing := len(problems) - len(found):
             log.warning("%s %d of the %d served shapes, which are left out", cause, missing, len(problems))
         return found
 
     def _taken_up(self, rounds: list[Round]) -> dict[str, float]:
-        """A round that promoted nothing is not tried again, unless the budget, the recipe or the revision changes."""
-        shares: dict[str, float] = {}
+        """A round that promoted nothing is not tried again, unless the budget, the recipe or the revision changes.
+
+        A model that was promoted by hand has learned nothing from the rounds before it.
+        """
+        shares, lineage = dict[str, float](), set[str | None]()
         for done in rounds:
+            if done.replaces not in lineage:
+                shares, lineage = {}, set()
+            lineage |= {done.replaces, done.model or done.replaces}
             if done.revision == self._revision.id and (
                 self._current if done.state == "promoted" else done.settings == self._settings
             ):
                 shares |= done.read_shapes(self._store)
-        return shares
+        return shares if (self._current and self._current.id) in lineage else {}
 
     def _shares(self, reported_us: Mapping[Problem, float]) -> dict[Problem, float]:
         """Each shape's share of the served time. Where no time is known, one is estimated from other shapes."""
@@ -152,15 +161,21 @@ class _Maintenance:
         shapes = {problem_from_key(key): share for key, share in done.read_shapes(self._store).items()}
         if done.revision != self._revision.id:
             done = replace(done, revision=self._revision.id, state="collecting")
+            shapes = {problem: shapes[problem] for problem in self._servable(list(shapes))}
         try:
             if done.state == "collecting":
                 done = self._collect(done, shapes).save(self._store)
             if (data := timings.gather(self._store, self._revision, self._current)) is None:
                 raise InputError("no instance ran on any of the shapes: see `kernelrank revisions show`")
             shares = self._shares({})  # the gate sees no reported time, so that no client can sway it
+            traffic = Traffic(shares, shapes)
             if done.state == "training":
-                done = replace(done, model=self._train(shares).id, state="promoting").save(self._store)
-            done = self._promote(done, data, Traffic(shares, shapes))
+                done = self._train(done, shares, with_reported=True)
+            done = self._promote(done, data, traffic)
+            runs = load(model_store.model_path(self._store, done.model or "")).training["runs"]
+            if done.objections and done.comparison and any(run.startswith(run_of("")) for run in runs):
+                log.warning("the gate refused a model that learned from reported times, so they are left out")
+                done = self._promote(self._train(done, shares, with_reported=False), data, traffic)
         except InputError as error:  # it would fail in the same way again, and hold up every later round
             done = replace(done, state="failed", objections=[str(error)])
         return replace(done, finished=_now()).save(self._store)
@@ -173,31 +188,23 @@ class _Maintenance:
             done, state="training", timed=result.summary.timed, spent_s=spent_s, settings=self._settings
         )
 
-    def _train(self, shares: Mapping[Problem, float]) -> Model:
-        store, current, settings = self._store, self._current, self._options.train
-        data = timings.gather(store, self._revision, current, with_reported=True)
+    def _train(self, done: Round, shares: Mapping[Problem, float], with_reported: bool) -> Round:
+        store, current = self._store, self._current
+        data = timings.gather(store, self._revision, current, with_reported)
         assert data is not None
         kept = frozenset(problem.id for problem, share in shares.items() if share >= _ALWAYS_TRAINED)
-        if current:
-            kept |= current.trained_on or frozenset()
-            roles = current.training.get("roles", {}).items()
-            settings = replace(
-                settings, roles={r: knob for r, knob in roles if knob in data.catalog.knob_names}
-            )
-            if 2 * data.seen_by(current).sum() < len(current.trained_on or ()):
-                log.warning(
-                    "most timings of model %s are not in the store, so training starts from its trees, and the "
-                    "gate cannot check its shapes: import them and train once by hand",
-                    current.id,
-                )
-                settings = replace(settings, warm_from=str(model_store.promoted_path(store, self._name)))
-        log.info("training on %d problems", len(data))
-        model, path = train_on(store, data, splits.HOLDOUT, replace(settings, never_held_out=kept))
+        settings = replace(self._options.train, never_held_out=kept)
+        with tempfile.TemporaryDirectory() as scratch:
+            if current:
+                path = model_store.promoted_path(store, self._name)
+                settings = succession.settings_after(current, path, data, settings, Path(scratch))
+            log.info("training on %d problems", len(data))
+            model, path = train_on(store, data, splits.HOLDOUT, settings)
         if self._options.mlflow:
             from kernelrank.training.evaluation.report import training_page
 
             tracking.record_run(store, model, path, training_page(model, data))
-        return model
+        return replace(done, model=model.id, state="promoting", comparison={}, objections=[]).save(store)
 
     def _promote(self, done: Round, data: Dataset, traffic: Traffic) -> Round:
         store, current = self._store, self._current
@@ -210,7 +217,7 @@ class _Maintenance:
         if current and current.id != model.id and any(event["model"] == model.id for event in events):
             return replace(done, state="refused", objections=["somebody has replaced this very model before"])
         inputs = EvaluationInputs(store, path, model, data, np.ones(len(data), bool))
-        result = promotion.promote(inputs, mlflow=self._options.mlflow, traffic=traffic)
+        result = promotion.promote(inputs, mlflow=False, traffic=traffic, name=self._name)
         return replace(
             done,
             state="promoted" if result.promoted else "refused",
@@ -230,6 +237,8 @@ def maintain(
     if options.mlflow and not options.dry_run:
         for done in records.rounds(store):  # earlier ones too, which MLflow may have missed
             if done.finished and not done.mlflow_run:
+                if done.state == "promoted" and not promotion.align_alias(store, done.name):
+                    break
                 if not (run := records.log_to_mlflow(store, done)):
                     break
                 done = replace(done, mlflow_run=run).save(store)
