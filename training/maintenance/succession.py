@@ -55,7 +55,7 @@ def predecessor(store: Store, revision: Revision) -> tuple[str, Model | None]:
 
 
 def with_statements(catalog: Catalog, model: Model) -> Catalog:
-    """A catalog without rules, such as a recorded table's, with what was stated for the model's, as by `import --rules`.
+    """A catalog without rules, such as a recorded table's, with what `import --rules` stated for the model's.
 
     An instance that the model lacks gets the rules that bind all the others.
     """
