@@ -46,7 +46,7 @@ DENSE = 10
 
 SOURCES = {
     "baseline": ["training/ranker/baseline.py"],
-    "ours": ["features/*.py", "training/ranker/*.py", "training/data/preparation.py"],
+    "ours": ["features/*.py", "training/ranker/*.py", "training/rules/*.py", "training/data/preparation.py"],
 }
 
 
@@ -67,11 +67,13 @@ def run_fold(data: Dataset, fold: int, recipe: str, key: str) -> dict:
     if kept.exists():
         return json.loads(kept.read_text())
     from kernelrank.training.ranker.baseline import fit_baseline, shortcut
-    from kernelrank.training.ranker.fit import fit
+    from kernelrank.training.train import Settings, fit_model
 
     held = list(splits.folds(data, FOLDS))[fold]
     train, test, started = data.cases(~held), data.cases(held & data.testable), time.process_time()
-    model = fit(train) if recipe == "ours" else fit_baseline(train, rounds=shortcut(train))
+    model = (
+        fit_model(train, 0, Settings()) if recipe == "ours" else fit_baseline(train, rounds=shortcut(train))
+    )
     result = {
         "cpu_s": time.process_time() - started,
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,

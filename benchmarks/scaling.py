@@ -60,11 +60,11 @@ def made_up(count: int) -> tuple[Dataset, Dataset]:
 
 def point(count: int, ours: bool) -> list[str]:
     from kernelrank.training.ranker.baseline import fit_baseline, shortcut
-    from kernelrank.training.ranker.fit import fit
+    from kernelrank.training.train import Settings, fit_model
 
     train, test = (real if count <= MOST_REAL else made_up)(count)
     started = time.process_time()
-    model = fit(train) if ours else fit_baseline(train, rounds=shortcut(train))
+    model = fit_model(train, 0, Settings()) if ours else fit_baseline(train, rounds=shortcut(train))
     cpu_s, peak_gb = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return [f"{test.regret(test.scores(model)).mean():.4f}", f"{cpu_s:.0f}", f"{peak_gb:.1f}"]
 

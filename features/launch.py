@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     copies: Expr = 1
 
     @property
-    def count(self) -> Expr:
+    def total(self) -> Expr:
         return product([self.copies, self.pieces])
 
     @property
@@ -68,7 +68,7 @@ class Axis(NamedTuple):
     @property
     def cut(self) -> Cut:
         tile = knob_value(self.tile) if self.tile else self.fixed
-        whole = quotient(*(product(f"${name}" for name in names) for names in (self.sizes, self.per)))
+        whole = quotient(product(f"${name}" for name in self.sizes), product(f"${name}" for name in self.per))
         groups: Expr = f"${self.groups}" if self.groups else 1
         if not self.uneven:
             extent = quotient(whole, groups, "/")
@@ -149,8 +149,8 @@ def view(launch: Launch, blocks: Expr | None = None) -> dict[str, Expr]:
         "tiles_m": m.pieces,
         "tiles_n": n.pieces,
         "splits": splits,
-        "blocks": product([*(cut.count for cut in grid), splits]) if blocks is None else blocks,
-        "k_steps": quotient(product(cut.count for cut in loop), splits),
+        "blocks": product([*(cut.total for cut in grid), splits]) if blocks is None else blocks,
+        "k_steps": quotient(product(cut.total for cut in loop), splits),
         "k_per_split": quotient(run, splits, "/"),
     }
     return names | {f"fill_{i}": cut.fill for i, cut in enumerate(others, 3) if cut.tile != 1}

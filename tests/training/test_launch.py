@@ -54,10 +54,8 @@ def timed(blocks, steps, shapes, catalog=CATALOG):
 )
 def test_the_launch_is_found_from_the_times(blocks, steps):
     found = choose_features(dataset(CATALOG, timed(blocks, steps, problems(60))), {}, None, 0).launch
-    assert found == {
-        "blocks": {"expression": blocks, "source": "times"},
-        "steps a block": {"expression": steps, "source": "times"},
-    }
+    assert [count["expression"] for count in found.values()] == [blocks, steps]
+    assert found["blocks"]["source"] == "times" and 0 < found["blocks"]["error"] < 0.1
 
 
 @pytest.mark.parametrize(("sides", "source"), [("bc", "declaration"), ("cb", "times")])
@@ -123,7 +121,7 @@ def test_train_uses_and_prints_the_recorded_launches(tmp_path, capsys):
         "train", "--revision", "latest", "--recipe", "quick", "--no-mlflow", "--out", tmp_path / "m.krm"
     ).out
     assert "Blocks: ceil_div(b, p) * a * s (exact, from the stated or recorded grids)." in out
-    assert "Steps a block: ceil_div(ceil_div(c, q), s) (found from the times)." in out
+    assert "Steps a block: ceil_div(ceil_div(c, q), s) (found from the times, which" in out
     model = load(tmp_path / "m.krm")
     assert model.catalog["i0"].knobs["registers"] == 56
     assert model.catalog["i0"].knobs["shared_bytes[d=128]"] == 32 * 128

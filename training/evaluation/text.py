@@ -22,7 +22,7 @@ TITLES = {
 _SOURCES = {
     "declaration": "as the operation declares",
     "grids": "exact, from the stated or recorded grids",
-    "times": "found from the times",
+    "times": "found from the times, which it misses by about {error:.0%}",
 }
 REGRET_HEADINGS = ["mean", "95% interval", "p95", "worst"]
 
@@ -258,7 +258,8 @@ def training(result: Mapping[str, Any], problems: int) -> str:
         named = (role if role == knob else f"{role}={knob}" for role, knob in sorted(roles.items()))
         lines.append(printable(f"Knob roles: {', '.join(named)}."))
     for count, found in result["training"].get("launch", {}).items():
-        lines.append(printable(f"{count.capitalize()}: {found['expression']} ({_SOURCES[found['source']]})."))
+        source = _SOURCES[found["source"]].format_map(found)
+        lines.append(printable(f"{count.capitalize()}: {found['expression']} ({source})."))
     if (record := result["training"].get("rules", {})).get("rules"):
         source = f"from {record['file']}" if "file" in record else "inferred from the rows"
         lines += ["", printable(f"Rules {source} (`kernelrank rules` writes them out):")]

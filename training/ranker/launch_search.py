@@ -213,9 +213,11 @@ class Search:
         if axes := sorted(
             {axis for launch in new for axis in launch.grid + launch.loop} - self._counts.keys()
         ):
-            self._counts |= zip(axes, model.values([axis.cut.count for axis in axes]), strict=True)
+            self._counts |= zip(axes, model.values([axis.cut.total for axis in axes]), strict=True)
         for launch in new:
-            grid, loop = (reduce(np.multiply, map(self._counts.get, x), model.one) for x in launch[:2])
+            grid, loop = (
+                reduce(np.multiply, (self._counts[axis] for axis in x), model.one) for x in launch[:2]
+            )
             shares = self._shares[launch.split]
             blocks = grid * shares if self._stated is None else self._stated
             self.errors[launch] = model.error(blocks, np.ceil(loop / shares))

@@ -26,6 +26,7 @@ _WEIGHT_DECAY = 0.05
 _TEMPERATURE = 0.04  # in log time: instances this close share the credit for winning
 _HUBER_WIDTH = 0.05
 _WINNER_WEIGHT, _GAP_WEIGHT, _LEVEL_WEIGHT = 0.5, 2, 0.3
+_HALF = np.float32(0.5)
 
 SLOWEST = 0.05  # a failure, or anything slower, counts as this share of the best speed
 
@@ -111,16 +112,16 @@ class Network:
     def _forward(self, inputs: Singles, instance: Indices) -> tuple[Singles, list[tuple[Singles, Singles]]]:
         """SiLU of x is h (1 + tanh h) where h is x / 2. Halving the weights is cheaper than halving the values."""
         layers = []
-        values = inputs @ (self._weights[0] / 2)
+        values: Singles = inputs @ (self._weights[0] * _HALF)
         values += ((self._offsets + self._biases[0]) / 2)[instance % len(self._offsets)]
         for weights, bias in zip(self._weights[1:], self._biases[1:], strict=True):
             gate = np.tanh(values)
             gate += 1
             values *= gate
             layers.append((values, gate))
-            values = values @ (weights / 2)
+            values = values @ (weights * _HALF)
             values += bias / 2
-        return 2 * values[:, 0], layers
+        return values[:, 0] / _HALF, layers
 
     def predict(self, inputs: Singles, instance: Indices) -> Floats:
         parts = [slice(start, start + 1024) for start in range(0, len(inputs), 1024)]
@@ -136,7 +137,7 @@ class Network:
         for weights, (values, gate) in zip(self._weights[:0:-1], reversed(layers), strict=True):
             of_weights.insert(0, values.T @ back)
             of_biases.insert(0, ones @ back)
-            back = back @ (weights.T / 2) if weights.shape[1] > 1 else back * (weights.T / 2)
+            back = back @ (weights.T * _HALF) if weights.shape[1] > 1 else back * (weights.T * _HALF)
             values *= 2 - gate
             values += gate
             back *= values

@@ -24,7 +24,8 @@ class Adam:
         self._square += change
         np.sqrt(self._square, out=change)
         change += np.float32(1e-7)
-        return np.divide(self._mean, change, out=change)
+        np.divide(self._mean, change, out=change)
+        return change
 
 
 class Soap(Adam):

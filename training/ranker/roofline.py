@@ -54,4 +54,5 @@ def efficiency(data: Dataset, features: Mapping[str, Expr]) -> Floats:
     """Each case's roofline time over its best time, or NaN where there is no roofline."""
     if "roofline_ns" not in features:
         return np.full(len(data), np.nan)
-    return _per_case(data, [features["roofline_ns"]])[:, 0].clip(1) / 1000 / data.best_us
+    roofline_ns: Floats = _per_case(data, [features["roofline_ns"]])[:, 0].clip(1)
+    return roofline_ns / 1000 / data.best_us

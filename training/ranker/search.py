@@ -33,6 +33,7 @@ _GAIN = 0.995  # a trial must lower the loss to this share of the best so far
 # decide the grid, and a wrong one costs more. Trials differ by 3 to 5% by chance.
 _TOLERATED = 1.1
 _THRESHOLDS = {"tile_m": _GAIN, "split_k": 1.03}
+_COUNTS = {"blocks": "blocks", "k_steps": "steps a block"}
 
 log = logging.getLogger(__name__)
 
@@ -106,12 +107,15 @@ class Choice(NamedTuple):
 
 
 def _described(data: Dataset, features: Mapping[str, Expr], view: View) -> dict[str, Any]:
-    source = "times" if view.found else "declaration"
-    grids = any(instance.blocks is not None for instance in data.catalog.instances)
-    counts = {"blocks": ("blocks", "grids" if grids else source), "steps a block": ("k_steps", source)}
+    found: dict[str, Any] = {"source": "times", "error": round(view.error or 0, 2)}
+    sources = (
+        {"blocks": {"source": "declaration"}} if view.error is None else {"blocks": found, "k_steps": found}
+    )
+    if any(instance.blocks is not None for instance in data.catalog.instances):
+        sources["blocks"] = {"source": "grids"}
     return {
-        count: {"expression": show(features[name]), "source": origin}
-        for count, (name, origin) in counts.items()
+        _COUNTS[name]: {"expression": show(features[name]), **source}
+        for name, source in sources.items()
         if name in features
     }
 
@@ -129,7 +133,7 @@ def choose_features(
         log.warning("the feature %s is left out, because the catalog has no %s", feature, knob)
     view = choose_view(data, roles, seed)
     roles, sides = view.roles, unnamed.extents(catalog, data.problems)
-    has_view = tuple(sides) == tiling.SIDES and not view.found
+    has_view = tuple(sides) == tiling.SIDES and view.error is None
     has_tiles = {"tile_m", "tile_n"} <= {*roles, *lookup.feature_formulas(catalog)}
     groups = (
         []

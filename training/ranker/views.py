@@ -7,7 +7,7 @@ from kernelrank.core.expr.expressions import Expr
 from kernelrank.features import launch, unnamed
 from kernelrank.features.generate import cross_features
 from kernelrank.features.grids import launched_blocks
-from kernelrank.ops import lookup
+from kernelrank.ops import lookup, tiling
 from kernelrank.ops.parse import has_parser
 from kernelrank.training.data.dataset import Dataset
 from kernelrank.training.ranker.launch_search import CostModel, Search
@@ -20,11 +20,11 @@ _USUAL_OCCUPANCY = 4
 
 
 class View(NamedTuple):
-    """`names` replace or add to the declared features. `found` says that the times gave the launch."""
+    """`names` replace or add to the declared features. `error` is the cost model's, if the times gave the launch."""
 
     names: dict[str, Expr]
     roles: dict[str, str]
-    found: bool = False
+    error: float | None = None
 
 
 def choose_view(data: Dataset, roles: Mapping[str, str], seed: int) -> View:
@@ -52,9 +52,11 @@ def choose_view(data: Dataset, roles: Mapping[str, str], seed: int) -> View:
     found = search.run()
     error, names = search.errors[found], launch.view(found, blocks)
     if "blocks" in own and "k_steps" in own:
-        if error > _CLEARLY_BETTER * model.error(*model.values([own["blocks"], own["k_steps"]])):
+        # Where knobs' names say nothing, a declaration lacks some of its features and has no head start.
+        share = _CLEARLY_BETTER if stated.keys() <= own.keys() else 1
+        if error >= share * model.error(*model.values([own["blocks"], own["k_steps"]])):
             return declared
-    else:
+    elif not {*tiling.SIDES} <= stated.keys():
         names = {name: expr for name, expr in names.items() if name not in stated or name not in own}
     if not (data.variable("flops") > 0).all() or not (data.variable("bytes") > 0).all():
         names["roofline_ns"] = time_unit(data, launch.view(found, blocks))
@@ -66,4 +68,4 @@ def choose_view(data: Dataset, roles: Mapping[str, str], seed: int) -> View:
         if names.get(name) == launch.knob_value(knob)
     }
     used |= {role: knob for role, knob in roles.items() if role not in parts}
-    return View(declared.names | names, unnamed.with_resources(catalog, used), True)
+    return View(declared.names | names, unnamed.with_resources(catalog, used), error)
