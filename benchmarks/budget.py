@@ -40,7 +40,7 @@ from kernelrank.training.train import Settings, train
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "benchmarks/data/triton_conv_dgrad_bf16_h100.parquet"
-TARGET_SHARE, TARGET_REGRET = 10, 0.011
+TARGET_SHARE, TARGET_REGRET = 5, 0.008
 COLOURS = {"rounds": "#0072b2", "random problems": "#e69f00", "random pairs": "#009e73"}
 
 

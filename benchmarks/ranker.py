@@ -2,7 +2,7 @@
 
     python benchmarks/ranker.py [--data DIR] [--only GLOB...] [--folds N] [--jobs N]
 
-It reads benchmarks/data and, where it exists, ../shared/data/timings. All of it takes about three hours of one
+It reads benchmarks/data and, where it exists, ../shared/data/timings. All of it takes some hours of one
 core. A fold's regrets are kept in the cache under a hash of the table and of the code that gave them, so a
 second run repeats only what changed. The exit status is 1 if a target is missed.
 """
