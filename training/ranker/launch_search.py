@@ -25,6 +25,7 @@ _TOLERATED = (
     1.04,
     1.1,
 )  # the rise in error for which a spare knob is still taken as a tile, of the grid and of the loop
+_UNEVEN_PRICE = 1.15  # uneven groups give a smooth curve, which fits almost anything a little better
 _FIXED_TILES = (16, 32, 64, 128, 256, 1024)
 _FINALISTS, _BEAM, _MOST_ROUNDS = 5, 3, 14
 _MOST_CHANGES, _MOST_TRIED, _MOST_KEPT = (
@@ -225,14 +226,12 @@ class Search:
     def _cost(self, launch: Launch) -> tuple[float, Launch]:
         """Each symbol must earn its place, and more clearly where a few problems may favour it by chance."""
         symbols = bool(launch.split) / 2 + sum(
-            len(axis.fields)
-            + (axis.tile not in ("", *self._large))
-            + 2 * (axis.fixed > 1)
-            + len(axis.per)
-            + axis.uneven
+            len(axis.fields) + (axis.tile not in ("", *self._large)) + 2 * (axis.fixed > 1) + len(axis.per)
             for axis in launch.grid + launch.loop
         )
-        return (self.errors[launch] + 1e-3) * (1.01 + 0.75 / len(self._model.data)) ** symbols, launch
+        price = (1.01 + 0.75 / len(self._model.data)) ** symbols
+        price *= _UNEVEN_PRICE ** sum(axis.uneven for axis in launch.grid)
+        return (self.errors[launch] + 1e-3) * price, launch
 
     def _descend(self, starts: Sequence[Launch], width: int, compound: bool) -> Launch:
         seen, expanded = {*starts}, set[Launch]()
