@@ -17,8 +17,18 @@ _PREFIX = '{"count":'
 log = logging.getLogger(__name__)
 
 
+def _kept(logged: Counter[str], new: Counter[str]) -> list[tuple[str, int]]:
+    """The commonest shapes. A full log ends with the most recent others, or new traffic could never enter it."""
+    counts = logged + new
+    if len(counts) <= MAX_SHAPES:
+        return counts.most_common()
+    commonest = (key for key, _ in counts.most_common(MAX_SHAPES - MAX_SHAPES // 8))
+    keys = dict.fromkeys([*commonest, *(key for key, _ in new.most_common()), *logged])
+    return [(key, counts[key]) for key in keys][:MAX_SHAPES]
+
+
 class ShapeLog:
-    """Workers count in memory and merge into the one file under a lock. The rarest shapes give way."""
+    """Workers count in memory and merge into the one file under a lock."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -53,7 +63,7 @@ class ShapeLog:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.with_name(f".{self._path.name}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            merged = (self._read() + counts).most_common(MAX_SHAPES)
+            merged = _kept(self._read(), counts)
             write_bytes(self._path, "".join(f"{_PREFIX}{n},{key[1:]}\n" for key, n in merged).encode())
 
     def _read(self) -> Counter[str]:

@@ -90,6 +90,17 @@ def test_a_folder_gains_and_loses_models_and_a_named_file_is_never_dropped(tmp_p
     assert [model.id for model in served.models] == [named.id]
 
 
+def test_new_traffic_enters_a_full_shape_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(shape_log, "MAX_SHAPES", 16)
+    log = shape_log.ShapeLog(tmp_path / "log.jsonl")
+    for shapes in ([*range(1, 17)] * 2, [100], [101], [100], [102], [100]):
+        for m in shapes:
+            log.add(parse_problem(gemm(m)))
+        log.flush()
+    lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    assert len(lines) == 16 and (lines[0]["m"], lines[0]["count"]) == (100, 3)
+
+
 def test_the_shape_log_is_bounded_and_keeps_the_commonest_across_restarts(tmp_path, monkeypatch):
     monkeypatch.setattr(shape_log, "MAX_SHAPES", 3)
     for shapes in ([1, 1, 2, 2, 2, 3, 4, 5, 1], [6, 6, 2, 7]):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from helpers.budget import CONDITIONS, formula_us, gemms, tile, tiles, write_table
+from helpers.budget import CONDITIONS, Formula, collect, formula_us, gemms, tile, tiles, write_table
 from helpers.faults import stored_rows
 from helpers.ranker import InProcess
 from kernelrank.api import maintain
@@ -159,7 +159,8 @@ def test_a_round_that_learns_from_bad_times_is_refused_and_waits_for_other_setti
         refused = loop.once(code=1)
     assert refused["round"]["state"] == "refused" and loop.model.id == before
     assert refused["round"]["objections"][0] in loop.run("promote", "--list").out
-    assert loop.once()["round"] is None
+    assert "round 1 promoted nothing" in loop.run(*loop.flags, "--once", *QUICK).err
+    assert len(records.rounds(loop.store)) == 1
     assert loop.once(*QUICK, "--max-nodes", 3, code=1)["round"]["state"] == "failed"
     assert loop.once(*QUICK, "--budget", "100%")["promoted"]
 
@@ -263,6 +264,12 @@ def test_a_served_problem_that_does_not_fit_the_declaration_is_left_out(tmp_path
         maintain._Maintenance(Store(tmp_path), Revision(catalog, CONDITIONS), options).check(served).shapes
         == 1
     )
+
+
+def test_a_budget_goes_on_after_a_problem_that_cannot_be_set_up(tmp_path):
+    site, misfit = Formula(FEW_TILES), parse_problem({"op": "gemm", "dtype": "bf16", "m": 1, "n": 1, "k": 1})
+    site.serves = lambda problem, instance: problem != misfit
+    assert collect(site, Store(tmp_path), [misfit, *LARGE[:12]], "50%")["timed"] > len(FEW_TILES)
 
 
 def report(store, source, problems, time_us):

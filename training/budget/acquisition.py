@@ -107,7 +107,8 @@ class Surrogate:
         level = np.bincount(case, np.where(ran, measured - score, 0), len(chosen)) / counts.clip(1)
         speed = np.where(done, measured, score + level[case])
         leaders = pairs.picks(np.where(started & ~done, -np.inf, speed))
-        gap = speed[leaders][case] - speed
+        with np.errstate(invalid="ignore"):  # where nothing ran, and so nothing is left to choose
+            gap = speed[leaders][case] - speed
         spread = (predictions - predictions[:, leaders][:, case]).std(axis=0, ddof=1)
         rows = tried.sum(axis=0)[instance]
         uncertainty = np.sqrt(

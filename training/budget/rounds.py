@@ -215,7 +215,7 @@ class Rounds:
         self._read()
 
     def _step(self) -> bool:
-        """Whether it timed anything."""
+        """Whether another step may time more."""
         open_ = self._served & ~self._state.tried & ~self._asked
         if not open_.any():
             return False
@@ -244,7 +244,7 @@ class Rounds:
         log.info(
             "%s: timed %s pairs, and %.0f%% of the budget is spent", purpose, f"{step.pairs:,}", 100 * done
         )
-        return step.pairs > 0
+        return step.pairs > 0 or not self._replay  # a runner skips a problem that it cannot set up
 
     def _next_step(self, open_: Mask) -> tuple[str, Indices, Indices]:
         unfinished = np.asarray(open_.any(axis=1))

@@ -42,10 +42,8 @@ class Traffic:
     @classmethod
     def of(cls, launches: Mapping[Problem, int], data: Dataset) -> "Traffic":
         """An untimed problem is taken to last as long as the median of the timed ones."""
-        best_us, usual_us = (
-            dict(zip(data.problems, data.best_us.tolist(), strict=True)),
-            float(np.median(data.best_us)),
-        )
+        best_us = dict(zip(data.problems, data.best_us.tolist(), strict=True))
+        usual_us = float(np.median(data.best_us)) if best_us else 1.0  # winners have no times
         return cls({problem: count * best_us.get(problem, usual_us) for problem, count in launches.items()})
 
 

@@ -94,6 +94,11 @@ class _Maintenance:
         result = Checked(
             len(problems), found.share, found.reason, due=found.share >= options.threshold - 1e-9
         )
+        if not result.due and rounds and rounds[-1].objections:
+            log.warning(
+                "round %d promoted nothing, and its shapes wait for another --budget or --recipe: %s",
+                *(rounds[-1].number, rounds[-1].objections[0]),
+            )
         if options.dry_run or not result.due:
             return result
         started = Round(
