@@ -107,7 +107,7 @@ class Listing:
         except Unsupported as error:
             raise InputError(f"generated code cannot hold {error}: rewrite that rule or feature") from None
         self.model, self.signature, graph = model, lowered.signature, lowered.graph
-        self._names, self.texts = lowered.lowering.names, list(lowered.lowering.texts)
+        self._places, self.texts = lowered.lowering.places, list(lowered.lowering.texts)
         self.arrays: dict[str, Floats | Indices] = {}
 
         def kind(feature: int) -> int:
@@ -123,7 +123,7 @@ class Listing:
         flags = {"valid": lowered.valid, "familiar": lowered.familiar, "served": served}
         own, pairs = ([lowered.features[f] for f in some] for some in (shared, paired))
         roots = [*flags.values(), *own, *pairs, *(rule.node for rule in rules)]
-        statements = _Statements(graph, 2 * len(self._names), roots)
+        statements = _Statements(graph, 2 * len(self._places), roots)
 
         lines, values = statements.of(roots, per_lane=False)
         self.flags = dict(zip(flags, values, strict=False))
@@ -169,7 +169,7 @@ class Listing:
     def slots(self, field: Field) -> list[int]:
         """Where each of its inputs goes in `s`, with its kind after it. What nothing reads goes to the end."""
         spare = int(self.constants["scalars"]) - 1
-        return [2 * self._names.index(name) if name in self._names else spare for name in field.inputs]
+        return [self._places.get(name, spare) for name in field.inputs]
 
     def _rules(self, graph: Graph, rules: Sequence[Condition]) -> None:
         """A test is a rule with the knobs that it reads. Instances that must pass the same tests are a group."""

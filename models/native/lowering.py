@@ -136,7 +136,7 @@ class Graph:
 
 
 class Lowering:
-    """Knob-only terms are computed here, once. `names[i]` is read into the inputs 2i and 2i + 1.
+    """Knob-only terms are computed here, once. A name is read into the input at its place and the next.
 
     A name in `kinds` is null or of that kind, where EMPTY_TEXT means any text, and None anything.
     With `bound`, only those are inputs: another name stands for that term of the program, or else is null.
@@ -151,7 +151,7 @@ class Lowering:
     ) -> None:
         self.graph = Graph()
         self.texts = {"": EMPTY_TEXT}
-        self.names: list[str] = []
+        self.places: dict[str, int] = {}
         self._terms, self._bound, self._kinds = program.terms, bound, kinds or {}
         self._columns = program.columns(Scope.KNOB, knobs)
         self._done: dict[int, Lowered] = {}
@@ -165,9 +165,7 @@ class Lowering:
     def name(self, name: str) -> Lowered:
         if self._bound is not None and name not in self._kinds:
             return self.term(self._bound[name]) if name in self._bound else Lowered(self._null, self._null)
-        if name not in self.names:
-            self.names.append(name)
-        place, known = 2 * self.names.index(name), self._kinds.get(name)
+        place, known = self.places.setdefault(name, 2 * len(self.places)), self._kinds.get(name)
         number, kind = self.graph.input(place), self.graph.input(place + 1)
         if known in (NUMBER, BOOLEAN):
             return self._number(number) if known == NUMBER else self._boolean(number)

@@ -175,7 +175,7 @@ def _fields(model: Model, lowered: LoweredModel) -> dict[str, Any]:
     for field in signature.fields:
         for name in field.inputs:
             lowering.name(name)
-        places = [2 * lowering.names.index(name) for name in field.inputs]
+        places = [lowering.places[name] for name in field.inputs]
         kind = _KINDS.index(field.kind if signature.built_in else "anything")
         rows.append((kind, field.least or 0, field.axes, *places, *[0] * (3 - len(places))))
         texts.append(
@@ -189,11 +189,9 @@ def _fields(model: Model, lowered: LoweredModel) -> dict[str, Any]:
 def pack(model: Model) -> dict[str, object]:
     """The keyword arguments of `native.Machine` that describe the model."""
     lowered, catalog, trees = LoweredModel(model), model.catalog, model.trees
-    graph, names, device = lowered.graph, lowered.lowering.names, model.devices[0].variables
+    graph, names, device = lowered.graph, lowered.lowering.places, model.devices[0].variables
     variables = [name for name in names if not name.startswith(GIVEN)]
-    derivations = {
-        2 * names.index(name): lowered.derivation(name) for name in variables if name not in device
-    }
+    derivations = {names[name]: lowered.derivation(name) for name in variables if name not in device}
     fields = _fields(model, lowered)
     limit_scalar = 2 * len(names)
     inputs = [x for name in names for x in ((device[name], 0) if name in device else (np.nan, np.nan))]
