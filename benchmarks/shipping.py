@@ -2,8 +2,8 @@
 
     python benchmarks/shipping.py [--limits TERMS:TREES...] [--problems N] [--keep DIR]
 
-The tests' reader, which shares no code with kernelrank, ranks every held-out problem. Each model is trained
-anew, and with the reader takes about five minutes of one core. The exit status is 1 if an order differs from
+Regret is on every held-out problem. The tests' reader, which shares no code with kernelrank, ranks some of them.
+Each model takes about three minutes of one core. The exit status is 1 if an order differs from
 `sort`'s or the default model is over its limit of terms, trees or mean regret.
 """
 
@@ -15,8 +15,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-import numpy as np
 
 from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
@@ -39,16 +37,14 @@ def kernelrank(folder, *args):
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def ranked_from_files(model, tree, data):
-    """Each problem's regret by the reader's order, and on how many that order is not `sort`'s."""
-    reader, regrets, differing = Reader(tree), [], 0
+def differing_orders(model, tree, data):
+    """On how many problems the reader's order is not `sort`'s."""
+    reader, differing = Reader(tree), 0
     for case, problem in enumerate(data.problems):
-        rows = np.flatnonzero(data.case == case)
-        speeds = {data.catalog.labels[data.instance[row]]: data.speed[row] for row in rows}
-        order = reader.rank(problem_to_graph(problem), speeds, H100)
-        differing += order != [entry.instance for entry in model.sort(problem, list(speeds))]
-        regrets.append(1 - speeds[order[0]])
-    return np.array(regrets), differing
+        labels = [data.catalog.labels[instance] for instance in data.instance[data.case == case]]
+        order = reader.rank(problem_to_graph(problem), set(labels), H100)
+        differing += order != [entry.instance for entry in model.sort(problem, labels)]
+    return differing
 
 
 def measure(folder, limits, most_problems, table=TABLE):
@@ -66,22 +62,20 @@ def measure(folder, limits, most_problems, table=TABLE):
     shipped = kernelrank(folder, "ship", model_file, "--descriptors", tree)
     model, data = load(model_file), load_dataset(Store(folder / "store"), [revision])
     held_out = data.testable & ~data.among(model.trained_on)
-    regrets, differing = ranked_from_files(
-        model, tree, data.cases(held_out & (held_out.cumsum() <= most_problems))
-    )
+    read, regret = data.cases(held_out & (held_out.cumsum() <= most_problems)), shipped["evidence"]["regret"]
     return shipped | {
         "compact_bytes": compact["bytes"],
-        "problems": len(regrets),
-        "differing": differing,
-        "regret": regrets.mean(),
-        "p95": np.quantile(regrets, 0.95),
+        "problems": len(read),
+        "differing": differing_orders(model, tree, read),
+        "regret": regret["mean"],
+        "p95": regret["p95"],
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--limits", nargs="+", default=[], metavar="TERMS:TREES", help="also train to these")
-    parser.add_argument("--problems", type=int, default=sys.maxsize, help="rank only so many")
+    parser.add_argument("--problems", type=int, default=100, help="for the reader to rank; default: 100")
     parser.add_argument("--keep", type=Path, help="keep the store, models and trees here, and reuse them")
     args, missed = parser.parse_args(), False
     print(

@@ -184,6 +184,10 @@ def within_trees(hyper: Hyperparameters, trees: int, grow: bool) -> Hyperparamet
         1, min(hyper.stage_rounds, int(trees - level - min(hyper.opening_rounds, _OPENING * trees)) // stages)
     )
     fewer = hyper.stage_rounds / rounds
+    if hyper.networks and fewer > 1.5:  # the time that fewer trees save goes into better examples for each
+        hyper = replace(
+            hyper, networks=max(hyper.networks, 4), neighbours=hyper.neighbours * 3 // 2, skipped=0
+        )
     return replace(
         hyper,
         leaves=min(_MOST_LEAVES, int(hyper.leaves * fewer)) if grow else hyper.leaves,

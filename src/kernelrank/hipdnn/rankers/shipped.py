@@ -205,7 +205,11 @@ def load_shipped(
     if catalog is None:
         raise InputError(why)
     native = any(r.uhd and r.uhd.adapter == "native" and not r.faults for r in tried)
-    log.warning("%s. Declared order is charged%s", why, ", in place of the compiled fallback" * native)
+    log.warning(
+        "%s. The comparison is therefore with the kernels' declared order, by priority and then id%s",
+        why,
+        ". hipDNN would use the engine's compiled ranker, which kernelrank cannot score" * native,
+    )
     return ShippedModel(
         catalog, {}, NO_TREES, (), (DeviceInfo("any"),), id="declared-order", trained_on=frozenset()
     )
