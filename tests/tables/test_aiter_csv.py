@@ -186,6 +186,19 @@ def test_the_two_stages_are_chosen_together_and_beside_the_one_stage_kernels(sit
     assert path.read_text() == good
 
 
+def test_a_measured_pair_goes_before_a_one_stage_kernel_that_was_timed_at_another_size(site):
+    kernels = [Instance(stage, ids={"block_m": "32"}) for stage in ("asm_1stage", "stage1", "stage2")]
+    problems = [
+        {"op": "fused_moe", **LAYER, "token": 2 if i is kernels[0] else 512, "stage": i.label}
+        for i in kernels
+    ]
+    site.record(kernels, problems, lambda p, i: 10.0 * p["token"] if i.label == p["stage"] else None)
+    site.ship("aiter-moe")
+    find = libraries.aiter_moe(site.out / "tuned_fmoe.csv", gfx="gfx950", cu_num=256, **LAYER)
+    assert [find(tokens)["run_1stage"] for tokens in (2, 4, 256, 512)] == [1, 1, 0, 0]
+    assert find(512)["us"] == 10240
+
+
 @pytest.mark.parametrize(
     "sweep",
     [

@@ -153,7 +153,7 @@ def test_a_check_says_which_key_serves_each_shape(site):
     assert [shape["key"] for shape in result["shapes"]] == [2, 8, None]
 
 
-def test_what_cannot_be_named_or_told_apart_is_refused_with_the_flag_that_settles_it(site):
+def test_what_cannot_be_named_or_told_apart_is_refused_with_the_flag_that_settles_it(site, caplog):
     twins = [tile(16, unroll=1), tile(16, unroll=2), tile(16, k=256, unroll=2)]
     site.record(twins, GEMMS, lambda p, i: 1000 / i.knobs["BLOCK_K"], DeviceInfo("gfx950", "gfx950"))
     with pytest.raises(InputError, match="--set unroll=1"):
@@ -164,6 +164,29 @@ def test_what_cannot_be_named_or_told_apart_is_refused_with_the_flag_that_settle
         site.ship("vllm-gemm", "--set", "devise=x")
     site.ship("vllm-gemm", "--set", "unroll=2", "--set", f"device_name={GPU}")
     assert picked(site, 1) == config(16)  # the faster one steps over two blocks of scales
+    assert "BLOCK_SIZE_K = 256 are left out" in caplog.text
+    with pytest.raises(InputError, match="is a file: give --out a folder"):
+        site.ship("vllm-gemm", "--set", "unroll=2", "--set", f"device_name={GPU}", out=site.model)
+
+
+def test_a_timed_winner_is_called_measured_though_the_workload_has_only_its_neighbour(site):
+    site.record(TILES, GEMMS, by_rows)
+    workload = site.workload({**GEMMS[0], "m": 99})
+    with pytest.raises(KernelrankError, match="is missing"):
+        site.ship("vllm-gemm", *workload, "--check")
+    entries = site.ship("vllm-gemm", *workload)["entries"]
+    assert [entry["key"] for entry in entries if entry["basis"] == "measured"] == [*SIZES]
+
+
+def test_a_list_of_bare_sizes_serves_a_check_without_a_model_and_generated_code(site):
+    site.record(TILES, [gemm | {"op": "gemm", "dtype": "fp8"} for gemm in GEMMS], by_rows)
+    site.ship("vllm-gemm")
+    (shapes := site.folder / "shapes.csv").write_text("M,N,K\n7,512,256\n")
+    check = "--to", "vllm-gemm", "--check", site.out, "--shapes", shapes, "--set", f"device_name={GPU}"
+    with pytest.raises(InputError, match="pass --set dtype="):
+        site.run(*check)
+    assert "key 7 of" in site.run(*check, "--set", "dtype=fp8_w8a8")
+    assert site.ship("python", "--shapes", shapes, out=site.folder / "pick.py")["compared"] == 1
 
 
 # Each product has its own favourite, with different heights. Together they do best at height 32.

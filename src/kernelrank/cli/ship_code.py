@@ -99,14 +99,10 @@ def _ship(args: argparse.Namespace, model: "Model") -> None:
     from kernelrank.api import generated_code
     from kernelrank.core.files import write_bytes
     from kernelrank.core.store.store import Store
-    from kernelrank.formats.shapes import read_shapes
+    from kernelrank.tables.workload import read_workload
 
     name = args.name or re.sub(r"[\W_]+", "_", args.out.stem, flags=re.ASCII).strip("_")
     forms = {"full": (model, generated_code.source(model, args.to, name))}
-    problems = []
-    if args.shapes:
-        (shapes := read_shapes([args.shapes])).report()
-        problems = list(shapes.counts)
     try:
         timings = generated_code.load_timings(Store(args.store), args.revision or model.revisions, model)
     except InputError as error:
@@ -114,8 +110,10 @@ def _ship(args: argparse.Namespace, model: "Model") -> None:
             raise InputError(f"{'--small learns from timings, but ' * args.small}{error}") from None
         timings = None
         log.warning(
-            "regret was not measured%s: %s", "" if problems else ", nor speed without --shapes", error
+            "regret was not measured%s: %s", "" if args.shapes else ", nor speed without --shapes", error
         )
+    timed = timings.learned.problems if timings else ()
+    problems = list(read_workload(args.shapes, model, timed)) if args.shapes else []
     if args.small and timings:
         small = generated_code.make_small(model, timings)
         forms = {"small": (small, generated_code.source(small, args.to, name))} | forms

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from typing import TYPE_CHECKING
 
 from kernelrank.cli import options
@@ -69,11 +70,18 @@ def _fail(faults: list[str]) -> None:
 
 
 def _check(args: argparse.Namespace, source: "Source") -> None:
+    from kernelrank.formats.shapes import read_shapes
     from kernelrank.tables import report, ship
 
     if args.revision:
         raise InputError("to check a table against timings, name the model too: `ship MODEL --check PATH`")
-    check = ship.check(args.to, source, ship.read_workload(args.shapes, None) if args.shapes else ())
+    try:
+        dtype = source.stated.get("dtype", "").removesuffix("_w8a8") or None
+        shapes = read_shapes([args.shapes] if args.shapes else [], dtype=dtype)
+    except InputError as error:
+        raise InputError(re.sub(r"pass --dtype.*", "pass --set dtype=TYPE", str(error))) from None
+    shapes.report()
+    check = ship.check(args.to, source, shapes.counts)
     result = report.check_json(check)
     options.emit(args, result, report.check_text(check))
     _warn(result["unused"])
@@ -85,11 +93,12 @@ def _ship(args: argparse.Namespace, source: "Source") -> None:
     from kernelrank.models import load
     from kernelrank.tables import report, ship
     from kernelrank.tables.timings import Timings
+    from kernelrank.tables.workload import read_workload
     from kernelrank.training.registry import model_store
 
     store = Store(args.store)
     timings = Timings(load(model_store.find(store, args.model)), store, args.revision)
-    workload = ship.read_workload(args.shapes, timings) if args.shapes else None
+    workload = read_workload(args.shapes, timings.model, timings.cases) if args.shapes else None
     shipment = ship.prepare(args.to, source, timings, workload, args.replace, args.max_keys)
     result, diff = report.as_json(shipment), report.diff(shipment) if args.dry_run else ""
     writes = not (args.dry_run or args.check)
@@ -106,5 +115,8 @@ def _ship(args: argparse.Namespace, source: "Source") -> None:
     text = report.as_text(result, "wrote" if writes else "would write")
     options.emit(args, result, "\n\n".join(filter(None, [diff, text])))
     if args.check:
-        _fail([*faults, *(f"{path} is not what this model gives: ship it again" for path in shipment.texts)])
+        states = {
+            path: "not what this model gives" if path.exists() else "missing" for path in shipment.texts
+        }
+        _fail([*faults, *(f"{path} is {state}: ship it again" for path, state in states.items())])
     _warn(faults)

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from kernelrank.core.expr.program import Floats
 from kernelrank.tables.format import Entry, Format, Layer
 from kernelrank.tables.lookups import Key, Lookup
-from kernelrank.tables.timings import Estimate, Timings
+from kernelrank.tables.timings import BEHIND, Estimate, Timings
 from kernelrank.training.data.dataset import Mask
 
 _PER_OCTAVE = 4
 _BEYOND = 4  # how many times the greatest size a table is checked up to
+_NEVER_TIMED = 100  # octaves, which is more than any two sizes are apart
 _MOST_PAIRS = 64  # of two stages' instances with one `joint`, before they are narrowed down
 
 
@@ -79,7 +80,11 @@ class Choices:
         self.measured /= [len(choice) for choice in self.choices]
         self.timed: Mask = np.asarray(self.measured.any(axis=1))
         safest = self.risk <= self.risk.min(axis=1, keepdims=True, initial=np.inf)
-        best = np.where(safest, time, np.inf).min(axis=1, keepdims=True, initial=np.inf)
+        # A prediction never goes before a measurement, nor a route before one that was timed nearer to the size.
+        evidence = np.where(safest, self.measured - self._octaves(), -np.inf)
+        surest = evidence == evidence.max(axis=1, keepdims=True, initial=-np.inf)
+        best = np.where(surest, time, np.inf).min(axis=1, keepdims=True, initial=np.inf)
+        time = np.where(surest, time, np.maximum(time, best * BEHIND))
         self.regret: Floats = np.where(np.isinf(self.risk), 1, (1 - best / time).clip(0))
 
     def _estimate(self, layer: Layer, named: Mapping[int, str]) -> tuple[list[Call], dict[str, Estimate]]:
@@ -123,6 +128,14 @@ class Choices:
             stage: estimate.relative * np.where(np.isnan(level), usual, level)[:, None]
             for (stage, estimate), level in zip(self._stages.items(), levels, strict=True)
         }
+
+    def _octaves(self) -> Floats:
+        """How far each call is from the timings of each choice's route. Of routes with none, the first leads."""
+        octaves = np.zeros((len(self.calls), len(self.choices)))
+        for number, route in enumerate(self._routes):
+            farthest = np.max([self._stages[stage].octaves for stage in route], axis=0)
+            octaves[:, self._using(route[0])[0]] = np.nan_to_num(farthest, nan=_NEVER_TIMED + number)[:, None]
+        return octaves
 
     def _using(self, stage: str) -> tuple[list[int], list[int]]:
         """The columns that run `stage`, and their instances."""

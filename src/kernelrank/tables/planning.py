@@ -159,10 +159,12 @@ class Planner:
         )
 
     def _written(self, key: Key, entry: Entry, column: int, rows: list[int]) -> Written:
-        """The basis is that of the calls that weigh the most in the choice."""
+        """A winner at the key's own size is measured. Otherwise the calls that weigh the most give the basis."""
         found, before, weights = self.found, self.old.get(key), defaultdict[str, float](float)
         for row in rows:
             weights[outcomes.basis(found.measured[row, column])] += self.weights[row]
+        if any(found.measured[row, column] == 1 and not found.regret[row, column] for row in found.at(key)):
+            weights[outcomes.basis(1)] = np.inf
         gains_a_time = self.format.TIMED and entry.times_us and before and not before.times_us
         same = before and found.column_of(before) == column and not gains_a_time
         return Written(

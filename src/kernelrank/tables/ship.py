@@ -1,26 +1,20 @@
 """From a model to a library's files, and the check of those that are there."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kernelrank.core.errors import InputError, counted
+from kernelrank.core.errors import InputError
 from kernelrank.core.files import uninterrupted, write_bytes
 from kernelrank.core.progress import Progress
-from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.shapes import read_shapes
-from kernelrank.ops.parse import parse_problem
 from kernelrank.tables import aiter_csv, aiter_triton, blas, vllm
 from kernelrank.tables.format import Format, Group, Layer, Source, Table, read_text
 from kernelrank.tables.lookups import Key
 from kernelrank.tables.planning import Plan, Planner
 from kernelrank.tables.timings import Timings
-
-log = logging.getLogger(__name__)
 
 FORMATS: dict[str, type[Format]] = {
     "vllm-moe": vllm.VllmMoe,
@@ -34,8 +28,6 @@ FORMATS: dict[str, type[Format]] = {
     "tunableop": blas.TunableOp,
     "hipblaslt": blas.Hipblaslt,
 }
-
-_WITH_THE_TYPE = ("dtype_b", "dtype_c", "scaling")
 
 Counts = dict[Layer, Counter[int]]
 
@@ -54,46 +46,6 @@ class Shipment:
         with uninterrupted():
             for path, text in self.texts.items():
                 write_bytes(path.resolve(), text.encode())
-
-
-def read_workload(path: Path, timings: Timings | None) -> dict[Problem, int]:
-    """A list may leave out what all the timings share, as AITER's `M,N,K` leaves out the types."""
-    if timings is None:
-        shapes = read_shapes([path])
-        shapes.report()
-        return shapes.counts
-    model, op = timings.model, timings.catalog.op
-    known = [problem.fields for problem in timings.cases]
-    usual: dict[str, Any] = {name: seen[0] for name, seen in model.choices.items() if len(seen) == 1}
-    for name, value in known[0].items() if known else ():
-        if all(fields.get(name) == value for fields in known):
-            usual[name] = value
-    names = {name for fields in known for name in fields} or model.field_names
-    shapes = read_shapes([path], op, usual.get("dtype"), fields=names, own=True)
-    assumed = [note for note in shapes.notes if "no transposes are stated" in note and "trans" in usual]
-    replace(shapes, notes=[note for note in shapes.notes if note not in assumed]).report()
-    spellings = {(name, canonical_dtype(text)): text for name, seen in model.choices.items() for text in seen}
-    counts: Counter[Problem] = Counter()
-    for problem, count in shapes.counts.items():
-        if problem.op != op:
-            continue
-        stated = {
-            name: value
-            for name, value in problem.fields.items()
-            if name in names or name == "op" or op == "gemm"
-        }
-        for name, value in stated.items():
-            if dtype := canonical_dtype(str(value)):
-                stated[name] = spellings.get((name, dtype), value)
-        # A GEMM that leaves an option out has its default, except for what goes with its type.
-        same_type = stated.get("dtype") == usual.get("dtype")
-        lacking = usual if op != "gemm" else {n: usual[n] for n in _WITH_THE_TYPE if n in usual and same_type}
-        counts[parse_problem(lacking | stated | ({"trans": usual["trans"]} if assumed else {}))] += count
-    if others := [problem for problem in shapes.counts if problem.op != op]:
-        if not counts:
-            raise InputError(f"the model ranks {op}, and {path} lists {others[0].op}: name another list")
-        log.warning("left out %s of other operations than %s", counted(len(others), "shape"), op)
-    return counts
 
 
 def _place(format: Format, counts: Mapping[Problem, int], skipped: Counter[str]) -> Counts:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 UNPROVEN = 1.0
 # The share of a prediction between timed sizes that comes from their times, and not from the model.
 _INTERPOLATED = 0.25
-_BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
+BEHIND = 1.02  # an untimed instance is taken to be at least this much slower than the measured best
 _TIE_BREAK = 1e-4  # scales the scores of a model of winners, which are too weak to move a tuned table's keys
 _NONE = np.zeros(0, np.intp)
 
@@ -62,6 +62,7 @@ class Estimate(NamedTuple):
     measured: Mask
     recorded: Mask  # measured, with a time
     risk: Floats
+    octaves: Floats  # from each size to the nearest that was timed, or NaN
 
 
 class _Record(NamedTuple):
@@ -111,7 +112,8 @@ class Timings:
         if data.winners:
             found = zip(data.winners.problems, data.winners.instance, data.winners.device, strict=True)
             winners = {problem: int(instance) for problem, instance, device in found if device == 0}
-        winner_us = dict.fromkeys((problem.key for problem in winners), np.nan)
+        labels = {problem.key: data.catalog.labels[instance] for problem, instance in winners.items()}
+        winner_us = dict.fromkeys(labels, np.nan)
         # A dataset tells no wrong result from a crash, lacks a problem on which all failed, and has no winner's time.
         for revision in map(store.revision, data.revisions):
             if revision.conditions.device.identity != self.device.identity:
@@ -122,9 +124,13 @@ class Timings:
             for row in table.filter(pc.equal(status, Status.WRONG)).to_pylist():
                 if row["instance"] in data.catalog.index:
                     self.wrong[problem_from_key(row["problem"])].add(data.catalog.index[row["instance"]])
-            for row in table.filter(pc.equal(status, Status.WINNER)).to_pylist():
-                if row["problem"] in winner_us and row["time_us"]:
-                    winner_us[row["problem"]] = np.fmin(winner_us[row["problem"]], row["time_us"])
+            won = pc.is_in(table["problem"].cast(pa.string()), pa.array([*labels], pa.string()))
+            for row in table.filter(won).to_pylist():
+                key, unmarked = row["problem"], (Status.OK, labels[row["problem"]])
+                if row["time_us"] and (
+                    row["status"] == Status.WINNER or (row["status"], row["instance"]) == unmarked
+                ):
+                    winner_us[key] = np.fmin(winner_us[key], row["time_us"])
         for problem, instance in winners.items():
             known = self.cases.get(problem, _Case(_NONE, np.zeros(0)))
             if instance not in known.instances and instance not in self.wrong.get(problem, ()):
@@ -257,10 +263,12 @@ class SeriesTimings:
         flops = np.array([problem.variables.get("flops") for problem in problems], float)
         best_us = flops / np.exp(top.clip(-50, 50)) / 1e6 if self._timings.model.calibrated else top * np.nan
         measured = recorded = np.zeros(risk.shape, bool)
+        octaves = np.full(len(sizes), np.nan)
         if len(self.sizes):
             below, above = self._around(sizes)
             low, high = np.log(self.sizes[below]), np.log(self.sizes[above])
             share = np.divide(np.log(sizes) - low, high - low, out=np.zeros(len(sizes)), where=high > low)
+            octaves = np.abs(np.log2(self.sizes[np.array([below, above])] / sizes)).min(axis=0)
             lags = np.log(np.where(self._ran, self._times, np.nan) / self._best[:, None])
             between = lags[below] * (1 - share[:, None]) + lags[above] * share[:, None]
             inside = (self.sizes[0] <= sizes) & (sizes <= self.sizes[-1])
@@ -271,5 +279,5 @@ class SeriesTimings:
             timed = (self.sizes[below] == sizes)[:, None]
             measured = timed & self._ran[below]
             recorded = measured & ~np.isnan(self._times[below])
-            behind = np.where(measured, np.nan_to_num(lags[below]), behind + timed * np.log(_BEHIND))
-        return Estimate(np.exp(behind), best_us, measured, recorded, risk)
+            behind = np.where(measured, np.nan_to_num(lags[below]), behind + timed * np.log(BEHIND))
+        return Estimate(np.exp(behind), best_us, measured, recorded, risk, octaves)

@@ -55,7 +55,7 @@ GEMM_FACTS = {"M": "m tokens", "N": "n", "K": "k", "dtype": "dtype", "block_shap
 MOE_FACTS = {
     "M": "tokens token num_tokens m batch_size",
     "E": "experts expert num_experts e",
-    "N": "intermediate intermediate_size inter_dim width n",
+    "N": "intermediate intermediate_size inter_dim width shard_intermediate_size n",
     "hidden": "hidden hidden_size model_dim",
     "dtype": "q_dtype_w dtype",
     "block_shape": "block_shape scaling",
@@ -95,12 +95,19 @@ class JsonFormat(Format):
         out = self.source.out
         if out.suffix == ".json" and out.name != name:
             raise InputError(f"the library looks for it in {name}: give --out that name, or a folder")
+        if out.suffix != ".json" and out.is_file():
+            raise InputError(f"{out} is a file: give --out a folder")
         return out if out.suffix == ".json" else self.folder() / name
 
     def files(self) -> list[Path]:
         if self.source.out.is_file():
             return [self.source.out]
         return sorted(path for path in self.folder().glob("*.json") if self.is_name(path.name))
+
+    @cached_property
+    def _not_taken(self) -> list[str]:
+        knobs = {_SPELLINGS.get(squash(name), name) for instance in self.instances for name in instance.knobs}
+        return sorted(knobs - {*self.TAKES, *_FROM_THE_BINARY}) if self.TAKES else []
 
     def config(self, instance: Instance) -> Config | None:
         config = {
@@ -110,7 +117,7 @@ class JsonFormat(Format):
         }
         if not all(type(config.get(name)) is int for name in _TILES):
             return None
-        if others := [name for name in config if self.TAKES and name not in self.TAKES]:
+        if others := self._not_taken:
             self.warn(
                 f"the library's kernel has no setting for these knobs, so they are left out: {', '.join(others)}"
             )
@@ -134,8 +141,16 @@ class JsonFormat(Format):
 
     def within_scales(self, config: Config | None, exactly: bool = False) -> Config | None:
         """The kernels load one scale for each step along K, so a longer step gives wrong results."""
-        step, depths = config["BLOCK_SIZE_K"] if config else 0, self.scale_depths or {128}
-        return config if step and all(step == d if exactly else d % step == 0 for d in depths) else None
+        if config is None:
+            return None
+        step, depths = config["BLOCK_SIZE_K"], self.scale_depths or {128}
+        if step > 0 and all(step == d if exactly else d % step == 0 for d in depths):
+            return config
+        self.warn(
+            f"configs with BLOCK_SIZE_K = {step} are left out, and are no part of the regret: the library's "
+            f"kernel needs one that {'equals' if exactly else 'divides'} the block of scales, {min(depths)}"
+        )
+        return None
 
     def identity(self, config: Config) -> str:
         return super().identity({name: v for name, v in config.items() if _UNSTATED.get(name, ...) != v})
@@ -205,7 +220,9 @@ class JsonFormat(Format):
         A `moe_gemm` is half a layer: the gate and up projections, from hidden size k to n, or the down projection.
         """
         if not _is_half_a_layer(problem) or "N" in self.stated:
-            return [(self.whole(problem, "N"), ((WHOLE, self.series(problem)),))]
+            # The tuners of vLLM and SGLang count both the gate and the up projection under this name.
+            both = squash(self.field_of(problem, "N") or "") == "shardintermediatesize"
+            return [(self.whole(problem, "N") // (1 + both), ((WHOLE, self.series(problem)),))]
         n, k = problem.fields["n"], problem.fields["k"]
         readings = {(k, n // 2)} if n % 2 == 0 else set()
         readings.add((n, k))
