@@ -89,7 +89,7 @@ def _factors(target: Floats, fields: list[Term], knobs: list[Term]) -> list[Term
 def _exact_product(target: Floats, fields: list[Term], knobs: list[Term]) -> Expr | None:
     if not np.ptp(target):
         return int(target[0])
-    factors = _factors(target, fields, knobs) if fields else []
+    factors = _factors(target, fields, knobs) if fields or knobs else []
     best: tuple[float, Expr | None] = np.inf, None
     pending: list[tuple[Floats, list[Term], list[Term]]] = [(target, [], factors)]
     for _ in range(_MOST_TRIED):
