@@ -105,11 +105,31 @@ class Table:
         return list(struct.unpack_from(f"<{count}{code}", self.data, start))
 
 
+def union(table, slot, codes):
+    """The vector in a union, whose tag picks one of the type `codes`."""
+    tag = table.scalar(slot, "B")
+    return Table(table.data, table.place(slot + 1)).vector(0, codes[tag - 1]) if tag else []
+
+
+def compact_tree(tree, shared_thresholds):
+    """As node arrays, with the leaves after the splits."""
+    features, places, left, right = (union(tree, slot, "bBhHi") for slot in (7, 9, 11, 13))
+    leaves = union(tree, 18, "fd")
+    left, right = (
+        [c if c >= 0 else len(features) + ~c for c in side] + [-1] * len(leaves) for side in (left, right)
+    )
+    return features, [shared_thresholds[i] for i in places], left, right, [0.0] * len(features) + leaves
+
+
 def tree_scores(data, rows):
-    """The raw score of each row, by a `model.bin` of node arrays."""
+    """The raw score of each row, by a `model.bin` of node arrays or compact trees."""
     model, totals = Table(data), [0.0] * len(rows)
+    shared_thresholds = union(model, 13, "fd")
     for tree in model.vector(0, "table"):
-        features, thresholds, left, right, leaves = map(tree.vector, range(5), "idiid")
+        arrays = (
+            compact_tree(tree, shared_thresholds) if tree.place(19) else map(tree.vector, range(5), "idiid")
+        )
+        features, thresholds, left, right, leaves = arrays
         for i, row in enumerate(rows):
             node = 0
             while left[node] != -1:

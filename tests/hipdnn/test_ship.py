@@ -423,6 +423,13 @@ def test_any_name_that_the_engine_bound_can_be_read(tree):
     assert references(tree.read("ranker")["features_signature"]) == {"blocks", "q.rows", "kernel.tile_m"}
 
 
+def test_a_damaged_provenance_is_passed_over_as_hipdnn_does(tree):
+    ship(model_for(tree.root), tree.root)
+    with tree.edit("ranker") as uhd:
+        uhd["provenance"]["kernelrank"]["devices"][0]["memory_bus_width"] = []
+    assert not faults(tree.root)
+
+
 def test_a_model_that_reads_no_knob_is_said_to_leave_the_declared_order(tree, caplog):
     ship(model_for(tree.root), tree.root)
     assert "reads no knob" not in caplog.text

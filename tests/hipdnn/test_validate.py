@@ -26,12 +26,12 @@ def bench(tree, tmp_path, monkeypatch):
     return bench
 
 
-def validator(tree, **options):
+def validator(tree, compact=False, **options):
     """Of a model that prefers wide loads and small tiles."""
     trees = ensemble([(0, 1, 0, 2), (1, 32, 1, 0)])
     features = ("kernel.vector_size_a", "kernel.tile_m")
     shipment = ship.prepare(
-        model_for(tree.root, 0, features, [], trees=trees, trained_on=frozenset()), tree.root
+        model_for(tree.root, 0, features, [], trees=trees, trained_on=frozenset()), tree.root, compact=compact
     )
     return Validator(Options(**options), shipment, Store(tree.root.parent).graphs, None, GRAPHS), shipment
 
@@ -75,6 +75,12 @@ def test_a_model_that_is_slower_or_does_not_decide_fails(tree, bench, build, mes
     bench.set_up(**build)
     with pytest.raises(KernelrankError, match=message):
         validate(tree)
+
+
+def test_compact_trees_pick_what_node_arrays_pick(tree, bench):
+    slowest_first(tree)
+    (arrays,), (compact,) = (validate(tree, compact=compact).rankers for compact in (False, True))
+    assert arrays.uhd != compact.uhd and arrays.time_ratio == compact.time_ratio < 1
 
 
 def test_a_pick_that_does_not_run_fails(tree, bench):

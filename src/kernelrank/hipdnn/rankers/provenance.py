@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kernelrank.core.records.device import DeviceInfo
+from kernelrank.core.errors import InputError
 from kernelrank.hipdnn.descriptors.uhd import Uhd
 from kernelrank.hipdnn.graphs.graph import is_row_major, matrix_order
 from kernelrank.hipdnn.graphs.plain import exchanged_values
 from kernelrank.models.model import Model
+from kernelrank.models.targets import parse_device
 
 KEY = "kernelrank"
 VERSION = 1
@@ -72,11 +73,11 @@ def remembered(uhd: Uhd, row_major: bool = False) -> dict[str, Any]:
         return {
             "op": str(record["op"]),
             "revisions": tuple(map(str, record["revisions"])),
-            "devices": tuple(DeviceInfo(**device) for device in record["devices"]),
+            "devices": tuple(parse_device(dict(device)) for device in record["devices"]),
             "ranges": {name: [float(low), float(high)] for name, (low, high) in ranges.items()},
             "choices": {name: list(map(str, texts)) for name, texts in choices.items()},
             "shortlist_gap": record["shortlist_gap"] and float(record["shortlist_gap"]),
             "trained_on": None if ids is None else frozenset(re.findall(f".{{{_ID_LENGTH}}}", ids)),
         }
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (InputError, LookupError, TypeError, ValueError, AttributeError):
         return {}
