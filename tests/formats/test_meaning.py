@@ -51,6 +51,17 @@ def test_unicode_is_never_misread_however_short(text, encoding):
     assert decode(text.encode(encoding), "f") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
+def test_a_log_in_colour_is_text(encoding):
+    text = "\x1b[32mdone in 3 µs\x1b[0m\b\n"
+    assert decode(text.encode(encoding), "f") == text
+
+
+def test_a_note_in_another_code_page_does_not_stop_a_list(tmp_path):
+    (tmp_path / "list").write_bytes("m,n,k,note\n4,5,6,行列、です。\n".encode("shift_jis"))
+    assert list(read_shapes([tmp_path / "list"], dtype="fp16").counts) == [parse_problem(GEMM)]
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-8-sig"])
 def test_toml_is_decoded_like_any_other_file(tmp_path, encoding):
     (tmp_path / "t.toml").write_bytes('unit =\xa0"µs"\r\n'.encode(encoding))
@@ -64,6 +75,8 @@ def test_toml_is_decoded_like_any_other_file(tmp_path, encoding):
         ("q_dtype_w,transA", "torch.int8,N", {"dtype": "int8"}),
         ("weight_dtype,out_type,compute_type", "int4,f32,f32", {"dtype_b": "int4", "dtype_c": "fp32"}),
         ("TransposeLHS,TransposeRHS", "false,true", {"trans": "NT"}),
+        ("opA,num_batches,act", "CUBLAS_OP_T,3,relu", {"trans": "TN", "batch": 3, "activation": "relu"}),
+        ("format,type,scale,comment,pass,L", "csv,dense,1.0,NT,wgrad,1", {}),
         ("scaleA,scaleB,bias_vector", "2,2,1", {"scaling": "row", "bias": True}),
     ],
 )
@@ -76,13 +89,36 @@ def test_a_column_goes_before_a_flag(shapes, timings, headings, cells, fields):
 
 @pytest.mark.parametrize(
     ("heading", "plain", "other"),
-    [("is_a_transposed", 0, 1), ("order", "NN", "TN"), ("lhs", "fp16", "int8"), ("quant", "no", "per_token")],
+    [
+        ("is_a_transposed", 0, 1),
+        ("order", "NN", "TN"),
+        ("lhs", "fp16", "int8"),
+        ("quant", "no", "per_token"),
+        ("w_bits", 4, 8),
+        ("use_fp8", 0, 1),
+        ("scheme", "w8a8", "w4a16"),
+        ("a_order", "C", "F"),
+        ("L", 1, 8),
+    ],
 )
 def test_a_column_that_is_not_understood_stops_the_command(shapes, timings, heading, plain, other):
     with pytest.raises(InputError, match=f"'{heading}' may change the problem"):
         shapes(f"m,n,k,{heading}\n4,5,6,{plain}\n8,5,6,{other}\n", dtype="fp16")
     with pytest.raises(InputError, match=f"'{heading}' may change the problem"):
         timings(f"m,n,k,{heading},kernel,us\n4,5,6,{plain},a,1\n8,5,6,{other},a,1\n", op=None, dtype="fp16")
+
+
+def test_a_type_that_each_kernel_has_one_of_is_not_taken_for_a_knob(timings):
+    with pytest.raises(InputError, match="'scheme' may change the problem"):
+        timings("m,n,k,scheme,kernel,us\n4,5,6,w8a8,a,1\n4,5,6,w4a16,b,2\n", op=None, dtype="fp16")
+
+
+def test_a_word_about_a_convolution_stops_the_command_unless_its_field_is_stated(shapes):
+    table = "n,c,h,w,k,r,s,format,depthwise{}\n1,8,9,9,8,3,3,NCHW,true{}\n"
+    with pytest.raises(InputError, match="'depthwise' may change the problem"):
+        shapes(table.format("", ""), dtype="fp16")
+    (problem,) = shapes(table.format(",groups", ",8"), dtype="fp16", layout="NHWC").counts
+    assert (problem.fields["groups"], problem.fields["layout"]) == (8, "NCHW")
 
 
 def test_the_layout_flag_gives_transposes_or_a_known_field_or_is_said_to_be_unused(shapes):
@@ -101,6 +137,10 @@ def test_the_layout_flag_gives_transposes_or_a_known_field_or_is_said_to_be_unus
             "INFO", "12:00 INFO"
         ),
         "size=32, EVEN=1, num_warps=4 0.02 ms\nsize=64, EVEN=1, num_warps=4 0.03 ms\n",
+        "starting run of model\nstep 1 took 5ms\nstep 2 took 6ms\n",
+        '{"level": "INFO", "msg": "saved", "step": 1}\n',
+        "Name,Calls,TotalDurationNs,AverageNs,Percentage\ngemm,10,1000,100,50\ncopy,5,1000,200,50\n",
+        "Kernel_Name,Start_Timestamp,Grid_Size,DurationNs\ngemm,1,1024,4\ncopy,6,1024,3\n",
         "phase,time ms,percent\ncompute,29.7,89.8\nidle,3.4,10.2\n",
         "Notes, today\nall went well\nsee a, b, c\nand d, e, f, g\nbye\n",
     ],
@@ -120,12 +160,26 @@ def test_a_quote_that_is_never_closed_is_named(shapes):
         shapes('m,n,k,note\n4,5,6,"first\n7,8,9,second\n', dtype="fp16")
 
 
-@pytest.mark.parametrize("cell", ["np.float64(12.5)", "tensor(12.5000)", "~12.5", "**12.5**", "~12.5 us"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "np.float64(12.5)",
+        "tensor(12.5000)",
+        "~12.5",
+        "**12.5**",
+        "~12.5 us",
+        "'12.5'",
+        '="12.5"',
+        "array([12.5])",
+        "12.5 ± 0.3",
+        "12.5*",
+    ],
+)
 def test_a_decorated_number_is_a_number(timings, cell):
     assert column(timings(f"tokens,kernel,us\n1,a,{cell}\n1,b,out of memory\n"), "time_us") == [12.5, None]
 
 
-@pytest.mark.parametrize("cell", ["<0.01", "#VALUE!", "see notes", "ok"])
+@pytest.mark.parametrize("cell", ["<0.01", "#VALUE!", "see notes", "ok", "~12.5 (err 0.1%)", "deferred"])
 def test_a_time_that_cannot_be_read_is_no_failure(timings, cell):
     with pytest.raises(InputError, match="is not a time"):
         timings(f"tokens,kernel,us\n1,a,{cell}\n1,b,2\n")
@@ -153,6 +207,57 @@ def test_percentages_under_error_mark_wrong_results_and_a_table_of_failures_is_s
     with pytest.raises(InputError, match="every row would be a failure"):
         timings("tokens,kernel,us,error\n1,a,1,small\n1,b,2,small\n")
     assert "suspect" in str(timings("tokens,kernel,us,status\n1,a,1,failed\n1,b,2,failed\n").notes)
+
+
+@pytest.mark.parametrize(
+    ("heading", "good", "bad", "status"),
+    [
+        ("accuracy", "PASS", "FAIL", "wrong"),
+        ("allclose", "True", "False", "wrong"),
+        ("correct", "✓", "✗", "wrong"),
+        ("exit_code", "0", "139", "failed"),
+        ("error", "hipSuccess", "launch failed", "failed"),
+        ("result", "PASS", "FAIL (mismatch)", "failed"),
+    ],
+)
+def test_a_verdict_is_read_under_any_heading(timings, heading, good, bad, status):
+    table = timings(f"tokens,kernel,us,{heading}\n1,a,1,{good}\n1,b,2,{bad}\n")
+    assert column(table, "status") == ["ok", status]
+
+
+def test_a_column_of_units_goes_before_the_flag(timings):
+    table = timings("tokens,kernel,time,unit\n1,a,1.5,ms\n1,b,900,us\n", unit="us")
+    assert column(table, "time_us") == [1500, 900]
+    assert set(column(table, "problem")) == {parse_problem({"op": "ffn", "tokens": 1}).key}
+
+
+@pytest.mark.parametrize("heading", ["config", "params"])
+def test_settings_in_a_cell_are_knobs(timings, heading):
+    label = "kernel," * (heading == "params")
+    rows = [
+        f'1,{f"k{size}," * bool(label)}"BLOCK_M: {size}, num_warps: 4, maxnreg: None",1' for size in (64, 32)
+    ]
+    catalog = timings("\n".join([f"tokens,{label}{heading},us", *rows])).revision.catalog
+    assert {"BLOCK_M": 64, "num_warps": 4} in [instance.knobs for instance in catalog.instances]
+
+
+def test_totals_and_ratios_are_no_part_of_a_problem(timings):
+    table = timings("tokens,a_us,b_us,a_over_b\n1,1.5,3,0.5\n2,4.5,3,1.5\nAverage,3,3,1\n")
+    assert set(column(table, "problem")) == {parse_problem({"op": "ffn", "tokens": n}).key for n in (1, 2)}
+    assert [entry.place for entry in table.unread] == ["line 4"]
+
+
+def test_doubts_about_named_scalars_are_said(shapes, timings):
+    assert "'2^12' is none" in shapes("tokens\n16\n2^12\n", op="ffn").notes[0]
+    table = timings("layer,tokens,kernel,us\nqkv,1,a,1\nqkv,1,b,2\nmlp,1,a,10\nmlp,1,b,20\n")
+    assert "differ only in 'layer'" in str(table.notes)
+
+
+def test_a_named_operations_problems_may_be_words(timings):
+    assert (
+        len({*column(timings("workload,kernel,us\nchat,a,1\nchat,b,2\ncode,a,3\ncode,b,4\n"), "problem")})
+        == 2
+    )
 
 
 def test_a_family_of_kernels_is_a_knob(timings):

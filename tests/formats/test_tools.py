@@ -260,6 +260,33 @@ def test_ckprofiler_without_its_command(timings):
         timings("Perf: 0.5 ms, 1 TFlops, 2 GB/s, A\n")
 
 
+def test_ckprofilers_closing_line_states_the_problem_and_alone_the_winner(timings):
+    best = (
+        "Best Perf for datatype = bf16 ALayout =  RowMajor BLayout =  ColumnMajor M = 64 N = 32 K = 16 "
+        "StrideA = 16 StrideB = 16 StrideC = 32 : 0.5 ms, 1 TFlops, 2 GB/s, A\n"
+    )
+    problem, perf = gemm(64, 32, 16, "bf16", "TN"), "Perf: 0.5 ms, 1 TFlops, 2 GB/s, A\n"
+    assert rows(timings(perf + best)) == [(problem, "A", 500)]
+    assert rows(timings("ckProfiler gemm 2 1 0 1 0 1 \\\n 8 8 8 -1 -1 -1\n" + perf + best)) == [
+        (problem, "A", 500)
+    ]
+    assert timings(best)[0].rows["status"].to_pylist() == ["winner"]
+
+
+@pytest.mark.parametrize("checks", [1, 2])
+def test_ckprofiler_does_not_blame_the_next_instance_for_a_second_check(timings, checks):
+    error = "Error: Incorrect results! out[3] != ref[3]: 1 != 2\n" * 2 + "max err: 1\n"
+    first, second = (f"Perf: 0.5 ms, 1 TFlops, 2 GB/s, {name}, KBatch 1\n" for name in "AB")
+    log = (
+        "ckProfiler gemm_splitk 1 1 1 1 0 1 64 32 16 -1 -1 -1 1\n"
+        + error
+        + first
+        + error * (checks - 1)
+        + second
+    )
+    assert [time for _, _, time in rows(timings(log))] == ["wrong", 500]
+
+
 def test_cutlass(timings):
     problem, name = (
         gemm(64, 32, 16, "fp8", "TN", dtype_c="fp16"),
@@ -303,6 +330,11 @@ def test_t4(timings):
     ]
 
 
+def test_t4_may_list_a_time_for_each_run(timings):
+    result = '{"configuration": {"a": 1}, "invalidity": "correct", "measurements": [{"name": "time", "value": [1, 2]}]}'
+    assert rows(timings(f'{{"results": [{result}]}}'))[0][2] == 1500
+
+
 def test_autoheuristic(timings):
     imports, problem = timings("mixed_mm.txt"), gemm(8, 64, 32, "fp16", "TN", dtype_b="int8")
     assert [(p, time) for p, _, time in rows(imports)] == [(problem, 31), (problem, "failed")]
@@ -314,6 +346,38 @@ def test_inductors_log(timings):
     imports = timings("inductor.log")
     assert rows(imports) == [(problem, "BLOCK_M=16,num_warps=4", 10), (problem, "bias_addmm", 20)]
     assert "'convolution' is not a plain GEMM" in imports[0].unread[0].reason
+
+
+def test_inductors_processes_may_alternate_and_their_strides_be_symbols(timings):
+    lines = [
+        "AUTOTUNE mm({}x32, 32x64)",
+        "strides: [s0, 1], [1, 32]",
+        "dtypes: torch.float16, torch.float16",
+        "  triton_mm_persistent_tma_3 0.0100 ms 100.0% BLOCK_M=16",
+        "  triton_mm_4 0.0200 ms 50.0% BLOCK_M=16",
+    ]
+    log = "".join(f"10:00:01 (Worker pid={m}) {line.format(m)}\n" for line in lines for m in (8, 16))
+    assert rows(timings(log)) == [
+        (gemm(m, 64, 32, "fp16", "TN"), label, time)
+        for m in (8, 16)
+        for label, time in (("triton_mm_persistent_tma,BLOCK_M=16", 10), ("BLOCK_M=16", 20))
+    ]
+
+
+def test_rockes_numbered_lines_are_read_and_not_only_its_ranking(timings):
+    imports = timings(
+        "Sweeping 2 combinations for gfx950 fp16 N64H56W56C64_K64Y3X3 ...\n"
+        "[   1] tile=64x64x32 mem/default   vec=8/8/4  148.0 TFLOPS  0.100 ms\n"
+        "[   2] tile=32x64x32 mem/default   vec=8/8/4   74.0 TFLOPS  0.200 ms\n"
+        "   1    148.0     0.100    500.0  tile=64x64x32 vec=8/8/4 mem/default\n"
+    )
+    assert [time for _, _, time in rows(imports)] == [100, 200]
+    assert instance(imports).knobs["vector_c"] == 4
+
+
+def test_rockes_csv_of_another_release_has_other_knobs_and_may_lack_the_stride(timings):
+    table = "shape,dtype,direction,group_merge,rocke_ms,rocke_tflops\nN64H56W56C64_K64Y3X3,fp16,fwd,4,0.1,147.98\n"
+    assert rows(timings(table)) == [(conv("fwd", n=64, c=64, k=64, input=[56, 56]), "group_merge=4", 100)]
 
 
 def test_rockes_log_takes_the_stride_from_its_command(timings):

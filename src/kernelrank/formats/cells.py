@@ -19,9 +19,10 @@ _GROUPED = {
     for mark, other in ((".", ","), (",", "."))
 }
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234 read both ways
-# As NumPy, PyTorch, Markdown and people decorate a number.
+# As NumPy, PyTorch, Excel, Markdown and people decorate a number.
 _DECORATED = re.compile(
-    r"(?:np|numpy)\.\w+\((.+)\)|tensor\(([^,]+)(?:, \w+=.*)?\)|(?:~|\u2248) ?(.+)|\*\*(.+)\*\*|[`\"](.+)[`\"]"
+    r"(?:(?:np|numpy)\.\w+|tensor|array|Decimal)\([\[']?([^,\]']+)[\]']?(?:, \w+=.*)?\)"
+    r"|[~\u2248] ?(.+)|\*+([^*]+)\*+|=?[`\"'](.+)[`\"']"
 )
 _FORMULA = re.compile(r"'*[-=+@\s]")
 

@@ -1,5 +1,6 @@
 """The values of a problem's fields as files spell them, and what fills in for those that they leave out."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from kernelrank.formats import spellings
 from kernelrank.formats.cells import parse_number
 
 Record = Mapping[str, Any]
-_YES, _NO = ("t", "c", "true", "1", "yes", "y"), ("n", "false", "0", "no", "f")
+_YES, _NO = ("t", "c", "true", "1", "yes", "y", "transpose"), ("n", "false", "0", "no", "f", "none")
 
 
 @dataclass
@@ -57,7 +58,8 @@ def whole(value: Any) -> Any:
 
 
 def is_true(value: Any, name: str) -> bool:
-    if (text := str(whole(value)).lower()) not in _YES + _NO:
+    text = re.sub("^(cu|hip)blas_op_|^rocblas_operation_", "", str(whole(value)).lower())
+    if text not in _YES + _NO:
         raise InputError(f"{name} must be true or false, not {brief(value)}", name)
     return text in _YES
 

@@ -8,15 +8,22 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
 from kernelrank.core.records.problem import Problem
 from kernelrank.formats import spellings
-from kernelrank.formats.cells import has_unit
+from kernelrank.formats.cells import has_unit, squash
 from kernelrank.formats.convolutions import conv_problems
 from kernelrank.formats.fields import Defaults, Record, same, whole
 from kernelrank.formats.gemms import gemm_problem
+from kernelrank.formats.timings.headings import role_of
 from kernelrank.ops import language_models
 from kernelrank.ops.parse import has_parser, parse_problem
 
 _SCALAR_NAME = re.compile(r"(?=.{1,64}$)[#\w][\w.()\[\]/%-]*( [\w.()\[\]/%-]+){0,4}")
-_PROSE = re.compile(r"[{}<>]|='|^\[[{(']|(\S+\s+){6}")
+_PROSE = re.compile(r"[{}<>]|='|^\[[{(']|(\S+\s+){6}|^[\d.]+ ?([mun]s|W|M[Hh]z)$")
+_LOGGED = {"msg", "message", "levelname", "loglevel", "logger", "loss", "metricname"}
+# What a profiler's summary of kernels, and its trace of their launches, have among their headings.
+_PROFILED = (
+    (re.compile("total(time|duration).*"), re.compile("(n|num|of)?calls|instances")),
+    (re.compile("(start|begin)(timestamp|ns)"), re.compile("gri?d(size)?x?")),
+)
 _CONV_SIZES = {"input", "hi", "wi", "filter", "weight"}
 
 
@@ -81,20 +88,38 @@ def _usual_type(name: str, value: Any) -> Any:
     return (typed and canonical_dtype(value)) or value
 
 
-def check_scalars(columns: Mapping[str, Sequence[Any]]) -> None:
-    """Refuse a table's columns as named scalars if they look like pieces of a log or of a report."""
-    for name, values in columns.items():
-        stray = (
-            name
-            if not _SCALAR_NAME.fullmatch(name)
-            else next((v for v in values if _PROSE.search(str(v))), None)
+def check_scalars(columns: Mapping[str, Sequence[Any]], headings: Sequence[str] = ()) -> None:
+    """Refuse these columns as named scalars if they look like pieces of a log, or all the `headings` like a report."""
+    keys = [*map(squash, headings)]
+    if any(all(any(map(mark.fullmatch, keys)) for mark in marks) for marks in _PROFILED):
+        raise InputError(
+            "it looks like a profiler's report, which does not state the problems that the kernels ran: "
+            "save a table with a plain heading for each size"
         )
+    for name, values in columns.items():
+        heading = _SCALAR_NAME.fullmatch(name) and squash(name) not in _LOGGED
+        stray = next((v for v in values if _PROSE.search(str(v))), None) if heading else name
         if stray is not None:
             raise InputError(
                 f"it looks like a log or a report, since {brief(stray)} would be part of a problem: "
                 "save a table with a plain heading for each size"
             )
-    if columns and not any(isinstance(whole(value), int) for values in columns.values() for value in values):
+
+
+def check_sizes(columns: Mapping[str, Sequence[Any]], defaults: Defaults, needed: bool) -> None:
+    """Warn of text among a field's numbers. If sizes are `needed`, a table without any is a report."""
+    sized = [name for name, values in columns.items() if any(type(whole(v)) is int for v in values)]
+    for name in sized:
+        texts = (v for v in columns[name] if isinstance(whole(v), str) and not has_unit(v))
+        if text := next(texts, None):
+            defaults.notes[
+                f"{brief(name)} holds numbers, but {brief(text)} is none, and is taken as text"
+            ] += 1
+    if (
+        needed
+        and columns
+        and not any(isinstance(whole(v), int) for values in columns.values() for v in values)
+    ):
         raise InputError(
             f"it looks like a report, since no whole number is among {brief(', '.join(columns))}: add the sizes"
         )
@@ -140,6 +165,8 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             )
         used = key_for(record, "op"), count_key(record, defaults)
         scalars = {_own_name(k): v for k, v in record.items() if v is not None and k not in used}
+        if op is None and not defaults.fields:
+            check_scalars({name: () for name in scalars if squash(name) in _LOGGED})
         op = defaults.op if op is None else op
         if nested := [name for name, value in scalars.items() if isinstance(value, dict | list | tuple)]:
             raise InputError(
@@ -154,7 +181,7 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
         value = value.strip() if isinstance(value, str) else value
         role = roles.get(name)
         if role is None and isinstance(value, str):
-            role = spellings.field_by_value(name, value)
+            role = spellings.field_by_value(name, value, family)
         if value is None:
             defaults.gap(role)
         elif role == "weight" and isinstance(value, int | float):  # a case's importance, not a tensor
@@ -163,7 +190,7 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             raise UnclearField(f"{brief(name)} gives {role} a second time, and they differ: remove one", name)
         elif role:
             fields[role] = value
-        elif spellings.may_change(family, name, value):
+        elif spellings.may_change(family, name, value, roles.values()) and role_of(name) != "bookkeeping":
             raise UnclearField(
                 f"{brief(name)} may change the problem, but is not known: rename or remove it", name
             )

@@ -98,6 +98,7 @@ class Reading:
         if label not in self.instances:
             self.instances[label] = Instance(label, knobs or {}, ids=ids or {})
         time = "inf" if time == float("inf") else time  # which is how tuners mark a failure
+        time = str(time) if isinstance(time, list | dict) else time
         self.timings.append({"problem": problem, "instance": label, "time": time, **stated})
         self.counts.setdefault(problem, 1)
 

@@ -2,12 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import canonical_dtype
-from kernelrank.formats.cells import squash
+from kernelrank.formats.cells import squash, words
 from kernelrank.ops.conv.problem import CONV_OPS
 from kernelrank.ops.gemm.problem import OPTION_DEFAULTS
 
@@ -82,7 +82,7 @@ _GEMM = {
     "m": "sizem",
     "n": "sizen",
     "k": "sizek",
-    "batch": "b batchcount batchsize batches",
+    "batch": "b batchcount batchsize batches nbatch numbatch numbatches",
     "trans": "transab transpose",
     "trans_a": "transposea ta at atrans atranspose atransposed opa layouta alayout amajor transposelhs lhstransposed",
     "trans_b": "transposeb tb bt btrans btranspose btransposed opb layoutb blayout bmajor transposerhs rhstransposed",
@@ -90,7 +90,7 @@ _GEMM = {
     "dtype_b": "btype bdtype qdtypew mat2dtype rhstype rhsdtype wdtype wtype weightdtype",
     "dtype_c": "ctype cdtype outtype outdtype outputdtype outputtype outdatatype dtypeout",
     "bias": "biasvector hasbias usebias",
-    "activation": "activationtype",
+    "activation": "activationtype act actfn",
     **dict.fromkeys(("lda", "ldb", "ldc", "ldd", "scaling", "scale_a", "scale_b"), ""),
 }
 
@@ -138,12 +138,17 @@ _TYPE = re.compile(
 # Headings and values that tell of a type, a transpose, a layout, a scale or an epilogue.
 _MEANING = re.compile(
     r"trans(?!form|fer|la)|layout|major|channels(last|first)|backward|scal(e|ing)(?!type)|quant|qtype|activation|"
-    r"epilogue|bias(?!type|source)"
+    r"epilogue|bias(?!type|source)|spars|shuffle"
 )
-_TELLING = re.compile(
-    rf"{_TYPE.pattern}|nt|tn|tt|[rc]{{3}}|(row|col(umn)?)(major)?|nc?d?hwc?|dgrad|wgrad|wrw"
+_OPERANDS = re.compile(r"bits|bit ?width|elem\w* (bytes|size)|prec|[abcdwx] order|order [abcdwx]|[a-z]+ bits")
+_OF_OPERANDS = re.compile(
+    rf"{_TYPE.pattern}|w\d+a\d+|a\d+w\d+|[sdh]gemm|half|double|nt|tn|tt|[rc]{{3}}|nc?d?hwc?"
 )
-_OFF = ("", "0", "n", "no", "none", "false", "default", "quanttypeno")
+_TELLING = re.compile(rf"{_OF_OPERANDS.pattern}|(row|col(umn)?)(major)?")
+# Words that tell of a convolution's field, which matters unless that field is stated too.
+_OF_CONVS = {"depthwise": "groups", "same": "pad", "deconv": "transposed"}
+_OF_CONVS |= dict.fromkeys(("dgrad", "wgrad", "wrw", "bwd"), "direction")
+_OFF = ("", "dense", "0", "n", "no", "none", "false", "default", "quanttypeno")
 _COMMANDS = re.compile(r"(miopen|bench)?(driver)?(cmd|command)(s|line)?|(miopen)?driver|testvector")
 _TYPE_AFFIXES = re.compile(r"^(\w+(\.|::)|hip_r_|r_)|_r$")
 _MORE_TYPES = _index(
@@ -224,9 +229,10 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
 @lru_cache(maxsize=256)
 def family_of_names(names: tuple[str, ...]) -> str:
     conv = set(fields_of(names, "conv").values())
-    if conv & {"c", "k", "weight"} and conv & {"input", "hi", "wi"}:
+    gemm = {"m", "n", "k"} <= set(fields_of(names, "gemm").values())
+    if conv & ({"c", "weight"} if gemm else {"c", "k", "weight"}) and conv & {"input", "hi", "wi"}:
         return "conv"
-    return "gemm" if {"m", "n", "k"} <= set(fields_of(names, "gemm").values()) else ""
+    return "gemm" if gemm else ""
 
 
 @lru_cache(maxsize=256)
@@ -254,7 +260,7 @@ def is_vague(name: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def field_by_value(name: str, value: str) -> str | None:
+def field_by_value(name: str, value: str, family: str) -> str | None:
     """The field that a vague heading turns out to hold."""
     if not is_vague(name):
         return None
@@ -262,7 +268,9 @@ def field_by_value(name: str, value: str) -> str | None:
         return "trans" if re.fullmatch("[nt]{2}|[rc]{3}", value.lower()) else None
     if parse_dtype(value) or _TYPE.fullmatch(squash(value)):
         return "dtype"
-    if squash(name) not in _VAGUE:
+    if family == "conv" and re.fullmatch("nc?d?hwc?", value.lower()):
+        return "layout"
+    if family != "conv" or squash(name) not in _VAGUE:
         return None
     if squash(value) in (*_DIRECTIONS, "backward") and len(value) > 1:
         return "direction"
@@ -293,14 +301,29 @@ def _may_be_geometry(name: str) -> bool:
     return len(key) == 1 or bool(_GEOMETRY.search(key) or near)
 
 
-def may_change(family: str, name: str, value: object) -> bool:
-    """Whether a value under a name that we do not know may change the problem, so that it cannot be passed over."""
-    if value is None or (squash(str(value)).removesuffix("0") in _OFF and "channels" not in name.lower()):
+def tells_of_operands(name: str, value: object) -> bool:
+    """Whether a value is an operand's type or layout, whatever its heading."""
+    return bool(_OF_OPERANDS.fullmatch(squash(str(value))) and not _WORKING_TYPE.search(squash(name)))
+
+
+def may_change(family: str, name: str, value: object, fields: Collection[str] = ()) -> bool:
+    """Whether a value under a name that we do not know may change a problem that has these `fields` already."""
+    key, text = squash(name), squash(str(value))
+    if value is None or (text.removesuffix("0") in _OFF and "channels" not in key):
         return False
-    if family == "conv" and _may_be_geometry(name):
-        return value != 1 or bool(re.search("pad|trans", name.lower()))
-    told = _TELLING.fullmatch(squash(str(value))) and not _WORKING_TYPE.search(squash(name))
-    fused = family == "conv" and re.search(
-        "bias|activation|epilogue|scal", name.lower()
-    )  # another kernel's work
-    return not fused and bool(told or is_option(name) or _MEANING.search(squash(name)))
+    told = [text, *(words(name) if value == 1 else ())]  # a flag, such as `use_fp8`
+    if family == "conv":
+        if _may_be_geometry(name) or key in ("atrous", "cardinality"):
+            return value != 1 or bool(re.search("pad|trans", key))
+        if re.search("bias|activation|^act|epilogue|scal", key):  # another kernel's work
+            return False
+        if any(word in _OF_CONVS and _OF_CONVS[word] not in fields for word in told):
+            return True
+    if key in ("l", "groups") or (key.endswith("scale") and type(value) is float):
+        return value != 1
+    return bool(
+        (any(map(_TELLING.fullmatch, told)) and not _WORKING_TYPE.search(key))
+        or is_option(name)
+        or _MEANING.search(key)
+        or _OPERANDS.fullmatch(" ".join(words(name)))
+    )

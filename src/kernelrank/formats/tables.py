@@ -28,6 +28,7 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000  # a wide table has one for each instance
 _BATCH_CELLS = 2**20
 _SCALARS = (str, int, float, bytes, date, time, timedelta)
+_SUMMARIES = {"total", "sum", "average", "avg", "mean", "geomean", "median"}
 CELLS = "kernelrank-cells"  # marks a parquet column whose text is spelled as in CSV; in `attrs`, lists them
 PANDAS_ATTRS = "PANDAS_ATTRS"  # the parquet metadata that pandas reads into `attrs`, and writes from them
 
@@ -203,6 +204,7 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
     check_header([name for name in names if name], 0, source)
 
     lines, batches, cells_so_far, unread = [], [], [], []
+    sized = any(_numbers(cells[:1]) for _, cells in top[start : start + 2])
     for line, cells in itertools.chain(top[start:], rows):
         if cells == header or (cells[0].startswith("#") and (len(cells) != width or _filled(cells) == 1)):
             continue
@@ -214,6 +216,9 @@ def read_csv(text: str, source: object, known: Callable[[str], bool] = lambda na
                 unread.append(Unread(str(source), f"line {line}", reason))
                 continue
             cells = cells[:width] + [""] * (width - len(cells))
+        if sized and cells[0].strip().lower() in _SUMMARIES:
+            unread.append(Unread(str(source), f"line {line}", "it sums up the other rows"))
+            continue
         lines.append(line)
         cells_so_far += cells
         if len(cells_so_far) >= _BATCH_CELLS:

@@ -9,7 +9,14 @@ from kernelrank.core.errors import InputError
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import distinct, first_rows, groups
 from kernelrank.formats.fields import Defaults
-from kernelrank.formats.problems import UnclearField, check_scalars, family_of, problems_from_record, stated
+from kernelrank.formats.problems import (
+    UnclearField,
+    check_scalars,
+    check_sizes,
+    family_of,
+    problems_from_record,
+    stated,
+)
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
@@ -39,7 +46,9 @@ def read_table(sheet: Sheet, reading: Reading) -> None:
     columns = _columns(sheet, names, timed, defaults)
     named = command or "op" in spellings.fields_of(tuple(names), "").values()
     if defaults.op and not (named or defaults.fields or family_of(tuple(names), None, defaults)):
-        check_scalars({name: distinct(column) for name, column in columns.items()})
+        values = {name: distinct(column) for name, column in columns.items()}
+        check_scalars(values, names)
+        check_sizes(values, defaults, needed=True)
     numbers, reasons = groups(columns), {}
     records = zip(np.bincount(numbers).tolist(), first_rows(columns, numbers), strict=True)
     for number, (repeats, record) in enumerate(records):

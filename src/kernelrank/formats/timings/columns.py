@@ -22,6 +22,8 @@ CARRIED = (
     "samples", "spread", "lower_bound", "candidates", "reason", "flags", "run", "host", "card", "toolchain",
     "measured_at",
 )  # fmt: skip
+_VERDICTS = {"pass", "passed", "ok", "correct", "fail", "failed", "wrong", "mismatch", "skipped", "na", ""}
+_CHECKS = ("pass", "match", "matches", "allclose", "correctness")
 _ONLY_EXPORTED = {"lower_bound", "measured_at", "protocol", "inputs"}
 _CHOICES = (
     "instance",
@@ -119,7 +121,7 @@ def by_heading(sheet: Sheet, family: str, options: Options) -> Roles:
             role = "problem"
         elif not family and spellings.names_count(name):
             role = "count"
-        elif family and not role and name not in fields and (held := _vague_field(name, sheet)):
+        elif family and not role and name not in fields and (held := _vague_field(name, sheet, family)):
             role, roles.field[name] = "problem", held
         elif not role and not _holds_field(sheet, name, fields.get(name, "")):
             pass
@@ -163,21 +165,25 @@ def _choice(name: str, choice: str, family: str, roles: Roles) -> str:
     )
 
 
-def _vague_field(name: str, sheet: Sheet) -> str | None:
+def _vague_field(name: str, sheet: Sheet, family: str) -> str | None:
     if not spellings.is_vague(name):
         return None
-    held = {spellings.field_by_value(name, str(value)) for value in sheet.values(name) if value is not None}
+    held = {
+        spellings.field_by_value(name, str(value), family)
+        for value in sheet.values(name)
+        if value is not None
+    }
     return held.pop() if len(held) == 1 else None
 
 
 def _by_type(name: str, role: str, sheet: Sheet) -> str:
     """Headings that mean one thing over numbers and another over text."""
-    if role == "" and squash(name) != "cache":
-        return role
-    values = [value for value in sheet.values(name) if value is not None]
+    key, values = squash(name), [value for value in sheet.values(name) if value is not None]
     numbers = any(type(value) in (int, float) for value in values)
+    if key in ("unit", "units", "timeunit") and values and all(headings.unit_of(str(v)) for v in values):
+        return "unit"
     if role == "":
-        return "cache" if set(values) <= {"warm", "cold"} else role
+        return _by_words(name, {squash(str(value)) for value in values[:20]})
     if role == "device":  # an ordinal, such as 0 or cuda:0, names no product
         return "bookkeeping" if numbers or any(str(v).startswith(("cuda:", "hip:")) for v in values) else role
     if role in ("failed", "error_size") and any(str(value).endswith("%") for value in values):
@@ -188,6 +194,20 @@ def _by_type(name: str, role: str, sheet: Sheet) -> str:
         return role
     with_unit = any(headings.unit_of(str(value).lstrip("0123456789., ")) for value in values[:100])
     return role if with_unit else "runtime" if squash(name) == "runtime" else "bookkeeping"
+
+
+def _by_words(name: str, found: set[str]) -> str:
+    """The role of an unknown column that holds the `found` words, if they give it one."""
+    key = squash(name)
+    if key == "cache":
+        return "cache" if found <= {"warm", "cold"} else ""
+    if found & {"pass", "passed", "fail", "failed", "wrong"} and found <= _VERDICTS:
+        return "correct"
+    if key in _CHECKS and found <= {"true", "false", "yes", "no", "0", "1"}:
+        if key == "pass" and "0" in found:
+            raise needs_choice(name, "may mark wrong results, or number the runs", "correct", "ignore")
+        return "correct"
+    return "failed" if key in ("rc", "exitcode", "returncode", "oom", "timedout") else ""
 
 
 def _keep_one(roles: Roles, role: str, preferred: list[str]) -> None:
@@ -281,6 +301,8 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
         elif column.isna().all():
             roles.ignore(name, "empty")
         elif leans == "knob" or (leans == "" and len(column.unique()) > 1):
+            if family and not leans and all(spellings.tells_of_operands(name, v) for v in distinct(column)):
+                raise needs_choice(name, "may change the problem", "FIELD", "knob", "ignore")
             roles.role[name] = "knob"
         elif family:
             _pass_over(
@@ -332,7 +354,7 @@ def _among_fields(columns: pd.DataFrame, roles: Roles, instances: Codes) -> list
 
 def _pass_over(column: pd.Series, roles: Roles, family: str, why: str) -> None:
     name = str(column.name)
-    if any(spellings.may_change(family, name, value) for value in distinct(column)):
+    if any(spellings.may_change(family, name, value, roles.field.values()) for value in distinct(column)):
         raise needs_choice(name, "may change the problem", "FIELD", "ignore")
     roles.ignore(name, why)
 

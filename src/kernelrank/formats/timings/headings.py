@@ -69,7 +69,7 @@ _EXACT = {
 }
 _OUTCOME_WORDS = re.compile(
     r"[gt]flops|tops|bw|bandwidth|gbs|gbps|gb|tb|throughput|workspace|std|stddev|stdev|speedup|slowdown|regret|"
-    r"efficiency|util|utilization|utilisation|power|watts|energy|temperature|mhz|winner|samples"
+    r"vs|over|efficiency|util|utilization|utilisation|power|watts|energy|temperature|mhz|winner|samples"
 )
 _BOOKKEEPING_WORDS = re.compile(r"id|idx|index|uuid|hash|timestamp|date|unnamed|run|path")
 _ERROR_WORDS = re.compile(r"err\d*|error|diff|mismatch|mismatched")

@@ -18,7 +18,7 @@ from kernelrank.formats.categorical import (
     map_cells,
     map_rows,
 )
-from kernelrank.formats.cells import has_unit
+from kernelrank.formats.cells import has_unit, unquoted
 from kernelrank.formats.fields import Defaults
 from kernelrank.formats.timings import columns as column_roles
 from kernelrank.formats.timings import headings
@@ -29,6 +29,7 @@ from kernelrank.formats.tools.kernel_names import knobs_in_name, spread
 _LIBRARY_IDS = re.compile(
     "kernelName|kernel_name|kernelId|solidx|solution_index|libtype|splitK|block_m|ksplit"
 )
+_SETTING = re.compile(r""" *['"]?([A-Za-z]\w*)['"]? ?[:=] ?['"]?([-\w.]+)['"]? *""")
 
 
 def _knob(value: Any) -> Scalar | None:
@@ -73,13 +74,21 @@ def labels_of(part: Part) -> pd.Categorical:
     return map_rows(_knobs(part, [*knobs]).join(part.columns[named]), label)
 
 
+def _inner_knobs(name: str, value: Any) -> dict[str, Scalar]:
+    """Those in a list, such as `128x64`, or in settings as Triton prints them: `BLOCK_M: 64, num_warps: 4`."""
+    if not isinstance(value, str):
+        return {}
+    if LIST.fullmatch(value):
+        return spread(name, [*map(int, re.findall(r"\d+", value))])
+    settings = [_SETTING.fullmatch(part) for part in re.split("[,;]", value.strip("{};"))]
+    if len(settings) < 2 or not all(settings):
+        return {}
+    return {found[1]: unquoted(found[2]) for found in settings if found and found[2] != "None"}
+
+
 def _listed_knobs(knobs: dict[str, Any]) -> dict[str, Scalar]:
-    """A list, such as `128x64` or `[128, 64]`, is a knob for each of its places."""
-    flat: dict[str, Scalar] = {}
-    for name, value in knobs.items():
-        listed = isinstance(value, str) and LIST.fullmatch(value)
-        flat |= spread(name, [*map(int, re.findall(r"\d+", value))]) if listed else {name: value}
-    return flat
+    inner = (_inner_knobs(name, value) or {name: value} for name, value in knobs.items())
+    return {name: value for some in inner for name, value in some.items()}
 
 
 def instances_of(part: Part, labels: pd.Categorical) -> list[Instance]:
@@ -91,7 +100,7 @@ def instances_of(part: Part, labels: pd.Categorical) -> list[Instance]:
         for row in first_rows(_knobs(part, [*knobs]), numbers)
     ]
     if not column_roles.is_export(part.sheet.names):
-        named = [knobs_in_name(label) for label in found]
+        named = [knobs_in_name(label) or ({} if knobs else _inner_knobs("config", label)) for label in found]
         uses = Counter(item for some in named for item in some.items()) if knobs else Counter()
         stated = [
             {n: v for n, v in some.items() if n not in knobs.values() and uses[n, v] < len(found)}

@@ -19,10 +19,12 @@ from kernelrank.core.records.revision import Conditions, Revision
 from kernelrank.core.store import rows as row_format
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import (
+    Codes,
     as_floats,
     as_text,
     categorical,
     cells,
+    constant_within,
     distinct,
     factorized,
     first_rows,
@@ -34,7 +36,7 @@ from kernelrank.formats.cells import squash
 from kernelrank.formats.convolutions import conv_problems
 from kernelrank.formats.fields import Defaults, same
 from kernelrank.formats.gemms import gemm_problem
-from kernelrank.formats.problems import check_scalars, scalar_problem
+from kernelrank.formats.problems import check_scalars, check_sizes, scalar_problem
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.text import Unread
 from kernelrank.formats.timings import columns as column_roles
@@ -50,6 +52,7 @@ from kernelrank.ops import lookup
 MAX_LABEL = 4096  # Tensile's and Composable Kernel's names reach about a thousand characters
 UNNAMED_OP = "custom"
 PROBLEM, LABEL = " problem", " label"  # no heading starts with a space
+_CASE_NAMES = ("shape", "layer", "case", "problem", "problemname", "model", "network", "benchmark")
 
 
 def read_problems(part: Part, defaults: Defaults) -> pd.Categorical:
@@ -67,7 +70,9 @@ def read_problems(part: Part, defaults: Defaults) -> pd.Categorical:
     if not names:
         raise InputError(f"no column describes the {part.family}: name them, as in --column NAME=m")
     if not (part.family or defaults.own or "problem" in map(part.roles.role.get, part.roles.chosen)):
-        check_scalars({name: distinct(part.columns[name]) for name in part.roles.of("problem")})
+        values = {name: distinct(part.columns[name]) for name in part.roles.of("problem")}
+        check_scalars(values, part.sheet.names)
+        check_sizes(values, defaults, needed=defaults.op is None)
     for name, field in zip(names, fields, strict=True):
         if part.family and part.columns[name].hasnans:
             defaults.gap(field)
@@ -102,11 +107,18 @@ def _problem(record: dict[str, Any], family: str, defaults: Defaults) -> Problem
     return scalar_problem({"op": defaults.op or UNNAMED_OP, **record}, defaults)
 
 
-def _passed_over_counts(part: Part) -> Iterator[str]:
+def _passed_over(part: Part, pairs: Codes) -> Iterator[str]:
+    """Notes on columns that may belong to a problem of named scalars. `pairs` numbers each problem and instance."""
     for name in part.roles.of("ignore") if not part.family else ():
+        flag = f"pass --column {brief(f'{name}=problem')}"
         if spellings.names_count(name) and name in part.columns and len(part.columns[name].unique()) > 1:
-            flag = brief(f"{name}=problem")
-            yield f"{brief(name)} was taken as a repeat count: if it is a size, pass --column {flag}"
+            yield f"{brief(name)} was taken as a repeat count: if it is a size, {flag}"
+        elif (
+            squash(name) in _CASE_NAMES
+            and name not in part.roles.chosen
+            and not constant_within(part.sheet.column(name)[part.columns.index], pairs)
+        ):
+            yield f"rows that differ only in {brief(name)} were taken as repeats: if they are not, {flag}"
 
 
 def _carried(columns: pd.DataFrame, roles: Roles) -> dict[str, pa.Array]:
@@ -200,9 +212,10 @@ def _imported(
     catalog = Catalog(catalog_name(source), problems[0].op, of_one_kind(instances_of(part, labels), defaults))
     imported = measured(columns, part.roles, catalog, _flops(part, problems), source, options)
     name = str(part.first("revision") or "")
-    notes = [*imported.notes, *defaults.notes, *_passed_over_counts(part)]
+    pairs = groups(columns[[PROBLEM, LABEL]])
+    notes = [*imported.notes, *defaults.notes, *_passed_over(part, pairs)]
     unnamed = catalog.op == UNNAMED_OP != options.op and not (options.winners or defaults.own)
-    if unnamed and groups(columns[[PROBLEM, LABEL]]).max() == groups(columns[[PROBLEM]]).max() > 0:
+    if unnamed and pairs.max() == groups(columns[[PROBLEM]]).max() > 0:
         raise InputError(
             "it looks like a profiler's report, since no problem has two instances to compare: "
             "if it is a table of timings, name its operation with --op"

@@ -41,15 +41,22 @@ _STATUSES = {
 }
 _UNSTATED = ("unknown", "unchecked", "nocheck", "notchecked", "skipped")
 _FAILURE = re.compile(
-    r"(?i)fail|err|exception|oom\b|out ?of|crash|abort|time[d ]*out|support|invalid|^[-+]?inf|nan\b"
+    r"(?i)fail|\berr|error|interrupt|exception|oom\b|out ?of|crash|abort|time[d ]*out|support|invalid|^[-+]?inf|nan\b"
 )
 _WITH_UNIT = re.compile(r"~?([-+\d.,eE]*\d)\s*([^\d\s]+)")
+_REMARK = re.compile(r" ?(±|\+/?-) ?[\d.,]+|(?<=[\ds])\*$")  # a spread, or a star on the best
+_NO_ERROR = re.compile("no|false|0|ok|pass(ed)?|noerror|(hip|cuda)?success")
+_SIGNS = (
+    {"y": "yes", "n": "no", "1": "yes", "0": "no"}
+    | dict.fromkeys("✓✔✅", "yes")
+    | dict.fromkeys("✗✘❌", "no")
+)
 
 
 def _truth(value: Any, name: str) -> bool | None:
     if value is None or isinstance(value, int | float):
         return None if value is None else bool(value)
-    word = {"y": "yes", "n": "no", "1": "yes", "0": "no"}.get(squash(str(value)), squash(str(value)))
+    word = _SIGNS.get(str(value).lower()) or squash(str(value))
     if word in _UNSTATED or str(value).lower() in MISSING:
         return None
     if word not in _STATUSES:
@@ -62,7 +69,7 @@ def _truth(value: Any, name: str) -> bool | None:
 def _failure(role: str, name: str, value: Any, max_error_pct: float) -> Failure:
     stated = f"{name} is {brief(value)}"
     if role == "status" and value is not None:
-        if (status := _STATUSES.get(squash(str(value)))) is None:
+        if (status := _STATUSES.get(squash(re.split("[(:]", str(value))[0]))) is None:
             cause = f"holds the unknown status {brief(value)}. Rename it ok, failed, wrong or skipped, or"
             raise needs_choice(name, cause, "correct", "failed", "ignore")
         return None if status == Status.OK else (status, "" if value == status else stated)
@@ -70,7 +77,16 @@ def _failure(role: str, name: str, value: Any, max_error_pct: float) -> Failure:
         return Status.FAILED if role == "ran" else Status.WRONG, stated
     if role == "wrong" and _truth(value, name):
         return Status.WRONG, stated
-    if role == "failed" and value and str(value).lower() not in (*MISSING, "no", "false", "ok", "0"):
+    if (
+        role == "failed"
+        and value
+        and str(value).lower() not in MISSING
+        and not _NO_ERROR.fullmatch(squash(str(value)))
+    ):
+        if isinstance(value, str) and re.match(r"\W*\d+[.,]\d", value):
+            raise needs_choice(
+                name, f"holds {brief(value)}, which is no number or message. Correct it, or", "ignore"
+            )
         return Status.FAILED, stated
     if role in ("err_pct", "err_ratio") and value is not None:
         percent = value
@@ -91,12 +107,12 @@ def _reading(value: Any, unit: str) -> tuple[float, str]:
     """A cell as a number and its unit. NaN stands for a gap, or for words that tell of a failure."""
     if type(value) in (int, float):
         return float(value), unit
-    text = str(value).strip()
+    text = _REMARK.sub("", str(value).strip())
     number, stated = found.groups() if (found := _WITH_UNIT.fullmatch(text)) else (text, "")
     parsed = parse_number(number, decimal_mark([number]) or ("," if "," in number else "."))
     if parsed is None or (stated and not headings.unit_of(stated)):
         failed = _FAILURE.search(text) or _STATUSES.get(squash(text), Status.OK) != Status.OK
-        if not (value is None or text.lower() in MISSING or (failed and not text[0].isdigit())):
+        if not (value is None or text.lower() in MISSING or (failed and not re.match(r"\W*\d", text))):
             raise InputError(f"{brief(value)} is not a time")
         return math.nan, unit or "us"
     return float(parsed), headings.unit_of(stated) or unit
@@ -125,6 +141,11 @@ def _times(column: pd.Series, name: str, unit: str, flops: Floats) -> Floats:
         return np.asarray(np.where(speeds > 0, flops / (numbers * speeds), numbers * durations), dtype=float)
 
 
+def _with_unit(row: dict[str, Any]) -> Any:
+    time, unit = row.values()
+    return f"{time} {unit}" if unit and type(time) in (int, float) else time
+
+
 def _no_time(value: Any) -> Failure:
     if value is None or (isinstance(value, str) and value.lower() in MISSING):
         return Status.FAILED, "the source has no time"
@@ -138,6 +159,8 @@ def outcomes(columns: pd.DataFrame, roles: Roles, flops: Floats, options: Option
     if not roles.of("time"):  # winners need none
         columns, roles = columns.assign(time=None), replace(roles, role={**roles.role, "time": "time"})
     (name,) = roles.of("time")
+    for unit in roles.of("unit")[:1] if not (headings.time_heading(name) or [""])[0] else ():
+        columns = columns.assign(**{name: map_rows(columns[[name, unit]], _with_unit)})
     times = _times(columns[name], name, roles.unit, flops)
     unusable = ~is_possible(times)
     failures = {

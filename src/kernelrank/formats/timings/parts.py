@@ -30,7 +30,9 @@ from kernelrank.formats.timings.record import Options
 from kernelrank.ops.conv.problem import CONV_OPS
 
 MAX_REVISIONS = 256
-LIST = re.compile(r"[\[(]?\d{1,9}( ?[x×,] ?(?!0\d)\d{1,9}){1,7}[\])]?")
+LIST = re.compile(
+    r"[\[(]?(?!0x)\d{1,9}( ?[xX×*,] ?(?!0\d)\d{1,9}){1,7}[\])]?|[\[(] *\d{1,9}(( +\d{1,9}){1,7}|,)[\])]"
+)
 _TEXT_ROLES = (
     "instance", "id", "revision", "device", "compiler", "runtime", "reason", "flags", "run", "host", "card", "toolchain"
 )  # fmt: skip

@@ -146,7 +146,12 @@ def read(file: File, reading: Reading) -> None:
         lambda name: squash(name) not in ("blockm", "kernelname") and name not in knobs, file.sheet.names
     )
     added = dict.fromkeys((name for name in key if name in unknown and moe), "problem")
-    defaults.ignored.update(name for name in unknown if name not in knobs | added)
+    for name in (name for name in unknown if name not in knobs | added):
+        if name not in reading.chosen and any(may_change("gemm", name, v) for v in file.sheet.values(name)):
+            raise InputError(
+                f"{brief(name)} may change the problem, but is not known: rename or remove it", name
+            )
+        defaults.ignored[name] += 1
     rows = list(reading.rows(file, _ROLES | knobs | added))
     reading.unit = reading.unit if file.header_with("soltimes") else "us"
     kernels = Counter(_family(str(row.get("kernelName"))) for _, row in rows[:1000])

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
@@ -20,8 +21,10 @@ NAME = "ckProfiler's log"
 
 _COMMAND = re.compile(r"(?i)ckProfiler(?:\.exe)?[\"']?[ \t]+(\w+)((?:[ \t]+-?\d{1,12}\b){6,})")
 _PERF = re.compile(r"(?<!Best )Perf: *(\S+) ms, *\S+ TFlops, *\S+ GB/s, *(.+)")
-_TENSOR = re.compile(r"([ab])_(?:g_)?(?:m_k|k_n): .*lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
-_BEST_TYPE = re.compile(r"Best Perf for datatype = (\w+)")
+_TENSOR = re.compile(r"\b([ab]|d\d?)_(?:g_)?(?:m_k|k_n|m_n): .*lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
+_BEST = re.compile(r"Best Perf.*?: (?P<ms>\S+) ms, \S+ TFlops(?:, \S+ GB/s, (?P<name>.+))?")
+_BEST_FIELDS = {"M": "m", "N": "n", "K": "k", "StrideA": "lda", "StrideB": "ldb", "StrideC": "ldc"}
+_BEST_FIELDS |= {"ALayout": "trans_a", "BLayout": "trans_b"}
 _UNSUPPORTED = " does not support this problem"
 
 # The types of A, B and the output, by their number. One that is given alone stands for all three.
@@ -38,8 +41,10 @@ _GEMMS: dict[str, tuple[str, Sequence[str], dict[str, Any]]] = {
     "gemm_ab_scale": (_SIZES.replace("layout", "layout blocks") + " ldc", _MIXED, {}),
     "batched_gemm": (f"{_SIZES} ldc _ _ _ batch", _PLAIN, {}),
 }
+_CHECKED_TWICE = ("gemm_splitk", "gemm_multiply_multiply", "gemm_universal_streamk")
 # How many arguments come before the rank, then the types and the layouts. In an empty one the groups lie apart.
 _CONVS = {
+    "conv_fwd": ("fwd", 6, _PLAIN, ("NCHW", "NHWC")),
     "grouped_conv_fwd": ("fwd", 7, (*_PLAIN, "fp8"), ("G", "NHWC", "", "NCHW")),
     "grouped_conv_bwd_data": ("dgrad", 6, _PLAIN[:3], ("G", "NHWC", "", "NCHW")),
     "grouped_conv_bwd_weight": (
@@ -53,21 +58,27 @@ _CONVS = {
 
 @dataclass
 class _Run:
-    """One start of the program. `timings` have a name and a time each, and `wrong` their places in that list."""
+    """One start of the program.
+
+    `timings` have a name and a time each. `errors` counts the failed checks that were printed before each of them.
+    `best` is the closing line.
+    """
 
     place: str
     operation: str = ""
     numbers: Sequence[int] = ()
-    dtype: str | None = None
     tensors: dict[str, list[list[int]]] = field(default_factory=dict)
     timings: list[tuple[str, str]] = field(default_factory=list)
-    wrong: set[int] = field(default_factory=set)
+    errors: Counter[int] = field(default_factory=Counter)
     names: Counter[str] = field(default_factory=Counter)
+    best: re.Match[str] | None = None
 
 
 def recognises(file: File) -> bool:
     named = "ckprofiler" in file.head.lower() and _COMMAND.search(file.head)
-    return not file.is_json and bool(named or ("TFlops, " in file.head and _PERF.search(file.head)))
+    return not file.is_json and bool(
+        named or ("TFlops, " in file.head and (_PERF.search(file.head) or _BEST.search(file.head)))
+    )
 
 
 def _numbered(choices: Sequence[str], number: int, what: str) -> str:
@@ -78,7 +89,7 @@ def _numbered(choices: Sequence[str], number: int, what: str) -> str:
 
 def _conv(run: _Run, defaults: Defaults) -> Problem:
     direction, before, types, layouts = _CONVS[run.operation]
-    before -= direction == "fwd" and len(run.numbers) % 6 == 5  # it had no type of index in older releases
+    before -= before == 7 and len(run.numbers) % 6 == 5  # it had no type of index in older releases
     rank, groups, n, k, c, *rest = run.numbers[before:]
     if rank not in (1, 2, 3) or len(rest) < 6 * rank:
         raise ValueError
@@ -114,67 +125,97 @@ def _gemm(run: _Run, defaults: Defaults) -> Problem:
     return gemm_problem(fields | {"ldc": 0 if fields["ldc"] == fields["n"] else fields["ldc"]}, defaults)
 
 
+def _printed(run: _Run) -> dict[str, Any]:
+    """The fields of the GEMM that the output itself describes, in its tensors or in its closing line."""
+    stated = dict(re.findall(r"(\w+) = +(-?\w+)", run.best[0] if run.best else ""))
+    fields = {ours: stated[theirs] for theirs, ours in _BEST_FIELDS.items() if theirs in stated}
+    if {"a", "b"} <= run.tensors.keys():
+        ((*batch, m, k), a_strides), ((*_, n), b_strides) = run.tensors["a"], run.tensors["b"]
+        fields = strided_operands((m, n, k), (a_strides[-2:], b_strides[-2:]), Defaults())
+        fields["batch"] = (batch or [1])[0]
+    elif not {"m", "n", "k", "trans_a"} <= fields.keys():
+        return {}
+    elif fields.get("ldc") == fields["n"]:
+        del fields["ldc"]
+    return fields | {"dtype": stated.get("datatype")}
+
+
 def _problem(run: _Run, defaults: Defaults) -> Problem:
     try:
-        if run.operation in _CONVS or run.operation in _GEMMS:
-            return (_conv if run.operation in _CONVS else _gemm)(run, defaults)
-        if run.operation:
-            raise InputError(
-                f"ckProfiler's {brief(run.operation)} is not read: {', '.join([*_GEMMS, *_CONVS])} are"
-            )
-        ((*batch, m, k), a_strides), ((*_, n), b_strides) = run.tensors["a"], run.tensors["b"]
+        printed = _printed(run)
+        if run.operation in _CONVS:
+            return _conv(run, defaults)
+        if run.operation in _GEMMS:
+            commanded = _gemm(run, defaults)
+            # A script's commands may all stand above their outputs. `gemm_universal` may exchange m and n.
+            if not printed or {int(printed[n]) for n in "mnk"} == {commanded.fields[n] for n in "mnk"}:
+                return commanded
     except InputError:
         raise
     except ValueError:
         raise InputError("the command has too few numbers: is the line cut short?") from None
-    except KeyError:
+    if run.operation not in ("", *_GEMMS):
         raise InputError(
-            "no command says what was timed: put each ckProfiler command above its output"
-        ) from None
-    fields = strided_operands((m, n, k), (a_strides[-2:], b_strides[-2:]), defaults)
-    return gemm_problem(fields | {"batch": (batch or [1])[0], "dtype": run.dtype}, defaults)
+            f"ckProfiler's {brief(run.operation)} is not read: {', '.join([*_GEMMS, *_CONVS])} are"
+        )
+    if not printed or run.tensors.keys() - {"a", "b"}:  # further operands are those of a fused GEMM
+        raise InputError("no command says what was timed: put each ckProfiler command above its output")
+    return gemm_problem(printed, defaults)
 
 
 def _runs(file: File) -> list[_Run]:
-    runs, ended = [], True
-    for place, line in file.lines():
-        command, tensor, perf = _COMMAND.search(line), _TENSOR.match(line), _PERF.search(line)
+    runs, ended, previous = [], True, ""
+    for place, line in File(file.source, file.text.replace("\\\n", " ")).lines():
+        command, tensor, perf = _COMMAND.search(line), _TENSOR.search(line), _PERF.search(line)
+        best = _BEST.search(line[:2000])
         if command:
             runs.append(_Run(place, command[1], [*map(int, command[2].split())]))
-        elif (ended and (tensor or perf)) or (tensor and runs[-1].timings):
+        elif (ended and (tensor or perf or best)) or (tensor and runs[-1].timings):
             runs.append(_Run(place))
         elif not runs:
             continue
-        run, ended = runs[-1], line.startswith("Best ") or (ended and not (command or tensor or perf))
-        if tensor:
+        run = runs[-1]
+        ended = bool(best) or line.startswith("Best ") or (ended and not (command or tensor or perf))
+        if best:
+            run.best = best
+        elif tensor:
             run.tensors[tensor[1]] = [
                 [*map(int, re.findall(r"\d{1,12}", part))] for part in tensor.groups()[1:]
             ]
-        elif perf or line.endswith(
-            _UNSUPPORTED
-        ):  # instances that differ may print one name, always in one order
+        elif perf or line.endswith(_UNSUPPORTED):
+            # Instances that differ may print one name, always in one order.
             run.names[name := perf[2].strip() if perf else line.removesuffix(_UNSUPPORTED)] += 1
             run.timings += [(name + f" #{run.names[name]}" * (run.names[name] > 1), perf[1])] if perf else []
-        elif "Incorrect results" in line:  # those that can split K check an instance before they time it
-            last = run.timings[-1][0] if run.timings else "KBatch"
-            before = (
-                re.search("splitk|universal|multiply|ab_scale", run.operation)
-                if run.operation
-                else "KBatch" in last
-            )
-            run.wrong.add(len(run.timings) - (not before))
-        elif best := _BEST_TYPE.match(line):
-            run.dtype = best[1]
+        elif "Incorrect results" in line and "Incorrect results" not in previous:
+            run.errors[len(run.timings)] += 1
+        previous = line
     return runs
+
+
+def _wrong(run: _Run) -> set[int]:
+    """The places of the wrong timings. A GEMM that can split K is checked before it is timed, and others after."""
+    if run.operation in _CHECKED_TWICE:  # some releases check it again afterwards, even with verification off
+        if run.numbers[2] == 0:
+            return set()
+        before = list(
+            accumulate(range(len(run.timings) + 1), lambda last, i: run.errors[i] - last, initial=0)
+        )
+        if {*before} <= {0, 1} and not before[-1]:
+            return {place for place, failed in enumerate(before[1:]) if failed}
+    splits = re.search("splitk|universal|multiply|ab_scale", run.operation)
+    first = splits or (not run.operation and any("KBatch" in name for name, _ in run.timings))
+    return {place - (not first) for place in run.errors}
 
 
 def read(file: File, reading: Reading) -> None:
     reading.unit = "ms"
     for run in _runs(file):
         with reading.at(run.place):
-            problem = _problem(run, reading.defaults)
+            problem, wrong = _problem(run, reading.defaults), _wrong(run)
             reading.count([problem])
             for index, (name, time) in enumerate(run.timings):
-                status = Status.WRONG if index in run.wrong else None
+                status = Status.WRONG if index in wrong else None
                 reason = "ckProfiler found incorrect results" if status else ""
                 reading.time(problem, name, time, knobs_in_name(name), status=status, reason=reason)
+            if not run.timings and run.best and (name := run.best["name"]):
+                reading.time(problem, name, run.best["ms"], knobs_in_name(name), status=Status.WINNER)

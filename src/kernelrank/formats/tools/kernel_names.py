@@ -32,7 +32,7 @@ _TYPE = re.compile(r"(?i)[aw]?(b?fp?|b|i|int|mxfp)(4|8|16|32)(x2)?|gfx\w+|a\d+w\
 _CHOICES = re.compile(
     r"(?P<elementwise>(MulAB|TypeCast)\w*)|(?P<pipeline>compv\d|mem)|(?P<scheduler>int(ra|er)wave|default)"
 )
-_ROCKE_LISTS = {"": "tile", "t": "tile", "w": "warp", "a": "atom", "v": "vector"}
+_ROCKE_LISTS = {"": "tile", "t": "tile", "w": "warp", "a": "atom", "v": "vector", "vec": "vector"}
 _SEVERAL_WORDS = re.compile(
     r"(split_k|block_[mnk]_warp|async_copy|[bc]_to_lds|b_preshuffle)(?=\d|True|False)"
 )
@@ -159,6 +159,7 @@ def _generated(name: str) -> Knobs:
 def knobs_in_words(name: str) -> Knobs:
     """rocKE's styles: `t128x64x32-w2x2-compv4-sk2`, the same with underscores, or `tile=128x64x32 warp=2x2`."""
     knobs: Knobs = {}
+    name = re.sub(r"(?<=\d)/(?=\d)", "x", name)  # as in `vec=8/8/4`
     for token in re.split(r"[-\s/@]+" if re.search(r"[- ]", name) else "_", name):
         stem, value = re.split(r"=|(?=\d)|$", token, maxsplit=1)
         if _LIST.fullmatch(value):

@@ -53,7 +53,8 @@ def _t4(document: Mapping[str, Any]) -> Iterator[Result]:
             if entry.get("correctness", 1)
             else "correctness"
         )
-        time = unquoted(measured["value"])
+        value = measured["value"]
+        time = statistics.fmean(value) if isinstance(value, list) else unquoted(value)
         yield (
             entry["configuration"],
             f"{time} {measured.get('unit') or usual}" if type(time) in (int, float) else time,
@@ -63,9 +64,9 @@ def _t4(document: Mapping[str, Any]) -> Iterator[Result]:
 
 def read(file: File, reading: Reading) -> None:
     text, reading.unit = file.text.rstrip(), "ms"
-    document = parse_json(
-        text[:-1] + "}}" if text.endswith(",") else text
-    )  # a run leaves its cache open till it ends
+    if text.count("{") == text.count("}") + 2:  # a run leaves its cache open till it ends
+        text = text.removesuffix(",") + "}}"
+    document = parse_json(text)
     with expecting("a `cache` or `results` as Kernel Tuner writes them"):
         stated = document.get("metadata", {}) | document
         size = stated.get("problem_size", "callable")

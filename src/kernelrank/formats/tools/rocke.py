@@ -3,15 +3,18 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
+from kernelrank.formats.cells import squash
 from kernelrank.formats.convolutions import conv_problems, flatten
 from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
-from kernelrank.formats.reading import Reading
+from kernelrank.formats.reading import Reading, expecting
+from kernelrank.formats.timings.headings import role_of
 from kernelrank.formats.tools.commands import read_line
 from kernelrank.formats.tools.kernel_names import configured, knobs_in_words
 
@@ -24,19 +27,18 @@ _SHAPE = re.compile(
 _GEOMETRY = {
     name[0] + axis: f"{name}_{axis.lower()}" for name in ("stride", "pad", "dilation") for axis in "DHW"
 }
-_KNOBS = (
-    "tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_tile_mn", "warp_tile_k", "pipeline", "epilogue", "split_k"
-)  # fmt: skip
 _ROLES = dict.fromkeys(("shape", "groups", "dtype", "direction", *_GEOMETRY), "problem")
-_ROLES |= dict.fromkeys(_KNOBS, "knob") | {"rocke_ms": "time_ms", "passed": "correct"}
+_ROLES |= {"rocke_ms": "time_ms", "passed": "correct", "rocke_tflops": "ignore (outcome)"}
 _CASE = re.compile(r"(# )?Case \d|Running \d|Sweeping ")
 _TFLOPS, _MS = r"(?P<tflops>\d+\.\d+)", r"(?P<ms>\d+\.\d+)"
 _TIMINGS = (
     re.compile(rf"\[ *\d+/\d+\][ *]*{_TFLOPS} TFLOPS +{_MS} ms +(?P<name>\S.*)"),
-    re.compile(rf"(?P<name>tile=.*\S) +{_TFLOPS} TFLOPS +{_MS} ms"),
+    re.compile(rf"(\[ *\d+\] +)?(?P<name>tile=.*\S) +{_TFLOPS} TFLOPS +{_MS} ms.*"),
 )
 _RANKED = re.compile(rf"\d+\*? +{_TFLOPS} +{_MS} +[\d.]+ +(?:(?P<verdict>PASS|FAIL|-) +)?(?P<name>\S.*)")
 _VERDICT = re.compile(r"verify \S+: (PASS|FAIL)")
+
+_Timing = re.Match[str] | Mapping[str, Any]
 
 
 @dataclass
@@ -65,22 +67,22 @@ def _sizes(text: str) -> dict[str, int]:
     return {name: int(size[:20]) for name, size in shape.groupdict().items() if size}
 
 
-def _exact_ms(problem: Problem, timing: re.Match[str]) -> float | None:
+def _exact_ms(problem: Problem, timing: _Timing) -> float | None:
     """None if the line's TFLOPS cannot be this problem's. For a fast kernel, they have more digits than its ms."""
     tflops, ms, work = float(timing["tflops"]), float(timing["ms"]), float(problem.variables["flops"]) / 1e9
     agree = (tflops - 0.05) * (ms - 5e-4) <= work <= (tflops + 0.05) * (ms + 5e-4)
     return None if not agree else work / tflops if ms < 0.01 and tflops > 10 else ms
 
 
-def _assumed(fields: Mapping[str, Any], case: _Case, defaults: Defaults) -> Problem:
+def _assumed(fields: Mapping[str, Any], timings: list[_Timing], defaults: Defaults) -> Problem:
     """Stride 1 and the padding that keeps the size, if the printed TFLOPS bear that out."""
     pads = {
         f"pad_{axis}": fields[size] // 2 for axis, size in zip("dhw", "zyx", strict=True) if size in fields
     }
     problem = conv_problems({**fields, **pads}, defaults)[0]
-    if any(_exact_ms(problem, timing) is None for timing, _ in case.timings):
+    if any(_exact_ms(problem, timing) is None for timing in timings):
         raise InputError(
-            "rocKE does not print the stride and padding: put the command above the output, or use --csv"
+            "rocKE does not print the stride and padding: give a log with the command above the output"
         )
     defaults.notes[
         "rocKE does not print the stride, padding and dilation, so 1, half the filter and 1 were taken, which the "
@@ -114,7 +116,7 @@ def _problem(case: _Case, defaults: Defaults) -> Problem:
         flags = {"pH": "1", "pW": "1"} | dict(re.findall(r"--(\w+)[ =]+(\d+)", case.command))
         fields |= {ours: flags[theirs] for theirs, ours in _GEOMETRY.items() if theirs in flags}
     else:
-        return _assumed(fields, case, defaults)
+        return _assumed(fields, [timing for timing, _ in case.timings], defaults)
     return conv_problems(fields, defaults)[0]
 
 
@@ -171,14 +173,19 @@ def read(file: File, reading: Reading) -> None:
     reading.unit = "ms"
     if not file.header_with("shape", "rockems"):
         return _read_log(file, reading)
-    for place, row in reading.rows(file, _ROLES):
+    # The knobs differ from release to release, and come before the measurements.
+    before = takewhile(lambda name: squash(name) != "rockems", file.sheet.names)
+    knobs = [name for name in before if squash(name) not in map(squash, _ROLES) and not role_of(name)]
+    for place, row in reading.rows(file, _ROLES | dict.fromkeys(knobs, "knob")):
         with reading.at(place):
-            if "sH" not in row:
-                raise InputError("it does not state the stride and padding, as the CSV of a later rocKE does")
-            fields = {_GEOMETRY.get(name, name): value for name, value in row.items()} | _sizes(
-                str(row.get("shape"))
-            )
-            label, knobs = configured({name: row[name] for name in _KNOBS if name in row})
-            problem = conv_problems(fields | {"layout": "NHWC"}, reading.defaults)[0]
-            reading.time(problem, label, row.get("rocke_ms"), knobs, correct=row.get("passed"))
+            fields = {_GEOMETRY.get(name, name): value for name, value in row.items() if name in _ROLES}
+            fields |= {"layout": "NHWC", **_sizes(str(row.get("shape")))}
+            if "sH" in row:
+                problem = conv_problems(fields, reading.defaults)[0]
+            else:
+                with expecting("the stride and padding, or the time and the TFLOPS"):
+                    timing = {"tflops": row["rocke_tflops"], "ms": row["rocke_ms"]}
+                    problem = _assumed(fields, [timing], reading.defaults)
+            label, values = configured({name: row[name] for name in knobs if name in row})
+            reading.time(problem, label, row.get("rocke_ms"), values, correct=row.get("passed"))
     return None

@@ -45,6 +45,7 @@ _WRAPPERS |= {f"conv{rank}d": "x w bias stride pad dilation groups" for rank in 
 _WRAPPERS |= {
     f"conv_transpose{rank}d": "x w bias stride pad output_pad groups dilation" for rank in (1, 2, 3)
 }
+RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _OLDER_SCALED = "a b bias out_dtype scale_a scale_b"  # before PyTorch 2.5
 _OTHERS = re.compile(r"\w+::\w*(gemm|grouped_mm|addbmm|convolution)\w*")
 _TYPE_CODES = {
@@ -86,7 +87,7 @@ def literal(text: Any) -> Any:
 
 
 def problems_of(name: str, recorded: Sequence[Any], defaults: Defaults) -> list[Problem]:
-    """`recorded` holds the profiler's Input Dims, Input type, Input Strides and Concrete Inputs."""
+    """`recorded` holds the profiler's values for `RECORDED`."""
     operator = name.removeprefix("aten::")
     if not (names := (_KERNELS | _WRAPPERS).get(operator)):
         raise InputError(f"the arguments of {brief(name)} are not known")

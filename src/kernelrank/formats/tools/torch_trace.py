@@ -8,11 +8,9 @@ from typing import Any
 from kernelrank.core.errors import InputError
 from kernelrank.formats.file import File
 from kernelrank.formats.reading import Reading, expecting
-from kernelrank.formats.tools.torch_calls import matters, problems_of, runs_kernel
+from kernelrank.formats.tools.torch_calls import RECORDED, matters, problems_of, runs_kernel
 
 NAME = "a PyTorch profiler trace"
-
-_RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 
 
 def recognises(file: File) -> bool:
@@ -65,7 +63,7 @@ def read(file: File, reading: Reading) -> None:
     with expecting("events as PyTorch's profiler writes them"):
         for event in _calls(_events(file.text)):
             stated = {name.lower(): value for name, value in event.get("args", {}).items()}
-            calls[event["name"], json.dumps([stated.get(name.lower()) for name in _RECORDED])] += 1
+            calls[event["name"], json.dumps([stated.get(name.lower()) for name in RECORDED])] += 1
     if not calls:
         raise InputError(
             "the trace has no convolution or GEMM: profile the CPU's activity, with record_shapes=True"

@@ -9,17 +9,16 @@ from kernelrank.formats.file import File
 from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.reading import Reading, Row, expecting
 from kernelrank.formats.tools import torch_calls
-from kernelrank.formats.tools.torch_calls import Argument, literal
+from kernelrank.formats.tools.torch_calls import RECORDED, Argument, literal
 
 NAME = "a TraceLens report"
 
-_RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _COUNTS = ("name_count", "operation_count")
 _PARAMETERS = (
     "M N K B bias stride_A stride_B dtype_A_B transpose input_shape filter_shape dtype_input_weight input_stride "
     "weight_stride stride padding dilation transposed_conv output_padding groups"
 )
-_COLUMNS = ("name", *_COUNTS, *_RECORDED, *(f"{name}_first" for name in _RECORDED))
+_COLUMNS = ("name", *_COUNTS, *RECORDED, *(f"{name}_first" for name in RECORDED))
 _ROLES = dict.fromkeys((*_COLUMNS, *(f"param: {name}" for name in _PARAMETERS.split())), "problem")
 _SETTINGS = {"stride": "stride", "pad": "padding", "dilation": "dilation", "groups": "groups"}
 _SETTINGS |= {"transposed": "transposed_conv", "output_pad": "output_padding"}
@@ -87,7 +86,7 @@ def _from_parameters(name: str, row: Row, defaults: Defaults) -> list[Problem]:
 def read(file: File, reading: Reading) -> None:
     for place, row in reading.rows(file, _ROLES):
         name, parameters = str(row.get("name")), {"param: K", "param: filter_shape"} & row.keys()
-        recorded = [row.get(key, row.get(f"{key}_first")) for key in _RECORDED]
+        recorded = [row.get(key, row.get(f"{key}_first")) for key in RECORDED]
         if not parameters and not torch_calls.matters(name):
             continue
         with reading.at(place):
