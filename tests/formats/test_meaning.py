@@ -16,9 +16,12 @@ from kernelrank.core.text import decode
 from kernelrank.core.toml_table import read_toml
 from kernelrank.formats.shapes import read_shapes
 from kernelrank.formats.timings.export import write_export
+from kernelrank.formats.timings.keep import with_run
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.formats.timings.record import Options
 from kernelrank.ops.parse import parse_problem
+from kernelrank.training.data.loading import from_rows
+from kernelrank.training.evaluation.inputs import select
 
 GEMM = {"op": "gemm", "dtype": "fp16", "m": 4, "n": 5, "k": 6}
 
@@ -309,6 +312,15 @@ def test_a_type_has_one_spelling_unless_a_catalog_may_compare_it(shapes):
     table = "seq,dtype\n8,torch.bfloat16\n8,bf16\n"
     assert shapes(table, op="mine").counts == {parse_problem({"op": "mine", "seq": 8, "dtype": "bf16"}): 2}
     assert len(shapes(table, op="mine", fields=["seq", "dtype"]).counts) == 2
+
+
+@pytest.mark.parametrize(("timed", "listed"), [("torch.bfloat16", "bf16"), ("bf16", "torch.bfloat16")])
+def test_evaluate_finds_a_listed_problem_in_any_spelling(timings, tmp_path, timed, listed):
+    rows = [f"{seq},{timed},{kernel},1" for seq in (8, 16) for kernel in "ab"]
+    imported = timings("\n".join(["seq,dtype,kernel,us", *rows]), own=True)
+    (tmp_path / "list").write_text(f"seq,dtype\n8,{listed}\n")
+    data = from_rows([(imported.revision, with_run(imported.rows))], False)
+    assert select(data, tmp_path / "list", None).sum() == 1
 
 
 @pytest.mark.parametrize(("known", "asked"), [("torch.float32", "fp32"), ("fp32", "torch.float32")])

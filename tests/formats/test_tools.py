@@ -410,12 +410,15 @@ def test_rockes_runs_keep_their_own_commands_and_may_print_only_a_ranking(timing
 def test_rockes_csv(timings):
     problem = conv("wgrad", groups=2, stride=[2, 2])
     assert rows(timings("rocke.csv")) == [
-        (problem, "tile_m=64,split_k=4", 125),
-        (problem, "tile_m=32,split_k=1", "wrong"),
+        (problem, "split_k=4,tile_m=64", 125),
+        (problem, "split_k=1,tile_m=32", "wrong"),
     ]
 
 
 def test_hipblaslts_tuning_file(timings):
+    assert rows(timings(FILES["hipblaslt.txt"].replace("solution", "soulution"))) == rows(
+        timings("hipblaslt.txt")
+    )
     imports = timings("hipblaslt.txt")
     options = {
         "dtype_b": "bf8",

@@ -43,6 +43,10 @@ def parse_number(text: str, mark: str = ".") -> int | float | None:
     return int(text) if text.lstrip("+-").isdecimal() else float(text)
 
 
+def is_gap(value: object) -> bool:
+    return str(value).lower() in MISSING  # as `None` is
+
+
 def has_unit(value: object) -> bool:
     """Whether it is a number and a word, such as `64 px`, which stays text since the word may scale it."""
     return isinstance(value, str) and bool(re.fullmatch(r"[\d.,]+( [^\W\d]+|[kK])", value))

@@ -189,9 +189,9 @@ def measured(
     columns: pd.DataFrame, roles: Roles, catalog: Catalog, flops: Floats, source: str, options: Options
 ) -> Imported:
     """The import of rows that share their conditions. `columns` has each one's `PROBLEM` and `LABEL` too."""
-    stated = {role: next((distinct(columns[n])[0] for n in roles.of(role)), None) for role in CONDITIONS}
+    stated = {roles.role[n]: distinct(columns[n])[0] for n in reversed(roles.of(*CONDITIONS, "revision"))}
     device, notes = resolve_device(stated, options.device, source)
-    conditions = Conditions(device, **{role: str(stated[role] or "") for role in CONDITIONS[4:]})
+    conditions = Conditions(device, **{role: str(stated.get(role) or "") for role in CONDITIONS[4:]})
     rows = {
         "problem": as_text(map_cells(columns[PROBLEM], lambda problem: problem.key)),
         "instance": as_text(columns[LABEL]),
@@ -202,7 +202,8 @@ def measured(
         notes.append(
             f"every row of {catalog.op} on {device} is a failure, which is suspect: check how it was timed"
         )
-    return Imported(Revision(catalog, conditions), pa.table(rows), source, notes=notes)
+    name = str(stated.get("revision") or "")
+    return Imported(Revision(catalog, conditions), pa.table(rows), source, name, notes=notes)
 
 
 def _imported(
@@ -211,7 +212,6 @@ def _imported(
     source, columns = part.sheet.source, part.columns.assign(**{PROBLEM: problems, LABEL: labels})
     catalog = Catalog(catalog_name(source), problems[0].op, of_one_kind(instances_of(part, labels), defaults))
     imported = measured(columns, part.roles, catalog, _flops(part, problems), source, options)
-    name = str(part.first("revision") or "")
     pairs = groups(columns[[PROBLEM, LABEL]])
     notes = [*imported.notes, *defaults.notes, *_passed_over(part, pairs)]
     unnamed = catalog.op == UNNAMED_OP != options.op and not (options.winners or defaults.own)
@@ -230,4 +230,4 @@ def _imported(
         raise InputError(
             f"every row would be a failure ({reason}): correct that column, or pass --column NAME=ignore"
         )
-    return replace(imported, name=name, columns=part.roles.describe(), notes=notes)
+    return replace(imported, columns=part.roles.describe(), notes=notes)

@@ -15,7 +15,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.times import is_possible
 from kernelrank.formats.categorical import as_text, categorical, factorized, map_cells, map_rows
-from kernelrank.formats.cells import MISSING, decimal_mark, parse_number, squash
+from kernelrank.formats.cells import decimal_mark, is_gap, parse_number, squash
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.columns import STATUS_ROLES, Roles, needs_choice
 from kernelrank.formats.timings.record import Options
@@ -57,7 +57,7 @@ def _truth(value: Any, name: str) -> bool | None:
     if value is None or isinstance(value, int | float):
         return None if value is None else bool(value)
     word = _SIGNS.get(str(value).lower()) or squash(str(value))
-    if word in _UNSTATED or str(value).lower() in MISSING:
+    if word in _UNSTATED or is_gap(value):
         return None
     if word not in _STATUSES:
         raise needs_choice(
@@ -77,26 +77,19 @@ def _failure(role: str, name: str, value: Any, max_error_pct: float) -> Failure:
         return Status.FAILED if role == "ran" else Status.WRONG, stated
     if role == "wrong" and _truth(value, name):
         return Status.WRONG, stated
-    if (
-        role == "failed"
-        and value
-        and str(value).lower() not in MISSING
-        and not _NO_ERROR.fullmatch(squash(str(value)))
-    ):
+    if role == "failed" and value and not is_gap(value) and not _NO_ERROR.fullmatch(squash(str(value))):
         if isinstance(value, str) and re.match(r"\W*\d+[.,]\d", value):
             raise needs_choice(
                 name, f"holds {brief(value)}, which is no number or message. Correct it, or", "ignore"
             )
         return Status.FAILED, stated
-    if role in ("err_pct", "err_ratio") and value is not None:
+    if role in ("err_pct", "err_ratio") and (not is_gap(value) or str(value).lower() == "nan"):
         percent = value
         if isinstance(value, str):
             text = value.removesuffix("%").strip()
             percent = parse_number(text, decimal_mark([text]) or ".")
         scale = 100 if role == "err_ratio" and not str(value).endswith("%") else 1
         if percent is None and not _FAILURE.search(value):
-            if value.lower() in MISSING:
-                return None
             raise needs_choice(name, f"holds {brief(value)}, which is no number. Correct it, or", "ignore")
         if not isinstance(percent, int | float) or abs(percent) * scale > max_error_pct:
             return Status.WRONG, stated
@@ -112,7 +105,7 @@ def _reading(value: Any, unit: str) -> tuple[float, str]:
     parsed = parse_number(number, decimal_mark([number]) or ("," if "," in number else "."))
     if parsed is None or (stated and not headings.unit_of(stated)):
         failed = _FAILURE.search(text) or _STATUSES.get(squash(text), Status.OK) != Status.OK
-        if not (value is None or text.lower() in MISSING or (failed and not re.match(r"\W*\d", text))):
+        if not (is_gap(text) or (failed and not re.match(r"\W*\d", text))):
             raise InputError(f"{brief(value)} is not a time")
         return math.nan, unit or "us"
     return float(parsed), headings.unit_of(stated) or unit
@@ -147,7 +140,7 @@ def _with_unit(row: dict[str, Any]) -> Any:
 
 
 def _no_time(value: Any) -> Failure:
-    if value is None or (isinstance(value, str) and value.lower() in MISSING):
+    if is_gap(value):
         return Status.FAILED, "the source has no time"
     if isinstance(value, str) and math.isnan(_reading(value, "us")[0]):
         return _STATUSES.get(squash(value), Status.FAILED), f"the source has {brief(value)} for a time"

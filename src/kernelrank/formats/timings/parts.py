@@ -14,7 +14,6 @@ from kernelrank.core.errors import InputError
 from kernelrank.formats import spellings
 from kernelrank.formats.categorical import (
     Codes,
-    distinct,
     factorized,
     groups,
     map_rows,
@@ -46,9 +45,6 @@ class Part:
     family: str
     roles: Roles
     columns: pd.DataFrame
-
-    def first(self, role: str) -> Any:
-        return next((distinct(self.columns[name])[0] for name in self.roles.of(role)), None)
 
     def stored_name(self, heading: str) -> str:
         """A knob's or a value's name: `Tile M` is `tile_m`, and so is `TILE_M` in a header all of capitals."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.formats.categorical import as_floats, categorical
-from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.cells import is_gap, squash
 from kernelrank.formats.fields import Defaults
 from kernelrank.formats.problems import family_of
 from kernelrank.formats.tables import Sheet
@@ -38,11 +38,7 @@ def _without_summaries(names: list[str]) -> list[str]:
 
 
 def _numeric(values: list[Any]) -> bool:
-    return any(type(value) in (int, float) for value in values) or all(map(_is_gap, values))
-
-
-def _is_gap(value: object) -> bool:
-    return value is None or str(value).lower() in MISSING
+    return any(type(value) in (int, float) for value in values) or all(map(is_gap, values))
 
 
 def instance_columns(sheet: Sheet, options: Options) -> list[str]:
@@ -97,7 +93,7 @@ def read_wide(sheet: Sheet, names: list[str], options: Options) -> list[Imported
         )
     codes, values = zip(*map(sheet.parsed, names), strict=True)
     grid = np.stack(codes, axis=1) + np.cumsum([0, *map(len, values[:-1])])
-    times = categorical(grid.ravel(), (None if _is_gap(v) else v for some in values for v in some))
+    times = categorical(grid.ravel(), (None if is_gap(v) else v for some in values for v in some))
     rows, which = np.nonzero(times.notna().reshape(grid.shape))
     if not len(rows):
         raise InputError("every cell of its instances' columns is empty")

@@ -10,7 +10,7 @@ from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.dtypes import ELEMENT_BITS
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.cells import is_gap, squash
 from kernelrank.formats.fields import Defaults, is_true
 from kernelrank.formats.file import File
 from kernelrank.formats.gemms import gemm_problem
@@ -70,7 +70,7 @@ def recognises(file: File) -> bool:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None or str(cell).lower() in MISSING else str(cell)
+    return "" if is_gap(cell) else str(cell)
 
 
 def _family(*names: str) -> tuple[str, str] | None:

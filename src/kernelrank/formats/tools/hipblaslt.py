@@ -12,7 +12,7 @@ from kernelrank.formats.tools.kernel_names import knobs_in_name
 
 NAME = "hipBLASLt's output"
 
-_HEADER = re.compile(r"(?m)^[ \t]*(?:\[\d+\]:?(?=transA,transB,)|(?=transA,transB,.*,solution_index))")
+_HEADER = re.compile(r"(?m)^[ \t]*(?:\[\d+\]:?(?=transA,transB,)|(?=transA,transB,.*,sou?lution_index))")
 _SOLUTION = re.compile(r"--(Solution index|Solution name|kernel name): +(\S+)")
 _DEVICE = re.compile(r"Device ID \d+ : (.*) (gfx\w+)\S*")
 _VERSION = re.compile(r"(?i)(?:hipBLASLt )?Git Version: *(\S+)")
@@ -32,7 +32,10 @@ def read(file: File, reading: Reading) -> None:
     for number, cells in split_rows(file.text, ","):
         cells, place = [cell.strip() for cell in cells], f"line {number}"
         if cells[0].endswith("transA"):
-            header = ["transA", *cells[1:]]
+            header = [
+                "transA",
+                *(cell.replace("soulution", "solution") for cell in cells[1:]),
+            ]  # a release's typo
         elif header and cells[0].upper() in ("N", "T", "C"):
             record = dict(zip(header, map(unquoted, cells), strict=False))
             if len(cells) != len(header):

@@ -1,12 +1,13 @@
 """The knobs that Tensile, Composable Kernel (CK), AITER and CUTLASS spell in a kernel's name."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from kernelrank.core.records.problem import Scalar
 from kernelrank.formats.cells import unquoted, words
+from kernelrank.formats.fields import whole
 
 Knobs = dict[str, Scalar]
 
@@ -79,7 +80,7 @@ def configured(settings: Mapping[str, Any]) -> tuple[str, Knobs]:
             knobs |= (
                 spread(name, value)
                 if listed
-                else {name: value if isinstance(value, int | float) else unquoted(str(value))}
+                else {name: whole(value) if isinstance(value, int | float) else unquoted(str(value))}
             )
     return ",".join(f"{name}={value}" for name, value in knobs.items()), knobs
 
@@ -172,14 +173,7 @@ def knobs_in_words(name: str) -> Knobs:
     return knobs
 
 
-_READERS: tuple[Callable[[str], Knobs], ...] = (_tensile, _ck, _cutlass, _generated)
-
-
 @lru_cache(maxsize=4096)
-def _knobs(name: str) -> Knobs:
-    return next(filter(None, (read(name) for read in _READERS)), {})
-
-
 def knobs_in_name(name: str) -> Knobs:
-    """Empty unless the name is in one of these libraries' styles."""
-    return dict(_knobs(name))
+    """Empty unless the name is in one of these libraries' styles. The result is shared, so do not change it."""
+    return _tensile(name) or _ck(name) or _cutlass(name) or _generated(name)

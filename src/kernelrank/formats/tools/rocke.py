@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.measurement import Status
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.cells import squash
+from kernelrank.formats.cells import squash, words
 from kernelrank.formats.convolutions import conv_problems, flatten
 from kernelrank.formats.fields import Defaults
 from kernelrank.formats.file import File
@@ -173,9 +172,9 @@ def read(file: File, reading: Reading) -> None:
     reading.unit = "ms"
     if not file.header_with("shape", "rockems"):
         return _read_log(file, reading)
-    # The knobs differ from release to release, and come before the measurements.
-    before = takewhile(lambda name: squash(name) != "rockems", file.sheet.names)
-    knobs = [name for name in before if squash(name) not in map(squash, _ROLES) and not role_of(name)]
+    # The knobs differ from release to release.
+    others = (name for name in file.sheet.names if squash(name) not in map(squash, _ROLES))
+    knobs = sorted("_".join(words(name)) for name in others if not role_of(name))
     for place, row in reading.rows(file, _ROLES | dict.fromkeys(knobs, "knob")):
         with reading.at(place):
             fields = {_GEOMETRY.get(name, name): value for name, value in row.items() if name in _ROLES}

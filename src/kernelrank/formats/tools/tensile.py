@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelrank.core.errors import InputError, brief
 from kernelrank.core.records.problem import Problem
-from kernelrank.formats.cells import MISSING, squash
+from kernelrank.formats.cells import is_gap, squash
 from kernelrank.formats.file import File
 from kernelrank.formats.gemms import gemm_problem
 from kernelrank.formats.reading import Reading
@@ -66,9 +66,7 @@ def read(file: File, reading: Reading) -> None:
             )
             fields = tuple((_fields(sizes) | {name: row[name] for name in _FIELDS if name in row}).items())
             stated = {role: row.get(name) for name, role in roles.items()}
-            times = {
-                name: row[name] for name in solutions if name in row and str(row[name]).lower() not in MISSING
-            }
+            times = {name: row[name] for name in solutions if not is_gap(row.get(name))}
             if not solutions:
                 times, stated["correct"] = (
                     {str(row.get("solution", "")): row.get("time-us")},
