@@ -58,6 +58,10 @@ def test_the_launch_is_found_from_the_times(blocks, steps):
     assert found["blocks"]["source"] == "times" and 0 < found["blocks"]["error"] < 0.1
 
 
+def test_no_launch_is_claimed_for_times_that_follow_none():
+    assert choose_features(dataset(CATALOG, timed("1", "1", problems(40))), {}, None, 0).launch == {}
+
+
 @pytest.mark.parametrize(("sides", "source"), [("bc", "declaration"), ("cb", "times")])
 def test_a_declared_view_stays_unless_the_times_deny_it(sides, source):
     view = {"gemm_m": sides[0], "gemm_n": "1", "gemm_k": sides[1], "run_k": sides[1], "gemm_count": "a"}

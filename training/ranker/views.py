@@ -1,5 +1,6 @@
 """How a fit views a problem as tiled products: as the operation's declaration does, or as the times suggest."""
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from kernelrank.training.ranker.roofline import time_unit
 _FEWEST_CASES, _MOST_FIELDS = 12, 8
 _CLEARLY_BETTER = 0.75  # the share of a declared launch's error below which a found one replaces it
 _USUAL_OCCUPANCY = 4
+
+log = logging.getLogger(__name__)
 
 
 class View(NamedTuple):
@@ -50,6 +53,9 @@ def choose_view(data: Dataset, roles: Mapping[str, str], seed: int) -> View:
     shares = ["", *shares] if blocks is None else launch.stated_factors(blocks, shares)[:1] or [""]
     search = Search(model, fields[:_MOST_FIELDS], spare, shares, blocks)
     found = search.run()
+    if not (found.grid or found.loop) and blocks is None:
+        log.info("no count of blocks or steps from the fields and knobs explains these times")
+        return declared
     error, names = search.errors[found], launch.view(found, blocks)
     if "blocks" in own and "k_steps" in own:
         # Where knobs' names say nothing, a declaration lacks some of its features and has no head start.

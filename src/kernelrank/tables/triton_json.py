@@ -107,13 +107,14 @@ class JsonFormat(Format):
     @cached_property
     def _not_taken(self) -> list[str]:
         knobs = {_SPELLINGS.get(squash(name), name) for instance in self.instances for name in instance.knobs}
+        knobs = {name.partition("[")[0] for name in knobs}  # as in registers[head_dim=64]
         return sorted(knobs - {*self.TAKES, *_FROM_THE_BINARY}) if self.TAKES else []
 
     def config(self, instance: Instance) -> Config | None:
         config = {
             _SPELLINGS.get(squash(name), name): None if value == "None" else value
             for name, value in instance.knobs.items()
-            if name not in _FROM_THE_BINARY
+            if name.partition("[")[0] not in _FROM_THE_BINARY
         }
         if not all(type(config.get(name)) is int for name in _TILES):
             return None
