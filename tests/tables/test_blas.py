@@ -131,3 +131,32 @@ def test_a_solutions_index_survives_import_export_and_import_and_the_file_that_i
     site.imported(path)
     site.ship("hipblaslt", out=site.folder / "again.txt")
     assert (site.folder / "again.txt").read_text() == path.read_text()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "transA,transB,m,n,k,a_type,us,solution_index,kernel_name",
+        "transA,transB,m,n,k,dtype,time_us,solution_index,tile_m",
+        "trans_a,trans_b,m,n,k,dtype,time_us,solution_index,kernel_name",
+    ],
+)
+def test_solutions_that_share_a_kernel_stay_apart(site, header):
+    rows = [f"T,N,64,{n},32,f16_r,{us},{index},128" for n in (8, 128) for index, us in [(16, n), (32, 50)]]
+    (table := site.folder / "sweep.csv").write_text("\n".join([header, *rows]))
+    site.imported(table)
+    site.through_an_export()
+    site.ship("hipblaslt", "--set", "git_version=abc")
+    found = libraries.hipblaslt(site.out / "hipblaslt_tuning.txt", "abc", by_header=True)
+    assert {key[4]: indices for key, indices in found.items()} == {"8": [16], "128": [32]}
+
+
+def test_a_status_beside_hipblaslts_own_columns_keeps_a_wrong_solution_out(site):
+    header = "transA,transB,batch_count,m,n,k,a_type,b_type,c_type,d_type,compute_type,scaleA,us,solution_index,status"
+    rows = [
+        f"T,N,1,64,8,32,{'f16_r,' * 4}f32_r,0,{rest}" for rest in ("1.5,16,wrong", "2.5,32,ok", "3.5,48,ok")
+    ]
+    (table := site.folder / "sweep.csv").write_text("\n".join([header, *rows]))
+    site.imported(table)
+    site.ship("hipblaslt", "--set", "git_version=abc")
+    assert [*libraries.hipblaslt(site.out / "hipblaslt_tuning.txt", "abc", by_header=True).values()] == [[32]]

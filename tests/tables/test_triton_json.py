@@ -299,3 +299,25 @@ def test_a_tuned_file_that_was_imported_as_winners_is_left_as_it_is(site):
     site.imported(site.out / FILE)
     result = site.ship("vllm-gemm")
     assert result["changed"] == [] and not any(entry["unproven"] for entry in result["entries"])
+    (shapes := site.folder / "shapes.csv").write_text("M,N,K\n7,128,256\n")
+    assert "Regret is not known" in site.run(
+        site.model, "--to", "vllm-gemm", "--out", site.out, "--shapes", shapes
+    )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "values"),
+    [("M,E,N,K", "8,128,1024"), ("batch_size,num_experts,shard_intermediate_size,hidden_size", "8,256,1024")],
+)
+def test_a_plain_table_of_a_moe_layer_keeps_its_experts_and_the_settings_that_never_vary(site, sizes, values):
+    header = f"{sizes},dtype,device,BLOCK_SIZE_M,BLOCK_SIZE_N,BLOCK_SIZE_K,GROUP_SIZE_M,num_warps,matrix_instr_nonkdim,us"
+    rows = [
+        f"{m},{values},bf16,{GPU},{height},64,128,8,4,16,{1 + abs(m - height)}"
+        for m in (16, 64)
+        for height in (16, 32, 64)
+    ]
+    (table := site.folder / "moe.csv").write_text("\n".join([header, *rows]))
+    site.imported(table)
+    site.ship("vllm-moe")
+    for m in (16, 64):
+        assert libraries.vllm_moe(site.out, 8, 128, GPU, m) == config(m) | {"matrix_instr_nonkdim": 16}

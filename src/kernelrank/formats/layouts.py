@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# The numbers that hipBLASLt and AITER select by. Several may go with one kernel's name, each with its own settings.
+SOLUTION_NUMBERS = ("solution_index", "solidx", "kernelId")
+
 # vLLM and SGLang
 
 _CONFIG_FILE = re.compile(

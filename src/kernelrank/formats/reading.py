@@ -1,8 +1,9 @@
 """What is gathered while one file is read: problems with their counts, timings, and what was not read."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelrank.core.errors import InputError, brief
@@ -12,6 +13,7 @@ from kernelrank.core.records.problem import Problem
 from kernelrank.formats.cells import parse_number, squash
 from kernelrank.formats.fields import Defaults, Record
 from kernelrank.formats.file import File
+from kernelrank.formats.layouts import SOLUTION_NUMBERS
 from kernelrank.formats.problems import count_key, known_fields
 from kernelrank.formats.text import Unread
 from kernelrank.ops.parse import has_parser
@@ -56,6 +58,7 @@ class Reading:
     lacks: str = "holds no timings: `kernelrank shapes` lists its problems"
     unread: list[Unread] = field(default_factory=list)
     _stated: dict[Problem, Any] = field(default_factory=dict)
+    _bare_labels: dict[str, str] = field(default_factory=dict)
 
     def refuse(self, place: str, reason: object) -> None:
         if isinstance(reason, Ambiguous):
@@ -95,12 +98,23 @@ class Reading:
         """Add a timing. `stated` holds more of a long table's columns, such as `status`, `err_ratio` and `arch`."""
         if not label:
             raise InputError("it names no instance")
+        numbers = "".join(f",{name}={ids[name]}" for name in SOLUTION_NUMBERS if ids and name in ids)
+        self._bare_labels[label + numbers] = label
+        label += numbers
         if label not in self.instances:
             self.instances[label] = Instance(label, knobs or {}, ids=ids or {})
         time = "inf" if time == float("inf") else time  # which is how tuners mark a failure
         time = str(time) if isinstance(time, list | dict) else time
         self.timings.append({"problem": problem, "instance": label, "time": time, **stated})
         self.counts.setdefault(problem, 1)
+
+    def labelled(self) -> dict[str, Instance]:
+        """The `instances`. A label keeps its library's number only where others share its name."""
+        uses = Counter(self._bare_labels.values())
+        return {
+            key: replace(self.instances[key], label=bare if uses[bare] == 1 else key)
+            for key, bare in self._bare_labels.items()
+        }
 
     def take_as_winners(self, rows_each: float = 1) -> None:
         """Where a tool writes its winners and all its timings alike, the winners have one row for each problem."""

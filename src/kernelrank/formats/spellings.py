@@ -228,6 +228,8 @@ def fields_of(names: tuple[str, ...], family: str) -> dict[str, str]:
 
 @lru_cache(maxsize=256)
 def family_of_names(names: tuple[str, ...]) -> str:
+    if {"e", "expert", "experts", "numexperts"} & set(map(squash, names)):  # a MoE layer has M, N and K too
+        return ""
     conv = set(fields_of(names, "conv").values())
     gemm = {"m", "n", "k"} <= set(fields_of(names, "gemm").values())
     if conv & ({"c", "weight"} if gemm else {"c", "k", "weight"}) and conv & {"input", "hi", "wi"}:

@@ -117,6 +117,8 @@ def _regret_text(rows: Sequence[dict[str, Any]]) -> str:
         reasons = {"missed": "have no entry", "unknown": "have a config that was not timed"}
         return ", ".join(f"{figures[key]:,} {text}" for key, text in reasons.items() if figures[key])
 
+    if not rows:
+        return "Regret is not known: these shapes were not timed, and a model of winners predicts no times."
     cells, notes = [["shapes", "basis", "count", "new", "new max", "old", "new on old's"]], []
     for row in rows:
         figures = row["new"]["mean"], row["new"]["max"], row["old"]["mean"], row["new_where_old_is_judged"]

@@ -11,6 +11,7 @@ from kernelrank.formats import spellings
 from kernelrank.formats.categorical import Codes, as_floats, cells, constant_within, distinct, groups
 from kernelrank.formats.cells import squash
 from kernelrank.formats.gemms import is_option_value
+from kernelrank.formats.layouts import SOLUTION_NUMBERS
 from kernelrank.formats.tables import Sheet
 from kernelrank.formats.timings import headings
 from kernelrank.formats.timings.record import Options
@@ -285,7 +286,8 @@ def by_values(columns: pd.DataFrame, roles: Roles, family: str, winners: bool) -
     # A row without a label is left out later. Until then it is an instance of its own, and varies no knob.
     apart = [gaps * gaps.cumsum() for gaps in columns[roles.of("instance")].isna().to_numpy().T]
     instances = groups(columns[labels], *apart)
-    roles.in_label = [name for name in roles.chosen_knobs if not constant_within(columns[name], instances)]
+    telling = [*roles.chosen_knobs, *(name for name in roles.of("id") if name in SOLUTION_NUMBERS)]
+    roles.in_label = [name for name in telling if not constant_within(columns[name], instances)]
     if roles.in_label:
         roles.why |= dict.fromkeys(roles.in_label, "added to the label")
         instances = groups(columns[labels + roles.in_label], *apart)

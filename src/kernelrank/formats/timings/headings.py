@@ -76,10 +76,10 @@ _ERROR_WORDS = re.compile(r"err\d*|error|diff|mismatch|mismatched")
 _KNOB_WORDS = re.compile(
     r"tile|block|blk|b[mnk]|warps?|waves?|stages|split|splitk|ksplit|unroll|vector|vec|pipeline|algorithm|algo|"
     r"family|prefetch|swizzle|mfma|kpack|registers|regs|vgprs?|lds|shared|spills?|threads|ctas|scheduler|"
-    r"persistent|cluster|workgroup"
+    r"persistent|cluster|workgroup|nonkdim|tma"
 )
 _KNOB_NAMES = re.compile(
-    r"group(size)?[mn]|(kernel|lib|backend|impl|solver|instance)(type|kind|class|version)"
+    r"group(size)?[mn]|cachemodifier|(kernel|lib|backend|impl|solver|instance)(type|kind|class|version)"
 )
 _PROBLEM_WORDS = re.compile(
     r"stage|dtype|type|layout|direction|batch|tokens?|seq|seqlen|heads?|dim|hdim|hidden|experts?|topk|causal|"
@@ -135,7 +135,7 @@ def role_of(name: str) -> str:
 def leaning(name: str) -> str:
     """`knob` or `problem` if a heading sounds like one. Only the values can settle it."""
     key, parts = squash(name), words(name)
-    if key in ("m", "n", "k", "biasvector"):
+    if key in ("m", "n", "k", "e", "biasvector"):
         return "problem"
     if any(map(_KNOB_WORDS.fullmatch, parts)) or _KNOB_NAMES.fullmatch(key):
         return "knob"

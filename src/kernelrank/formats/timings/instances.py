@@ -62,9 +62,8 @@ def _knobs(part: Part, names: list[str]) -> pd.DataFrame:
 def labels_of(part: Part) -> pd.Categorical:
     """Each row's label, or None. Knobs make it up where the table has none, or where it hides a setting."""
     named = part.roles.of("instance")
-    knobs = {
-        name: part.stored_name(name) for name in (part.roles.in_label if named else part.roles.of("knob"))
-    }
+    spelled = [*(() if named else part.roles.of("knob")), *part.roles.in_label]
+    knobs = {name: part.stored_name(name) for name in spelled}
 
     def label(row: dict[str, Any]) -> str | None:
         given = ["" if row[name] is None else str(_knob(row[name])).strip() for name in named]

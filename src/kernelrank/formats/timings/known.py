@@ -55,6 +55,9 @@ def _imports(reading: Reading, options: Options) -> list[Imported]:
     columns = pd.DataFrame(
         {name: categorical(every, (t.get(name) for t in reading.timings)) for name in names}
     )
+    labelled = reading.labelled()
+    columns["instance"] = map_cells(columns["instance"], lambda key: labelled[key].label)
+    by_label = {instance.label: instance for instance in labelled.values()}
     heading = next((name for name, how in reading.columns.items() if how.startswith("time")), "time")
     columns = columns.rename(columns={"problem": PROBLEM, "instance": LABEL, "time": heading})
     roles = Roles({name: name for name in columns} | {heading: "time"}, unit=reading.unit)
@@ -63,9 +66,7 @@ def _imports(reading: Reading, options: Options) -> list[Imported]:
         groups(columns[roles.of(*CONDITIONS)], map_cells(columns[PROBLEM], lambda p: p.op).codes)
     ):
         some = columns[rows]
-        instances = of_one_kind(
-            [reading.instances[label] for label in distinct(some[LABEL])], reading.defaults
-        )
+        instances = of_one_kind([by_label[label] for label in distinct(some[LABEL])], reading.defaults)
         catalog = Catalog(catalog_name(reading.source), some[PROBLEM].iloc[0].op, instances, ids=reading.ids)
         flops = as_floats(
             map_cells(

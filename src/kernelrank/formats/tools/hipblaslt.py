@@ -7,6 +7,8 @@ from kernelrank.formats.cells import unquoted
 from kernelrank.formats.file import File
 from kernelrank.formats.reading import Reading
 from kernelrank.formats.rows import split_rows
+from kernelrank.formats.timings.columns import STATUS_ROLES
+from kernelrank.formats.timings.headings import leaning, role_of
 from kernelrank.formats.tools.blas import bench_problem
 from kernelrank.formats.tools.kernel_names import knobs_in_name
 
@@ -20,7 +22,14 @@ _IDS = ("solution_index", "solution_name", "kernel_name")
 
 
 def recognises(file: File) -> bool:
-    return bool(_HEADER.search(file.head))
+    """A table with columns that the tool never writes, such as a status or a knob, is somebody's own."""
+    if not (found := _HEADER.search(file.head)):
+        return False
+    names = {*file.head[found.end() :].partition("\n")[0].strip().split(",")} - {"splitK"}
+    return "[" in found[0] or not any(
+        name in ("dtype", "time_us") or role_of(name) in STATUS_ROLES or leaning(name) == "knob"
+        for name in names
+    )
 
 
 def read(file: File, reading: Reading) -> None:
