@@ -37,7 +37,7 @@ def add_defaults(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--layout",
-        help="the layout, if a file states none: NHWC (default), NCHW, or a GEMM's transposes such as TN",
+        help="the layout, if a file states none: NHWC (default), NCHW, or transposes such as TN",
     )
 
 
