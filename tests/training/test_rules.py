@@ -137,6 +137,42 @@ def test_a_knob_that_some_lack_or_that_shares_a_name_is_written_so_that_it_parse
     assert with_inferred(data)[0].catalog.presumed.serves(data.problems).sum() == len(found)
 
 
+def test_names_that_are_no_identifiers_are_quoted():
+    instances = [Instance(f"w{w}_{n}", {"Tile Width": w, "n": n}) for w in (32, 64, 96) for n in (1, 2)]
+    odd = [
+        parse_problem({name.replace("dim", "head-dim"): v for name, v in p.fields.items()})
+        for p in problems()
+    ]
+    found = [
+        Measurement(p.key, i.label, Status.OK, 1.0)
+        for p, i in product(odd, instances)
+        if i.knobs["Tile Width"] == p.fields["head-dim"]
+    ]
+    data = dataset(Catalog("odd", "scan", tuple(instances)), found)
+    assert rules_of(data) == ["problem['head-dim'] == kernel['Tile Width']"]
+    assert with_inferred(data)[0].catalog.presumed.serves(data.problems).sum() == len(found)
+
+
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_two_families_share_their_thresholds_and_leave_no_size_between_them(share):
+    data = some(
+        dataset(CATALOG, rows(lambda f, k: (f["length"] <= 256) == (k["PARTS"] == 1), count=50)), share
+    )
+    assert sorted(rules_of(data)) == ["PARTS != 1 or length <= 256", "PARTS == 1 or length >= 257"]
+
+
+def test_a_type_that_limits_most_instances_also_limits_one_with_few_rows():
+    def allowed(f, k):
+        if (k["WIDTH"], k["CHUNK"], k["PARTS"]) == (32, 16, 1):
+            return f["kind"] == "sum" and f["rows"] == first["rows"]
+        return (f["kind"] == "sum") == ((k["WIDTH"] // 32 + k["CHUNK"] // 16 + k["PARTS"]) % 2 == 0)
+
+    first = next(p.fields for p in problems() if p.fields["kind"] == "sum" and p.fields["rows"] > 100)
+    catalog = with_inferred(dataset(CATALOG, rows(allowed)))[0].catalog.presumed
+    assert catalog["w32_c16_p1"].refusal(parse_problem(first)) is None
+    assert "kind == 'sum'" in catalog["w32_c16_p1"].refusal(parse_problem({**first, "kind": "max"}))
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("share", [0.95, 0.4])
 def test_random_holes_neither_make_nor_hide_a_rule(share, seed):

@@ -30,7 +30,7 @@ from kernelrank.core.store.store import Store
 from kernelrank.formats.timings.read import read_timings
 from kernelrank.training.data.loading import from_rows
 from kernelrank.training.evaluation import metrics, text
-from kernelrank.training.evaluation.evaluation import beats_fixed_order
+from kernelrank.training.evaluation.evaluation import beats, beats_fixed_order, evaluate
 from kernelrank.training.evaluation.nearest_shape import nearest_shape
 from kernelrank.training.train import Settings, fit_model
 
@@ -69,6 +69,28 @@ def test_winners_alone_beat_the_nearest_shape_and_report_agreement(test_set):
     assert model.evaluation["agreement"]["mean"] == pytest.approx(agreement)
     assert beats_fixed_order(model) is beats_fixed_order(model, data) is True
     assert not model.calibrated
+
+    # The test set also has instances that never won, which `sort` does not offer.
+    assert len(model.catalog.instances) < len(CATALOG.instances)
+    picked = [formula_us(p, CATALOG[model.sort(p)[0].instance]) for p in test_set.problems]
+    assert np.isneginf(test_set.scores(model)).any()
+    assert evaluate(model, test_set)["regret"]["mean"] == pytest.approx(
+        np.mean(1 - test_set.best_us / picked), abs=1e-3
+    )
+
+
+def test_repeating_a_few_training_winners_does_not_beat_a_fixed_order():
+    instances = iter(CATALOG.instances)
+    data = from_rows([winners(gemms(12), choose=lambda p, c: next(instances))], winners=True)
+    result = fit_model(data, 0.4, QUICK).evaluation
+    assert 2 < result["problems"] < 10
+    assert result["beats_fixed_order"] is False
+
+
+def test_noise_seldom_beats_a_fixed_order():
+    regrets = np.random.default_rng(0).uniform(0, 0.5, (400, 2, 30))
+    assert np.mean([beats(*pair) for pair in regrets]) < 0.07
+    assert all(beats(ours / 5, theirs) for ours, theirs in regrets)
 
 
 def test_winners_under_other_labels_add_to_a_few_timed_problems(test_set):

@@ -241,7 +241,11 @@ class Dataset:
         return result
 
     def scores(self, model: Model, policy: Policy | None = None) -> Floats:
-        """The raw score of each row, as serving computes it. New instances are scored from their knobs."""
+        """The raw score of each row, as serving computes it. New instances are scored from their knobs.
+
+        A model of winners has seen no slow instance and so cannot judge a new one, which gets minus infinity.
+        """
+        new = np.array([label not in model.catalog.index for label in self.catalog.labels])
         if model.catalog is not self.catalog:
             model = model.with_catalog(self.catalog)
         scores = np.empty(len(self.case))
@@ -255,4 +259,6 @@ class Dataset:
                 raw = model.raw_scores(*pairs)
                 parts.append(raw if policy is None else policy.adjust(raw, model.catalog, *pairs))
             scores[here[self.case]] = np.concatenate(parts)
+        if model.training.get("winners") and not new.all():
+            scores[new[self.instance]] = -np.inf
         return scores

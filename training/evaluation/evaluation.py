@@ -22,6 +22,7 @@ from kernelrank.training.evaluation.nearest_shape import nearest_shape
 
 _WORST_SHOWN = 10
 _FEWEST_TO_TELL = 10
+_LARGE_LEAD, _SMALL_LEAD = 0.99, 1.75  # standard errors
 _MOST_CONTEST_ROWS, _SAMPLE = 2_000_000, 200
 
 
@@ -61,6 +62,8 @@ class Comparison:
         theirs = self.regret("fixed_order")
         if len(ours) >= _FEWEST_TO_TELL or (len(ours) > 2 and beats(theirs, ours)):
             return beats(ours, theirs)
+        if self.of_winners and len(ours) > 2 and ours.mean() >= theirs.mean() > 0:
+            return False  # trees can always repeat a few winners that they were shown
         return fits_better_than_fixed_order(self.model, self.data)
 
 
@@ -228,9 +231,10 @@ def compare(
 
 
 def beats(ours: Floats, theirs: Floats) -> bool:
-    """Whether the losses `ours` are lower by about a standard error or more."""
+    """Whether the losses `ours` are lower beyond chance. A lead of a quarter needs less proof than a small one."""
     lead = theirs - ours
-    return bool(lead.mean() > 1e-9 + (0.99 * lead.std(ddof=1) / np.sqrt(len(lead)) if len(lead) > 1 else 0))
+    errors = _LARGE_LEAD if lead.mean() >= theirs.mean() / 4 else _SMALL_LEAD
+    return bool(lead.mean() > 1e-9 + (errors * lead.std(ddof=1) / np.sqrt(len(lead)) if len(lead) > 1 else 0))
 
 
 def fits_better_than_fixed_order(model: Model, data: Dataset) -> bool:

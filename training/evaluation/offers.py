@@ -65,7 +65,7 @@ def with_offered(test: Dataset, data: Dataset, models: Iterable[Model]) -> tuple
                 every = every.with_failures(case[usable[instance]], instance[usable[instance]])
             if len(every.case) == len(timed.case):
                 continue
-            places = every.places(scores(ranker, every))
+            places = every.places(scores(model, every))
             gaps = (places < max(metrics.TOP_K)) & ~among(every, timed)
             if gaps.any() and (rules := _rules_if_gaps_are_untimed(model, data)):
                 harmless = gaps & every.served_by(rules)

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelrank.core.expr.program import Floats
+from kernelrank.core.expr.program import Floats, Indices
 from kernelrank.training.data.dataset import Mask
 from kernelrank.training.rules.by_knobs import BREAKS
 from kernelrank.training.rules.pairs import MARGIN, Found, Gaps, Pairs
 from kernelrank.training.rules.terms import FEW_VALUES, Term, Terms, requirement
 
-_MOST_CHOICES = 32
-_MANY = 0.3
+MOST_CHOICES = 32
+MANY = 0.3
+_MOST_SHARED, _HOLES = 16, 2.0  # thresholds that others may take, and the log odds that each may give up
 _PRIORITY = 0.7  # a rule over knobs that explains nearly as much goes first: it is shorter, and holds for new instances
 # The odds that an instance is limited, above which it gets the rule. Where most are, a wrong pick is the greater risk.
 _SURE, _LIKELY = math.log(20), math.log(2)
@@ -33,7 +34,12 @@ class _Test(NamedTuple):
     cost: Floats | float
     breaks: Callable[[Floats], Mask]
     write: Callable[[float], str]
-    plain: bool = False
+    sign: str = ""
+
+
+def is_choice(field: Term) -> bool:
+    """Whether it is a type or a flag."""
+    return field.kind == "text" or len(field.distinct) == 2
 
 
 class InstanceRules:
@@ -97,17 +103,15 @@ class InstanceRules:
             uses = np.bincount(np.searchsorted(values, field.values), minlength=len(values) + 1)
             share = uses[np.searchsorted(values, low)].clip(1) / len(field.values)
             bounds = np.where(low == high, low, np.nan)
-            yield _Test(
-                bounds, -np.log(share), relation("=="), lambda v: self._equality(field, v), plain=True
-            )
+            yield _Test(bounds, -np.log(share), relation("=="), lambda v: self._equality(field, v), "==")
         if self._plain:
             return
-        if field.kind == "text" and 2 < len(values) <= _MOST_CHOICES:
+        if field.kind == "text" and 2 < len(values) <= MOST_CHOICES:
             yield self._choices(field)
         if field.kind == "number" and np.abs(values).max() < 1e14:
             for sign, bounds in ((">=", low), ("<=", high)):
                 bounds = np.where(low <= high, (np.floor if sign == ">=" else np.ceil)(bounds), np.nan)
-                yield _Test(bounds, math.log(len(values)), relation(sign), limit(sign))
+                yield _Test(bounds, math.log(len(values)), relation(sign), limit(sign), sign)
             if field.whole and "*" not in field.text:
                 divisor = self._pairs.divisor(field).astype(np.int64)
                 bounds = np.where(divisor > 0, divisor & -divisor, np.nan)  # its greatest power of two
@@ -123,6 +127,40 @@ class InstanceRules:
         return float(totals.max()), log_odds + math.log(share / (1 - share)) > (
             _SURE if share < 0.5 else _LIKELY
         )
+
+    def _shared(self, sign: str, rows: Indices, bound: Indices, excludes: Mask) -> Indices:
+        """Each instance takes another's looser threshold, if its few gaps between the two could be random holes."""
+        gaps, result = self._gaps, bound.copy()
+        open_ = gaps.open[rows]
+        own = np.count_nonzero(open_ & excludes[bound], axis=1)
+        least = gaps.evidence(own, rows) - math.log(len(rows)) - _HOLES
+        used, uses = np.unique(bound, return_counts=True)
+        common = np.sort(used[np.argsort(-uses, kind="stable")[:_MOST_SHARED]])
+        for number in (common if sign == "<=" else common[::-1]).tolist():
+            looser = bound < number if sign == "<=" else bound > number
+            covered = np.count_nonzero(open_ & excludes[number], axis=1)
+            near = (gaps.evidence(covered, rows) > least) & (2 * covered > own)
+            result[looser & near & (gaps.left[rows] > own)] = number
+        return result
+
+    def _span(self, field: Term, sign: str, bound: float, text: str) -> tuple[float, float] | None:
+        if self._unless or not sign or not field.whole:
+            return None
+        low, high = (
+            bound if " == " in text or sign == s else end for s, end in ((">=", -np.inf), ("<=", np.inf))
+        )
+        return float(low), float(high)
+
+    def as_seen(self, field: Term) -> Iterator[Found]:
+        """Rules that limit every instance to the values of this type or flag at which it ran."""
+        seen, test = self._pairs.ran_at(field), self._choices(field)
+        place = np.searchsorted(field.distinct, field.values[self._pairs.sample])
+        for values in np.unique(seen[seen.any(axis=1) & ~seen.all(axis=1)], axis=0):
+            members, only = np.flatnonzero((seen == values).all(axis=1)), field.distinct[values]
+            bits = float(values @ 2 ** np.arange(len(values)))
+            text = self._equality(field, only[0]) if len(only) == 1 else test.write(bits)
+            excludes = np.broadcast_to(np.append(~values, False)[place], (len(members), len(place)))
+            yield Found(requirement(text, [field]), members, excludes, True, ~(seen & ~values).any(axis=1))
 
     def best(self, field: Term) -> tuple[float, list[Found]]:
         """The rules of the one kind of test on this field that gains most, if any gains."""
@@ -145,16 +183,20 @@ class InstanceRules:
             evidence, limited = self._limited(log_odds, gaps.weight[rows])
             gain = evidence - MARGIN - self._cost - len(field.names) * math.log(len(self._terms.single))
             if gain > best[0] and (limited := limited & (covered > 0)).any():
-                typed = (field.kind == "text" or len(field.distinct) == 2) and limited.mean() >= _MANY
+                typed = is_choice(field) and limited.mean() >= MANY
                 found, ran_at = [], self._pairs.ran_at(field)
+                if test.sign in ("<=", ">="):
+                    bound[limited] = self._shared(test.sign, rows[limited], bound[limited], excludes)
                 for number in np.unique(bound[limited]).tolist():
                     members, text = rows[limited & (bound == number)], test.write(bounds[number])
+                    span = self._span(field, test.sign, bounds[number], text)
                     if self._unless:
                         text = f"{self._unless.text} or {text}"
                     text = requirement(text, (field, *([self._unless] if self._unless else ())))
                     valid = (ran_at & broken[number, :-1]).sum(axis=1) == 0
                     own = np.broadcast_to(excludes[number], (len(members), len(place)))
-                    plain = not self._unless and (test.plain or " == " in text)
-                    found.append(Found(text, members, own, True, valid, plain, typed and not self._unless))
+                    plain = not self._unless and (test.sign == "==" or " == " in text)
+                    about = (False, "") if self._unless else (typed, field.text)
+                    found.append(Found(text, members, own, True, valid, plain, *about, span))
                 best = gain, found
         return _PRIORITY * best[0], best[1]

@@ -17,9 +17,10 @@ from weakref import WeakKeyDictionary
 
 from kernelrank.core.records.catalog import Catalog
 from kernelrank.training.data.dataset import Dataset, Mask
-from kernelrank.training.rules.pairs import Found
-from kernelrank.training.rules.table import FEW_LEFT, FEWEST_ROWS, Table, excluded_by
+from kernelrank.training.rules.pairs import Found, excluded_by
+from kernelrank.training.rules.table import FEW_LEFT, FEWEST_ROWS, Table
 from kernelrank.training.rules.terms import Scope, Terms, requirement
+from kernelrank.training.rules.thresholds import joined
 
 # What the gaps mean that the rules leave: the instance cannot run, or at least is not known to;
 # it was not timed, at random; or only the leading instances were timed.
@@ -108,12 +109,14 @@ def _infer(table: Table, catalog: Catalog) -> Inference:
     if misleading or (not random and (not full or table.lacks_the_slowest(allowed))):
         found = [rule for rule in rules[len(certain) :] if rule.listed or full]
         rules, verdict = _cautious(table, certain, found)
+    if verdict == "cannot_run" and not random:
+        rules = rules + table.only_as_seen(rules)
     rules = _needed(rules + table.never_running(rules), allowed.shape)
     allowed = table.allowed(rules)
     if misread := table.misread_field(table.known & allowed):
         random, verdict = False, "cannot_run"
     return Inference(
-        _entries(rules, catalog, table.terms, ~allowed),
+        _entries(joined(rules, allowed.shape), catalog, table.terms, ~allowed),
         "random" if random else verdict,
         int((table.known & allowed & ~table.has_row).sum()),
         int((table.known & allowed).sum()),

@@ -33,6 +33,16 @@ class Found:
     valid: Mask | None = None
     plain: bool = False  # it is of a kind that choosing rows by speed seldom produces
     typed: bool = False  # the field is a choice, such as a type, and it limits many instances
+    field: str = ""  # the only one that it reads, if it is listed
+    span: tuple[float, float] | None = None  # the least and the greatest value that it allows
+
+
+def excluded_by(rules: Sequence[Found], shape: tuple[int, ...]) -> NDArray[np.int16]:
+    """How many rules exclude each pair."""
+    count = np.zeros(shape, np.int16)
+    for rule in rules:
+        count[rule.members] += rule.excludes
+    return count
 
 
 @dataclass(eq=False)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from kernelrank.core.expr.program import Indices
 from kernelrank.training.data.dataset import Dataset, Mask
 from kernelrank.training.data.nearest import nearest
-from kernelrank.training.rules.by_instance import InstanceRules
+from kernelrank.training.rules.by_instance import MANY, MOST_CHOICES, InstanceRules, is_choice
 from kernelrank.training.rules.by_knobs import KnobRules
-from kernelrank.training.rules.pairs import Found, Gaps, Pairs
+from kernelrank.training.rules.pairs import Found, Gaps, Pairs, excluded_by
 from kernelrank.training.rules.terms import Term, Terms
 
 Search = Callable[[], tuple[float, list[Found]]]
@@ -47,14 +47,6 @@ def _greedy(searches: Sequence[Search], gaps: Gaps) -> list[Found]:
         if steps == before:
             break
     return rules
-
-
-def excluded_by(rules: Sequence[Found], shape: tuple[int, ...]) -> NDArray[np.int16]:
-    """How many rules exclude each pair."""
-    count = np.zeros(shape, np.int16)
-    for rule in rules:
-        count[rule.members] += rule.excludes
-    return count
 
 
 class Table:
@@ -108,6 +100,16 @@ class Table:
         ruled = {member for rule in rules if rule.listed for member in rule.members.tolist()}
         members = np.flatnonzero(~ran & ((self.failures > 0) | (len(ruled) > ran.sum() / 2)))
         return [Found("false", members, np.ones_like(self.known[members]), True)] if len(members) else []
+
+    def only_as_seen(self, rules: Sequence[Found]) -> list[Found]:
+        """Where a type or a flag limits many instances, it limits those too that have too few rows to show it."""
+        finder, found = InstanceRules(self.terms, self.pairs, Gaps(self.pairs.ran, self.known)), list[Found]()
+        for field in self.terms.single:
+            ruled = {m for rule in rules if rule.field == field.text for m in rule.members.tolist()}
+            many = len(ruled) >= MANY * self.pairs.ran.any(axis=1).sum()
+            if many and is_choice(field) and len(field.distinct) <= MOST_CHOICES:
+                found += finder.as_seen(field)
+        return found
 
     def search(self, known: Mask, earlier: Sequence[Found]) -> list[Found]:
         """`earlier`, and the rules that explain the gaps among the `known` pairs."""

@@ -1,6 +1,7 @@
 """What a rule may compare: fields, knobs, and short products and quotients of them, each with its text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, permutations
 from typing import Literal, NamedTuple
 
@@ -88,11 +89,12 @@ def _related(term: Term, same: Mask) -> bool:
     return bool(0.02 < same.mean() < 1 and uses.max() < 0.8 * uses.sum())
 
 
-def _can_be_written(name: str) -> bool:
-    try:
-        return parse(name) == f"${name}"
-    except InputError:
-        return False
+def _written(name: str, owner: str, clashes: bool) -> str:
+    """`owner` is `problem` or `kernel`."""
+    with suppress(InputError):
+        if parse(name) == f"${name}":
+            return f"{owner}.{name}" if clashes else name
+    return f"{owner}[{name!r}]"
 
 
 class Terms:
@@ -105,10 +107,10 @@ class Terms:
         # A problem's own fields come first, so that a rule is written with them where it can be.
         ordered = sorted(names, key=lambda name: (name not in problems[0].fields, name))
         clashing = {*problems[0].variables, *names} & {*catalog.knob_names}
-        single = list(self._single(rows, ordered, dict.fromkeys(clashing, "problem.")))
+        single = list(self._single(rows, ordered, "problem", clashing))
         self.single = _unrepeated(single)[:_MOST_SINGLE]
         self.fields = _unrepeated([*self.single, *self._derived(self.single)])
-        knobs = self._single(knob_rows, catalog.knob_names, dict.fromkeys(clashing, "kernel."))
+        knobs = self._single(knob_rows, catalog.knob_names, "kernel", clashing)
         self.knobs = _unrepeated(knobs)[:_MOST_SINGLE]
         self.knob_factors = _factors(self.knobs)
         products = (_product(*parts) for count in (2, 3) for parts in combinations(self.knob_factors, count))
@@ -116,11 +118,11 @@ class Terms:
         self.everyone = Scope(np.ones(len(knob_rows), bool))
 
     def _single(
-        self, rows: Sequence[Mapping[str, Scalar]], names: Iterable[str], prefixes: Mapping[str, str]
+        self, rows: Sequence[Mapping[str, Scalar]], names: Iterable[str], owner: str, clashing: set[str]
     ) -> Iterator[Term]:
-        for name in filter(_can_be_written, names):
+        for name in names:
             found = [row.get(name) for row in rows]
-            kinds, text = set(map(type, found)) - {type(None)}, prefixes.get(name, "") + name
+            kinds, text = set(map(type, found)) - {type(None)}, _written(name, owner, name in clashing)
             nullable = (text,) * (None in found)
             if kinds == {str}:
                 codes = [v if v is None else self._codes.setdefault(str(v), len(self._codes)) for v in found]

@@ -51,6 +51,8 @@ def _name(node: ast.expr) -> str:
             return name
         case ast.Attribute(parent, name):
             return f"{_name(parent)}.{name}"
+        case ast.Subscript(ast.Name("problem" | "kernel" as owner), ast.Constant(str(name))):
+            return f"{owner}.{name}"  # for names that are no identifiers
         case ast.Subscript(parent, ast.Constant(int(index))):
             return f"{_name(parent)}[{index}]"
     raise InputError(f"{brief(ast.unparse(node))} is not part of the expression language")
