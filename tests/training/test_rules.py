@@ -212,6 +212,12 @@ def test_gaps_that_no_rule_explains_are_learned_as_failures():
     assert np.isfinite(taught.time_us).sum() == len(data.case)
 
 
+def test_nothing_is_said_of_the_gaps_of_a_hipdnn_engine():
+    data = some(dataset(CATALOG, rows()), 0.8)
+    assert "have no row" in text.gaps(with_inferred(data)[1])
+    assert not text.gaps(with_inferred(data.with_catalog(replace(CATALOG, engine={"name": "scan"})))[1])
+
+
 def frame(measurements):
     keys = {p.key: p.fields for p in problems()}
     return pd.DataFrame(

@@ -52,6 +52,8 @@ def with_inferred(data: Dataset) -> tuple[Dataset, dict[str, Any]]:
         )
     rules = [{**entry, "reason": f"an inferred rule requires {entry['require']}"} for entry in found.rules]
     data, record = _attached(data, {"rules": rules})
+    if data.catalog.engine:  # hipDNN names the candidates, so nothing is made of the pairs that have no row
+        return data, record
     return data, record | {"verdict": found.verdict, "gaps": found.gaps, "pairs": found.pairs}
 
 
