@@ -310,7 +310,8 @@ def test_a_tuned_file_that_was_imported_as_winners_is_left_as_it_is(site):
     [("M,E,N,K", "8,128,1024"), ("batch_size,num_experts,shard_intermediate_size,hidden_size", "8,256,1024")],
 )
 def test_a_plain_table_of_a_moe_layer_keeps_its_experts_and_the_settings_that_never_vary(site, sizes, values):
-    header = f"{sizes},dtype,device,BLOCK_SIZE_M,BLOCK_SIZE_N,BLOCK_SIZE_K,GROUP_SIZE_M,num_warps,matrix_instr_nonkdim,us"
+    knobs = "BLOCK_SIZE_M,BLOCK_SIZE_N,BLOCK_SIZE_K,GROUP_SIZE_M,num_warps,matrix_instr_nonkdim"
+    header = f"{sizes},dtype,device,{knobs},us"
     rows = [
         f"{m},{values},bf16,{GPU},{height},64,128,8,4,16,{1 + abs(m - height)}"
         for m in (16, 64)
