@@ -66,7 +66,11 @@ def test_the_pipeline_runs_in_a_fresh_checkout_and_then_times_and_trains_nothing
     out = tmp_path / "build/pipeline"
     metrics = json.loads((out / "metrics.json").read_text())
     testing = (out / "model.krm", "--store", out / "store", "--against", out / "descriptors")
-    assert (
-        kernelrank.json("evaluate", *testing)["beside"]["shipped"]["regret"]["mean"] == metrics["regret_mean"]
+    evaluated = kernelrank.json("evaluate", *testing)
+    assert evaluated["beside"]["shipped"]["regret"]["mean"] == metrics["regret_mean"]
+    # Whether so few problems beat a fixed order depends on the CPU's timings. The gate may have no other objection.
+    expected = (
+        [] if evaluated["beats_fixed_order"] else ["it is no better than one fixed order of the instances"]
     )
-    assert kernelrank.json("promote", *testing, "--no-mlflow")["promoted"]
+    outcome = kernelrank.json("promote", *testing, "--no-mlflow", *["--force"] * len(expected))
+    assert outcome["promoted"] and outcome["objections"] == expected
