@@ -124,7 +124,8 @@ def test_a_week(kernelrank, tmp_path):
 def test_a_budget_through_the_bench(kernelrank, tmp_path):
     tree = Descriptors(tmp_path, packaged=True)
     bench = Bench(tmp_path, tree.root)
-    (tmp_path / "shapes.jsonl").write_text("".join(json.dumps(p.to_json()) + "\n" for p in problems(50)))
+    # Up to 100 problems with so few instances would be timed whole, and no round would run.
+    (tmp_path / "shapes.jsonl").write_text("".join(json.dumps(p.to_json()) + "\n" for p in problems(110)))
     part = kernelrank.json(*COLLECT, "--budget", "40%", env=bench.env)
     assert part["budget"]["partial"] > 10 and part["budget"]["judges"] > 0
     assert kernelrank.json(*COLLECT, "--budget", "40%", env=bench.env)["timed"] == 0

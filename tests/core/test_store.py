@@ -236,7 +236,7 @@ def test_newer_formats_ask_for_an_upgrade(store):
     store.append(ID, rows(1))
     (path,) = files(store)
     pq.write_table(
-        pq.read_table(path).replace_schema_metadata({"format": "kernelrank-rows", "version": "2"}), path
+        pq.read_table(path).replace_schema_metadata({"format": "kernelrank-rows", "version": "99"}), path
     )
     with pytest.raises(InputError, match="upgrade kernelrank"):
         store.read(ID)
