@@ -309,7 +309,13 @@ def test_a_budget_runs_its_rounds_on_slurm(cpu):
 
 @pytest.mark.exhaustive
 def test_maintain_times_the_served_shapes_on_the_cluster(cpu):
-    arguments = ["--served" if word == "--shapes" else word for word in cpu.arguments(TWO, 6)[1:]]
+    collecting = cpu.arguments({"a": ("good", 20), "b": ("good", 200)}, 6)
+    # The two trade costs on half of the shapes, since only a model that beats a fixed order is promoted.
+    catalog = collecting[2]
+    catalog.write_text(
+        catalog.read_text().replace('"i32 cost_ns"', '"i32 cost_ns if rows < 12 else 220000 - cost_ns"')
+    )
+    arguments = ["--served" if word == "--shapes" else word for word in collecting[1:]]
     flags = ("--slurm", "--gpus", "1", "--once", "--recipe", "quick", "--no-mlflow", "--budget", "100%")
     result = cpu.run("maintain", *arguments, *flags)
     assert result["promoted"] and result["timed"] == 12
