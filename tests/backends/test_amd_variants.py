@@ -41,6 +41,7 @@ def variants(catalog):
 
 
 @each_op
+@pytest.mark.exhaustive
 def test_variants_only_add_to_the_released_instances_and_only_on_amd(op):
     nvidia, amd = read_catalog(op, "sm_90"), read_catalog(op, "gfx950")
     assert Revision(nvidia, Conditions(MI355X)).id == RELEASED_REVISIONS[op]

@@ -37,6 +37,7 @@ def large_filters(op):
     return [conv(op, "bf16", filter=[size] * 2, pad=[size // 2] * 2, **depthwise) for size in sizes]
 
 
+@pytest.mark.exhaustive
 def test_every_problem_has_an_instance_and_every_instance_a_problem(op):
     catalog = read_catalog(op, "gfx950")
     problems = awkward(op, "fp16", 400, seed=2) + past_32_bits(op) + large_filters(op)

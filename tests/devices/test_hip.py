@@ -53,6 +53,7 @@ def write_shapes(path, problems):
     return path
 
 
+@pytest.mark.exhaustive
 def test_collect_train_and_dispatch(kernelrank, hip_env, tmp_path):
     catalog = read_catalog("conv_dgrad", "gfx950")
     kinds = {}

@@ -37,6 +37,7 @@ def value(features, name, problem, instance):
 
 
 @pytest.mark.parametrize("op", CONV_OPS)
+@pytest.mark.exhaustive
 def test_blocks_are_those_that_the_built_in_kernels_launch(op):
     file = read_catalog_file(builtin_path(op, find_target("gfx950")))
     catalog, problems = file.catalog, covering(file.catalog, "bf16")

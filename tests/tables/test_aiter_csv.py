@@ -203,9 +203,10 @@ def test_a_measured_pair_goes_before_a_one_stage_kernel_that_was_timed_at_anothe
     "sweep",
     [
         "integrations/samples/aiter_profile_fmoe.token16.csv",
-        pytest.param("data/timings/aiter_moe_gemm_fp4_gfx950.parquet", marks=pytest.mark.exhaustive),
+        "data/timings/aiter_moe_gemm_fp4_gfx950.parquet",
     ],
 )
+@pytest.mark.exhaustive
 def test_aiters_real_sweep_from_import_to_its_tuned_csv(kernelrank, shared, tmp_path, sweep):
     stock = (shared / "integrations/samples/aiter_tuned_fmoe.every10th.csv").read_text()
     (path := tmp_path / "tuned_fmoe.csv").write_text(stock)

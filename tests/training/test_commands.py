@@ -260,6 +260,7 @@ def test_mlflow_gets_the_run_and_promotion_moves_the_alias(gate, monkeypatch):
     assert {path.name for path in Path().iterdir()} == {"a store?", "c.krm"}
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_while_mlflow_makes_its_database_does_not_break_it(gate, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     command = [sys.executable, "-m", "kernelrank.cli", "promote", gate.model("a"), "--force"]

@@ -74,6 +74,7 @@ def test_the_shortlist_covers_unseen_problems(model, unseen):
     assert shortlist["mean_length"] < 4
 
 
+@pytest.mark.exhaustive
 def test_same_seed_same_bytes_on_any_number_of_threads(monkeypatch):
     rows = swept(CATALOG, gemms(20))
     monkeypatch.setattr(boosting, "_ROWS_PER_THREAD", 1)

@@ -132,6 +132,7 @@ def test_nothing_is_done_for_known_shapes_or_a_trickle_of_new_ones(loop):
 @pytest.mark.parametrize(
     ("owner", "step"), [(maintain, "train_on"), (promotion, "_record")], ids=["training", "promoting"]
 )
+@pytest.mark.exhaustive
 def test_an_interrupted_round_continues(loop, monkeypatch, owner, step):
     def interrupt(*args):
         raise KeyboardInterrupt
@@ -148,6 +149,7 @@ def test_an_interrupted_round_continues(loop, monkeypatch, owner, step):
     assert len(stored_rows(loop.store.root)) == rows
 
 
+@pytest.mark.exhaustive
 def test_a_round_that_learns_from_bad_times_is_refused_and_waits_for_other_settings(loop, monkeypatch):
     def misled(store, data, *settings):
         return train_on(store, replace(data, time_us=1e4 / data.time_us), *settings)

@@ -152,6 +152,7 @@ print(kr.fit(frame, recipe="quick").training["launch"]["blocks"]["expression"])
 """
 
 
+@pytest.mark.exhaustive
 def test_a_triton_kernel_in_a_script_is_checked_and_its_grid_recorded(tmp_path, monkeypatch):
     pytest.importorskip("torch", reason="needs PyTorch")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
