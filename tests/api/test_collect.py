@@ -88,6 +88,7 @@ def test_collect_refuses_bad_input_before_it_makes_a_store(tmp_path, problems, g
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs(tmp_path):
     command = [sys.executable, EXAMPLES / "rank_softmax.py", "m.krm"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

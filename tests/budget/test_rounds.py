@@ -93,6 +93,7 @@ def test_rerunning_spends_nothing_and_a_larger_budget_only_the_difference(table,
     assert replay(table, store, "100%")[0]["rows"] == 200 * 50
 
 
+@pytest.mark.exhaustive
 def test_times_that_were_not_paid_for_change_no_choice(table, store, tmp_path):
     _, rows = replay(table, store, "150ms")
     paid, lines = set(pairs(rows)), table.read_text().splitlines()

@@ -515,6 +515,7 @@ def test_our_h200_table():
         ("tensile_gemm_fp32_gfx908_resnext3d.parquet", (47, 458_080, 0)),
     ],
 )
+@pytest.mark.exhaustive
 def test_public_tables(shared, name, expected):
     assert totals(read_timings(shared / "data/timings" / name)) == expected
 

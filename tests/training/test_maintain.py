@@ -193,6 +193,7 @@ def bare(capsys, tmp_path):
     return loop
 
 
+@pytest.mark.exhaustive
 def test_a_model_imported_with_a_device_and_rules_is_succeeded_under_its_name(bare):
     before = bare.begin(importing=("--device", "MI355X", "--rules", bare.rules))
     assert bare.once()["round"]["replaces"] == before.id
@@ -208,6 +209,7 @@ def test_a_model_imported_with_a_device_and_rules_is_succeeded_under_its_name(ba
     assert bare.once("--dry-run")["due"]  # a model that is promoted by hand knows nothing of the round
 
 
+@pytest.mark.exhaustive
 def test_what_train_was_told_survives_a_round(bare):
     bare.begin(training=("--rules", bare.rules, "--max-trees", 40, "--role", "tile_n=tile_n"))
     assert bare.once()["promoted"]
@@ -216,6 +218,7 @@ def test_what_train_was_told_survives_a_round(bare):
     assert len(model.trees.roots) <= 40 and model.catalog.roles["tile_n"] == "tile_n"
 
 
+@pytest.mark.exhaustive
 def test_the_baseline_recipe_can_follow_another(bare):
     bare.begin()
     main(
@@ -232,6 +235,7 @@ def test_the_baseline_recipe_can_follow_another(bare):
     assert records.rounds(bare.store)[0].state in ("promoted", "refused")
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_is_only_a_file_is_not_forgotten_in_a_later_round(bare):
     before = bare.begin()
     (path,) = bare.store.root.glob("promoted/*")
@@ -249,6 +253,7 @@ def test_a_damaged_model_is_named_with_the_way_out(loop):
     assert "--force" in loop.run.error(*loop.flags, "--once")
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_round_continues_on_a_table_that_lacks_some_of_its_shapes(bare, monkeypatch):
     bare.serve(LARGE[:40])
     with monkeypatch.context() as patch:
@@ -284,6 +289,7 @@ def report(store, source, problems, time_us):
 
 
 @pytest.mark.parametrize("honest", [True, False])
+@pytest.mark.exhaustive
 def test_one_node_under_two_names_teaches_only_what_collected_times_bear_out(bare, honest):
     bare.serve(LARGE[:30])
     for name in "ab":
@@ -294,6 +300,7 @@ def test_one_node_under_two_names_teaches_only_what_collected_times_bear_out(bar
     assert ("reported-a" in bare.model.training["runs"]) == honest
 
 
+@pytest.mark.exhaustive
 def test_reported_times_cannot_hold_up_a_round(bare, monkeypatch):
     def misled(store, data, *settings):
         return train_on(

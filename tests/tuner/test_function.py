@@ -79,6 +79,7 @@ def test_a_seen_key_runs_once_and_the_arrays_type_is_part_of_it(store):
     assert len(work.cache) == stored(store).problem.nunique() == 2
 
 
+@pytest.mark.exhaustive
 def test_it_learns_and_others_find_its_rows(store, kernelrank):
     work, tried, regret = tuned(configs=GRID), [], []
     for rows in np.random.default_rng(0).permutation(np.geomspace(16, 2048, 40).astype(int)).tolist():

@@ -52,6 +52,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.exhaustive
 def test_an_edit_makes_exactly_its_own_rows_stale(kernelrank, folder):
     (folder / "shapes.jsonl").write_text('{"rows": 3, "columns": 9}\n')
 
