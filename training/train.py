@@ -142,7 +142,7 @@ def fit_model(data: Dataset, holdout: float, settings: Settings, older: Model | 
         taught, record["rules"] = attaching.with_file(learning, settings.rules)
     elif settings.rules and not data.catalog.checked:
         taught, record["rules"] = attaching.with_inferred(learning)
-        if settings.recipe != "uhd_gen" and not data.catalog.engine:
+        if settings.recipe != "uhd_gen":
             taught = attaching.with_gaps_as_failures(taught, record["rules"])
     model = _fit(taught, settings, older)
     model = replace(model, training={**model.training, **record})

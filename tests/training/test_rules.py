@@ -210,6 +210,8 @@ def test_gaps_that_no_rule_explains_are_learned_as_failures():
     taught = with_gaps_as_failures(ruled, record)
     assert np.isinf(taught.time_us).sum() == record["gaps"] > 0
     assert np.isfinite(taught.time_us).sum() == len(data.case)
+    ruled, record = with_inferred(data.with_catalog(replace(CATALOG, engine={"name": "scan"})))
+    assert with_gaps_as_failures(ruled, record) is ruled
 
 
 def test_nothing_is_said_of_the_gaps_of_a_hipdnn_engine():

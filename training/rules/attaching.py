@@ -59,7 +59,7 @@ def with_inferred(data: Dataset) -> tuple[Dataset, dict[str, Any]]:
 
 def with_gaps_as_failures(data: Dataset, record: Mapping[str, Any]) -> Dataset:
     """Where the rules allow pairs that seem unable to run, the ranker learns to put those last."""
-    if record["verdict"] != "cannot_run" or not record["gaps"]:
+    if record.get("verdict") != "cannot_run" or not record["gaps"]:
         return data
     filled, tried = data, np.isin(np.arange(len(data.catalog.instances)), data.instance)
     for case, instance in data.allowed(data.catalog):
