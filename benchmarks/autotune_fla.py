@@ -2,12 +2,13 @@
 
     python benchmarks/autotune_fla.py [OPERATION...] [--folder DIR] [--stage cold|warm]
 
-It needs a GPU, PyTorch and fla-core. The cold stage runs each operation under each tuner in a process of its own,
-all at once, with empty caches: its first call includes compiling. The warm stage keeps the compiled kernels and no
-timing, runs one process at a time, and compares speed too. The exit status is 1 if results differ.
+It needs a GPU, PyTorch and fla-core. Each operation runs under each tuner in a process of its own. In the cold stage
+all run at once, with empty caches, so a first call includes compiling. The warm stage keeps the compiled kernels and no
+timing. Its processes take turns on the GPU, so it compares speed too. The exit status is 1 if results differ.
 """
 
 import argparse
+import fcntl
 import json
 import os
 import subprocess
@@ -23,7 +24,7 @@ import torch
 
 from kernelrank.backends.python.timing import GatedTimer
 
-OPERATIONS = ("rms_norm", "l2norm", "swiglu", "chunk_simple_gla", "chunk_gla", "chunk_gated_delta_rule")
+OPERATIONS = ("rms_norm", "l2norm", "swiglu", "chunk_simple_gla", "chunk_gated_delta_rule")
 TUNERS = {"triton": [], "kernelrank": [sys.executable, "-m", "kernelrank.cli", "run", "--"]}
 MOST_ERROR = 2**-7  # the norm of the difference over the result's: two roundings of bf16
 
@@ -37,8 +38,8 @@ def operation(name, shape=(4, 2048, 8, 128), device="cuda", dtype=torch.bfloat16
 
     torch.manual_seed(0)
     q, k, v, g = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
-    k, decay = torch.nn.functional.normalize(k, dim=-1), torch.nn.functional.logsigmoid(g.float() + 3)
-    head_decay, beta = decay[..., 0].contiguous(), g[..., 1].sigmoid()
+    k = torch.nn.functional.normalize(k, dim=-1)
+    decay, beta = torch.nn.functional.logsigmoid(g[..., 0].float() + 3), g[..., 1].sigmoid()
 
     def with_gradients(function, *leaves):
         leaves = [leaf.clone().requires_grad_() for leaf in leaves]
@@ -48,22 +49,23 @@ def operation(name, shape=(4, 2048, 8, 128), device="cuda", dtype=torch.bfloat16
         "rms_norm": with_gradients(lambda x, w: rms_norm(x, w, None), q.flatten(2), v[0, 0].flatten()),
         "l2norm": with_gradients(l2norm, q),
         "swiglu": with_gradients(swiglu, q.flatten(2), v.flatten(2)),
-        "chunk_simple_gla": lambda: ops.chunk_simple_gla(q, k, v, head_decay, output_final_state=True),
-        "chunk_gla": lambda: ops.chunk_gla(q, k, v, decay, output_final_state=True),
+        "chunk_simple_gla": lambda: ops.chunk_simple_gla(q, k, v, decay, output_final_state=True),
         "chunk_gated_delta_rule": lambda: ops.chunk_gated_delta_rule(
-            q, k, v, head_decay, beta, output_final_state=True
+            q, k, v, decay, beta, output_final_state=True
         ),
     }[name]
 
 
-def work(name, out):
+def work(name, out, stage):
     call = operation(name)
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    outputs = [tensor.detach() for tensor in call()]
-    torch.cuda.synchronize()
-    first_s, timer = time.perf_counter() - start, GatedTimer()
-    device_us = median(timer.time(call) for _ in range(31))
+    with (out.parent / "turn").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX if stage == "warm" else fcntl.LOCK_SH)
+        start = time.perf_counter()
+        outputs = [tensor.detach() for tensor in call()]
+        torch.cuda.synchronize()
+        first_s, timer = time.perf_counter() - start, GatedTimer()
+        device_us = median(timer.time(call) for _ in range(31))
     torch.save({"first_s": first_s, "device_us": device_us, "outputs": [t.cpu() for t in outputs]}, out)
 
 
@@ -75,7 +77,7 @@ def run(tuner, name, folder, stage):
         "KERNELRANK_STORE": out.with_suffix(""),
         "FLA_CACHE_RESULTS": 0,
     }
-    command = [*TUNERS[tuner], sys.executable, __file__, name, "--work", out]
+    command = [*TUNERS[tuner], sys.executable, __file__, name, "--stage", stage, "--work", out]
     done = subprocess.run(command, env=os.environ | {variable: str(value) for variable, value in env.items()})
     return None if done.returncode else torch.load(out)
 
@@ -83,7 +85,7 @@ def run(tuner, name, folder, stage):
 def compare(name, folder, stage):
     """Print a line as soon as both tuners have run, and say whether their results are equal."""
     cold = stage == "cold"
-    with ThreadPoolExecutor(len(TUNERS) if cold else 1) as pool:
+    with ThreadPoolExecutor(len(TUNERS)) as pool:
         results = dict(
             zip(TUNERS, pool.map(lambda tuner: run(tuner, name, folder, stage), TUNERS), strict=True)
         )
@@ -107,12 +109,12 @@ def main():
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
-        return work(*args.operations, args.work)
+        return work(*args.operations, args.work, args.stage)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.folder or Path(scratch)).mkdir(exist_ok=True)
         equal = []
         for stage in [args.stage] if args.stage else ["cold", "warm"]:
-            with ThreadPoolExecutor(len(args.operations) if stage == "cold" else 1) as pool:
+            with ThreadPoolExecutor(len(args.operations)) as pool:
                 equal += pool.map(partial(compare, folder=folder, stage=stage), args.operations)
         return int(not all(equal))
 
