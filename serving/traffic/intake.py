@@ -23,12 +23,16 @@ class Intake:
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self._valid: set[int] = set()
+        self._valid, self._older = set[int](), set[int]()
 
     def remember(self, problem: Problem) -> None:
-        if len(self._valid) >= _REMEMBERED_PROBLEMS:
-            self._valid.clear()
+        """The older half is forgotten first, since the problems that were just sorted have yet to be reported."""
+        if len(self._valid) >= _REMEMBERED_PROBLEMS // 2:
+            self._older, self._valid = self._valid, set()
         self._valid.add(hash((problem.op, problem.key)))
+
+    def _is_valid(self, op: str, key: object) -> bool:
+        return type(key) is str and ((code := hash((op, key))) in self._valid or code in self._older)
 
     def store(self, body: bytes) -> bool:
         """All of the batch or none of it. False says that it was stored before."""
@@ -43,9 +47,8 @@ class Intake:
         assert device is not None
         batch["device"], op = dict(vars(device)), batch["op"]
         for number, shape in enumerate(batch["shapes"]):
-            given = shape["problem"]
-            if type(given) is not str or hash((op, given)) not in self._valid:
-                shape["problem"] = self._key(given, op, f"shapes.{number}.problem")
+            if not self._is_valid(op, shape["problem"]):
+                shape["problem"] = self._key(shape["problem"], op, f"shapes.{number}.problem")
             if ("best" in shape or "best_us" in shape) and (lacking := sorted(_OF_AN_AUDIT - shape.keys())):
                 field = f"shapes.{number}.{lacking[0]}"
                 raise InputError(f"{field} is missing: an audited shape has best, best_us and time_us", field)
