@@ -89,7 +89,7 @@ def time_vendor(ops: list[str], folder: Path, seconds: float, processes: int) ->
         problems = [*compress(problems, torch_catalog(op).describe().serves(problems)[:, 0])]
         problems.sort(key=lambda problem: draw.expovariate(_weight(problem)))
         count = min(processes, 2) if op == "gemm" else processes  # cuBLAS does not search
-        shares |= {(op, i): [problem.key for problem in problems[i::count][:500]] for i in range(count)}
+        shares |= {(op, i): [problem.key for problem in problems[i::count]] for i in range(count)}
     context = multiprocessing.get_context("spawn")
     barrier, turn = context.Barrier(len(shares), timeout=seconds + 60), context.Lock()
     workers = [

@@ -13,7 +13,7 @@ from kernelrank.backends.python.case import Case, is_out_of_memory, wait_for_gpu
 from kernelrank.backends.python.catalog import Function, PythonCatalog, error_text
 from kernelrank.backends.python.launches import Launch, recorded_launches
 from kernelrank.backends.python.memory import Guards
-from kernelrank.backends.python.timing import GatedTimer, Synchronises, Timer, WallTimer
+from kernelrank.backends.python.timing import Call, GatedTimer, Synchronises, Timer, WallTimer
 from kernelrank.collector.rig import Verdict
 from kernelrank.core.errors import InputError
 from kernelrank.core.records.problem import Problem
@@ -31,6 +31,10 @@ class Candidate:
 
     function: Function
     launches: Sequence[Launch] = ()
+
+
+_Outcome = Verdict | Callable[[], float]  # the latter gives the reading of a call that has passed
+_Shot = Callable[[Candidate, bool], _Outcome]
 
 
 class _Raised(Exception):
@@ -94,27 +98,35 @@ class PythonRig:
         self, candidate: Candidate, reset: Callable[[], None], inspect: Callable[[Any], str | None]
     ) -> Verdict:
         """The host inspects the result while the GPU is still at the gate. The timer may need several calls."""
-        results, faults = list[Any](), list[str | None]()
+        faults = list[str | None]()
+        reading = self._timer.time(
+            *self._steps(candidate, reset, lambda result: faults.append(inspect(result)))
+        )
+        return Verdict(reading, next(filter(None, faults), ""))
+
+    def _steps(
+        self, candidate: Candidate, reset: Call, take: Callable[[Any], object]
+    ) -> tuple[Call, Call, Call]:
+        """The call, and what comes before and after it, for a timer."""
+        results = list[Any]()
 
         def before() -> None:
             reset()
             if self._evictor is not None:
                 self._evictor.sum()
 
-        reading = self._timer.time(
-            lambda: results.append(self._call(candidate)),
-            before,
-            lambda: faults.append(inspect(results.pop())),
-        )
-        return Verdict(reading, next(filter(None, faults), ""))
+        return lambda: results.append(self._call(candidate)), before, lambda: take(results.pop())
 
     def _inspect(self, result: object, alone: bool) -> str:
         fault = self.case.fault(result)
         self.case.discard(result)
         return (self.case.damage() if alone else "") or fault
 
-    def _first(self, candidate: Candidate, alone: bool) -> Verdict:
-        """Poisoning what the function allocates takes time, so the reading is of a second call."""
+    def _first(self, candidate: Candidate, alone: bool) -> _Outcome:
+        """Poisoning what the function allocates takes time, so the reading is of a second call.
+
+        In a batch, the host goes on to the next candidate while the GPU runs that call.
+        """
         for may_learn in (alone, False):
             self.case.reset()
             guards = Guards()
@@ -126,17 +138,19 @@ class PythonRig:
         if fault := (fault if guards.intact() else "it wrote outside its output or its scratch memory"):
             return Verdict(math.nan, fault)
         del result, guards
-        if not alone:
-            return self._timed(candidate, self.case.reset, self.case.discard)
+        if not alone and isinstance(self._timer, GatedTimer):
+            return self._timer.queue(*self._steps(candidate, self.case.reset, self.case.discard))
         reading, fault = self._later(candidate, alone)
         return Verdict(reading, fault and f"on a later launch {fault}")
 
     def _later(self, candidate: Candidate, alone: bool) -> Verdict:
         return self._timed(candidate, self.case.reset, lambda result: self._inspect(result, alone))
 
-    def _verdict(
-        self, shot: Callable[[Candidate, bool], Verdict], candidate: Candidate, alone: bool
-    ) -> Verdict:
+    def _verdicts(self, shot: _Shot, candidates: Sequence[Candidate], alone: bool) -> list[Verdict]:
+        outcomes = [self._outcome(shot, candidate, alone) for candidate in candidates]
+        return [one if isinstance(one, Verdict) else Verdict(one(), "") for one in outcomes]
+
+    def _outcome(self, shot: _Shot, candidate: Candidate, alone: bool) -> _Outcome:
         try:
             return shot(candidate, alone)
         except _Raised as raised:
@@ -149,16 +163,12 @@ class PythonRig:
             self.case.damage()
         return Verdict(refusal, "")
 
-    def _checked(
-        self, candidates: Sequence[Candidate], shot: Callable[[Candidate, bool], Verdict]
-    ) -> list[Verdict]:
-        if len(candidates) == 1:
-            return [self._verdict(shot, candidates[0], True)]
-        verdicts = [self._verdict(shot, candidate, False) for candidate in candidates]
-        if not self.case.damage():
+    def _checked(self, candidates: Sequence[Candidate], shot: _Shot) -> list[Verdict]:
+        verdicts = self._verdicts(shot, candidates, alone=len(candidates) == 1)
+        if len(candidates) == 1 or not self.case.damage():
             return verdicts
         # No verdict of this batch can be trusted. They run again singly, to find the one that wrote.
-        return [self._verdict(shot, candidate, True) for candidate in candidates]
+        return self._verdicts(shot, candidates, alone=True)
 
     def check(self, launches: Sequence[Candidate]) -> list[Verdict]:
         return self._checked(launches, self._first)
@@ -192,7 +202,7 @@ class PythonRig:
 
         verdicts = []
         for candidate in launches:
-            verdicts.append(self._verdict(shot, candidate, True))
+            verdicts += self._verdicts(shot, [candidate], alone=True)
             if isinstance(verdicts[-1].reading, DeviceError):
                 self.case.restore()
         return verdicts

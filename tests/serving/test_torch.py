@@ -32,7 +32,7 @@ def place(request):
     return (
         Dispatcher("conv_dgrad", device="cpu"),
         "cpu",
-        conv(**PROBLEM.to_json() | {"dtype": "fp32", "n": 1}),
+        conv(**PROBLEM.to_json() | {"dtype": "fp32", "n": 2}),
     )
 
 
@@ -73,7 +73,9 @@ def test_each_form_of_tensor(place, form):
 def test_call_allocates_the_output(place):
     dispatcher, device, problem = place
     given = tensors(problem, device)
-    check(problem, given | {"dx": dispatcher.call(problem, given["dy"], w=given["w"])})
+    dx = dispatcher.call(problem, given["dy"], w=given["w"])
+    assert dx.shape[1:] == (1, 28, 20, 64)
+    check(problem, given | {"dx": dx[:, 0]})
     with pytest.raises(InputError, match="call takes the inputs dy, w"):
         dispatcher.call(problem, **given)
 

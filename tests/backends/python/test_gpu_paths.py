@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 
 import kernelrank as kr
 from kernelrank.backends.python.comparison import TOLERANCES, QuickCheck, leaf_disagreement
+from kernelrank.backends.python.timing import GatedTimer
 from kernelrank.collector.options import RunnerOptions
 from kernelrank.collector.python_setup import python_setup
 from kernelrank.collector.runner import Task
@@ -126,3 +129,37 @@ def test_each_kernel_compiles_once_in_other_processes_whatever_the_others_do(tmp
     (tmp_path / "ahead.py").write_text(AHEAD)
     printed = subprocess.check_output([sys.executable, "ahead.py"], cwd=tmp_path, text=True)
     assert printed.strip() == "[3, 16, 32, 64] 2"
+
+
+class QueuedStream:
+    """Stands in for `torch.cuda`. Work takes its stated time, and a gate holds for 100 µs of the host's."""
+
+    def __init__(self):
+        self.clock_us = self.gate_us = self.waits = 0
+        self.current_device = self.current_stream = lambda *_: 0
+
+    def _sleep(self, cycles):
+        self.gate_us = cycles / 2000
+
+    def work(self, device_us, host_us):
+        self.clock_us, self.gate_us = self.clock_us + device_us, self.gate_us - host_us
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(query=lambda: self.gate_us <= 0)
+        event.record = lambda stream: setattr(event, "at", self.clock_us)
+        event.synchronize = lambda: setattr(self, "waits", self.waits + 1)
+        event.elapsed_time = lambda end: (end.at - event.at) / 1000
+        return event
+
+
+def test_queued_readings_belong_to_their_own_calls_and_only_a_missed_gate_waits(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", stream := QueuedStream())
+    timer = GatedTimer()
+    for _ in range(2):  # the second time, with the same events
+        stream.waits = 0
+        readings = [timer.queue(partial(stream.work, us, host_us=30)) for us in (5, 70, 12)]
+        assert stream.waits == 0
+        assert [reading() for reading in readings] == pytest.approx([5, 70, 12])
+    stream.waits = 0
+    slow = timer.queue(partial(stream.work, 9, host_us=500))
+    assert (stream.waits, slow()) == (2, pytest.approx(9))

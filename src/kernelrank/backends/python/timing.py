@@ -38,27 +38,37 @@ class GatedTimer:
 
     def __init__(self) -> None:
         self._cuda = sys.modules["torch"].cuda
-        self._start, self._end = (self._cuda.Event(enable_timing=True) for _ in range(2))
+        self._spare_events: list[tuple[Any, Any]] = []
         self._cycles = _SHORTEST_GATE
 
     def time(self, call: Call, before: Call | None = None, after: Call | None = None) -> float:
-        cycles, stream = self._cycles, self._cuda.current_stream()
+        return self.queue(call, before, after)()
+
+    def queue(self, call: Call, before: Call | None = None, after: Call | None = None) -> Callable[[], float]:
+        """Like `time`, but it does not wait for the GPU. Call what it returns, once, for the reading."""
+        cuda, spare = self._cuda, self._spare_events
+        start, end = spare.pop() if spare else (cuda.Event(enable_timing=True) for _ in range(2))
+
+        def reading() -> float:
+            end.synchronize()
+            spare.append((start, end))
+            return 1000 * float(start.elapsed_time(end))
+
+        cycles, stream = self._cycles, cuda.current_stream(cuda.current_device())  # naming it is quicker
         while cycles <= _LONGEST_GATE:
             if before:
                 before()
-            self._cuda._sleep(cycles)
-            self._start.record(stream)
+            cuda._sleep(cycles)
+            start.record(stream)
             call()
-            self._end.record(stream)
-            held = not self._start.query()
+            end.record(stream)
+            held = not start.query()
             if after:
                 after()
-            self._end.synchronize()
             if held:
-                self._cycles = max(
-                    _SHORTEST_GATE, cycles * 7 // 8
-                )  # so that one pause of the host is forgotten
-                return 1000 * float(self._start.elapsed_time(self._end))
+                self._cycles = max(_SHORTEST_GATE, cycles * 7 // 8)  # one pause of the host is soon forgotten
+                return reading
+            end.synchronize()
             cycles *= 3
         raise Synchronises("the function waits for the GPU, so its time cannot be told from the host's")
 
