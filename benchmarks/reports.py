@@ -97,24 +97,27 @@ class Fleet:
         self._call("scrapes", lambda: urllib.request.urlopen(f"{self._url}/metrics", timeout=120).read())
 
 
-class Reporting(Connection):
-    def __init__(self, requests: Iterator[bytes], statuses: Counter, fleet: Fleet, number: int) -> None:
+class Recording(Connection):
+    def __init__(self, requests: Iterator[bytes], statuses: Counter) -> None:
         super().__init__(requests, statuses)
-        self._fleet, self._number = fleet, number
+        self.exchanges: list[tuple[bytes, bytes]] = []
 
     def answered(self, request: bytes, reply: bytes) -> None:
-        self._fleet.report(self._number, request, reply)
+        self.exchanges.append((request, reply))
 
 
 async def send_to_both(ports: list[int], requests: list[bytes], fleet: Fleet, statuses: Counter) -> None:
-    loop, first, second = asyncio.get_running_loop(), iter(requests), iter(requests)
-    opened = []
-    for number in range(CONNECTIONS):
-        pair = Connection(first, statuses), Reporting(second, statuses, fleet, number)
+    """The clients count their launches afterwards. A client that is slow to send its next request would cost its
+    server more for each, and so count against one side."""
+    loop, streams = asyncio.get_running_loop(), [iter(requests) for _ in ports]
+    opened = [[Recording(stream, statuses) for stream in streams] for _ in range(CONNECTIONS)]
+    for pair in opened:
         for port, connection in zip(ports, pair, strict=True):
             await loop.create_connection(lambda connection=connection: connection, "127.0.0.1", port)
-        opened += pair
-    await asyncio.wait_for(asyncio.gather(*(connection.done for connection in opened)), 300)
+    await asyncio.wait_for(asyncio.gather(*(one.done for pair in opened for one in pair)), 300)
+    for number, (_, reporting) in enumerate(opened):
+        for request, reply in reporting.exchanges:
+            fleet.report(number, request, reply)
 
 
 def stored(store: str) -> tuple[Counter, Counter]:

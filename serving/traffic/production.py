@@ -136,11 +136,12 @@ def estimate(
     """
     weights, regrets = np.array(audited, dtype=float).T
     everything = np.fromiter(counts, float, len(counts))
-    known, total = weights.sum(), everything.sum()
-    mean = float(weights @ regrets / known)
-    concentration = weights @ weights / known**2  # 1 over the effective sample size
+    # There is no `@` here, since BLAS's threads would spin after each scrape for longer than it takes.
+    known, squares, total = weights.sum(), np.square(weights).sum(), everything.sum()
+    mean = float((weights * regrets).sum() / known)
+    concentration = squares / known**2  # 1 over the effective sample size
     spread = (((regrets - mean) ** 2).sum() + _UNSEEN_MISS**2) / len(audited)
-    unaudited = concentration * (total - known) ** 2 + max(everything @ everything - weights @ weights, 0)
+    unaudited = concentration * (total - known) ** 2 + max(np.square(everything).sum() - squares, 0)
     margin = _Z * math.sqrt(spread * unaudited / total**2 + concentration * _TIMING_NOISE**2)
     return mean, (max(mean - margin, 0.0), min(mean + margin, 1.0))
 
