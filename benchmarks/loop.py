@@ -3,7 +3,7 @@
     python benchmarks/loop.py [--cpu] [--shapes 60] [--plot docs/img/loop.png]
 
 The kernel is the fp8 GEMM of examples/triton, or with --cpu a blocked NumPy product. It starts with no model, and
-the traffic moves from few rows to many. Regret is on other shapes of each kind, timed in full in another store.
+the traffic moves from few rows to many. Regret is on separate draws of each kind, timed in full in another store.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def plot(regrets: dict[str, list[float]], device: str, path: Path) -> None:
         axes.plot(range(len(values)), values, marker="o", label=stage)
     ticks = ["no model", *(f"check {i}, after\n{stage}" for i, stage in enumerate(STAGES, 1))]
     axes.set_xticks(range(len(ticks)), ticks, fontsize=8)
-    axes.set(ylabel="mean regret on unserved shapes", ylim=(0, None), title=f"maintain on {device}")
+    axes.set(ylabel="mean regret", ylim=(0, None), title=f"maintain on {device}")
     axes.legend(title="test shapes")
     figure.savefig(path, dpi=110)
 

@@ -6,7 +6,7 @@ None is a layer that vendor.py tests on, at any batch size or token count.
 import argparse
 import random
 
-from real_layers import LAYERS, OPERATIONS, depthwise_7x7, fits, layer_of, real_layers
+from real_layers import LAYERS, OPERATIONS, depthwise_7x7, fits, layer_of, real_layers, regime
 from table_shapes import table_shapes
 
 from kernelrank.backends.compiled.lookup import read_catalog
@@ -18,6 +18,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("op", choices=OPERATIONS)
     parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument(
+        "--regime", help="keep only the shapes of this row of vendor.py, such as '1-D and 3-D'"
+    )
     args = parser.parse_args()
     catalog = read_catalog(args.op, "sm_90")
     tested = {layer_of(p) for p in real_layers(args.op, LAYERS)}
@@ -35,7 +38,7 @@ def main() -> None:
     )
     problems += generate(recipe, lambda batch: catalog.serves(batch).any(1), known=problems).counts
     random.Random(0).shuffle(problems)
-    print("\n".join(problem.key for problem in problems))
+    print("\n".join(problem.key for problem in problems if args.regime in (None, regime(problem))))
 
 
 if __name__ == "__main__":

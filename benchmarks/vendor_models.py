@@ -104,14 +104,17 @@ def time_vendor(ops: list[str], folder: Path, seconds: float, processes: int) ->
         worker.join()
 
 
-def fit(op: str, folder: Path, recipe: str) -> None:
+def fit(op: str, folder: Path, recipe: str, more: Path | None) -> None:
     (revision, rows), member = table(op, folder), torch_catalog(op)
     vendor = pa.concat_tables(map(pq.read_table, sorted(folder.glob(f"{op}.*.parquet"))))
     whole = joint([op, member], [revision.catalog, member.describe()]).catalog
     # Without digests, the dispatcher follows the model even where a kernel has been rebuilt since the table.
     instances = tuple(replace(i, digest="") for i in whole.instances)
     catalog = replace(revision.catalog, instances=instances)
-    rows = pa.concat_tables([conform(rows), conform(vendor)]).unify_dictionaries().combine_chunks()
+    parts = [rows, vendor]
+    if more:
+        parts.append(Store(more).read(Store(more).revision("latest").id))
+    rows = pa.concat_tables(map(conform, parts)).unify_dictionaries().combine_chunks()
     keys = rows["problem"].combine_chunks()
     counts = catalog.serves([*map(problem_from_key, keys.dictionary.to_pylist())]).sum(1)
     rows = with_columns(rows, candidates=counts[keys.indices.to_numpy()], cache=["warm"] * len(rows))
@@ -128,12 +131,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="for the search")
     parser.add_argument("--processes", type=int, default=4, help="for each operation")
     parser.add_argument("--recipe", default="default")
+    parser.add_argument("--more", type=Path, help="a store with further problems, from `collect` on OP+torch")
     args = parser.parse_args()
     if args.step == "time":
         time_vendor(args.ops, args.folder, args.seconds, args.processes)
     else:
         for op in args.ops:
-            fit(op, args.folder, args.recipe)
+            fit(op, args.folder, args.recipe, args.more)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class Supervisor:
             self._child.close()
         self._child = None
 
-    def _ask(self, verb: str, argument: object) -> Any:
+    def _ask(self, verb: str, argument: object, meanwhile: Callable[[], None] | None = None) -> Any:
         if self._stopped:
             raise Stopped
         label, least = PREPARING, 0.0
@@ -70,6 +71,8 @@ class Supervisor:
             self._child.send((self._setup, self.card))
             self._fresh = True
         self._child.send((verb, argument))
+        if meanwhile:
+            meanwhile()
         try:
             while True:
                 seconds = self._timeout_s * (_PREPARING_FACTOR if label == PREPARING else 1)
@@ -100,8 +103,11 @@ class Supervisor:
                 self.probed_at = time.time()
                 return
 
-    def measure(self, task: Task) -> list[Measurement]:
-        """A row for each label, whatever the kernels do. Raises CardFailed if the card is at fault."""
+    def measure(self, task: Task, meanwhile: Callable[[], None] | None = None) -> list[Measurement]:
+        """A row for each label, whatever the kernels do. Raises CardFailed if the card is at fault.
+
+        `meanwhile` is called each time that the worker has been given something to time.
+        """
         quarantined = [label for label in task.labels if self._hangs[label] >= HANGS_BEFORE_QUARANTINE]
         reason = f"it hung on {HANGS_BEFORE_QUARANTINE} problems in a row, so it was not tried"
         rows = [task.untimed(label, Status.SKIPPED, reason) for label in quarantined]
@@ -122,7 +128,7 @@ class Supervisor:
                     best_us=min(known, default=None),
                     suspects=frozenset(pending if singly else self._suspects),
                 )
-                rows += self._ask("measure", part)
+                rows += self._ask("measure", part, meanwhile)
                 self._fresh, pending = False, pending[room:]
             except _Fault as fault:
                 self.probe()  # first, since a card that fails it clears the kernel

@@ -5,9 +5,10 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kernelrank.backends.python.launch_log import LaunchLog
@@ -19,6 +20,7 @@ from kernelrank.core.records.measurement import Measurement, Status
 from kernelrank.core.store.rows import to_table
 from kernelrank.core.store.store import Store
 from kernelrank.core.store.withdrawal import Withdrawal
+from kernelrank.devices.base import Card
 
 SLOW_DEVICE = "slow-device"
 
@@ -102,30 +104,47 @@ class Sweep:
             future.result()
 
     def _work(self, supervisor: Supervisor) -> None:
+        """A GPU times its next problem while the last one's rows are written. On a CPU that would disturb it."""
         kept: list[_Kept] = []
+        unwritten: list[Callable[[], _Kept]] = []
         job = None
+
+        def write() -> None:
+            if unwritten:
+                kept.append(unwritten.pop()())
+
         try:
             while True:
                 if time.time() - supervisor.probed_at > _PROBE_INTERVAL_S:
+                    write()
                     supervisor.probe()
                     kept.clear()
                 if not (job := self._take()):
                     break
-                kept.append(self._keep(job, supervisor.measure(job.task), supervisor))
+                rows = supervisor.measure(job.task, write)
+                write()
+                slow = self._is_slow(supervisor)
+                unwritten.append(partial(self._keep, job, rows, supervisor.card, slow, _now_ms()))
                 job = None
+                if supervisor.card.kind == "cpu":
+                    write()
+            write()
             if kept:
                 supervisor.probe()
         except CardFailed as error:
+            write()
             self._retire(supervisor, str(error), kept, job)
+        finally:
+            write()
 
     def _take(self) -> Job | None:
         with self._lock:
             return self._pending.popleft() if self._pending else None
 
-    def _keep(self, job: Job, rows: list[Measurement], supervisor: Supervisor) -> _Kept:
+    def _keep(self, job: Job, rows: list[Measurement], card: Card, slow: bool, at_ms: int) -> _Kept:
         rows = [row for row in rows if row.status != Status.SKIPPED or row.instance not in job.skipped]
-        kept = _Kept(job, sum(row.status != Status.SKIPPED for row in rows), _now_ms())
-        if self._is_slow(supervisor):
+        kept = _Kept(job, sum(row.status != Status.SKIPPED for row in rows), at_ms)
+        if slow:
             rows = [replace(row, flags=",".join(filter(None, [row.flags, SLOW_DEVICE]))) for row in rows]
         if rows:
             conditions = self._revision.conditions
@@ -133,7 +152,7 @@ class Sweep:
                 rows,
                 run=self._run,
                 host=socket.gethostname(),
-                card=supervisor.card.address,
+                card=card.address,
                 toolchain="; ".join(filter(None, [conditions.compiler, conditions.runtime])),
                 cache=conditions.cache,
                 measured_at=kept.at_ms,

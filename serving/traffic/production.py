@@ -116,7 +116,7 @@ class _Totals:
         if key not in self._typical:
             audits = self.audits[key].values()
             regret = median(audit.regret / audit.launches for audit in audits)
-            shown = min(audits, key=lambda audit: abs(audit.regret / audit.launches - regret))
+            shown = sorted(audits, key=lambda audit: audit.regret / audit.launches)[len(audits) // 2]
             lost_us = median(audit.lost_us / audit.launches for audit in audits)
             self._typical[key] = _Audit(1, regret, lost_us, shown.instance, shown.best)
         return self._typical[key]

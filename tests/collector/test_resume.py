@@ -32,6 +32,19 @@ def test_a_stopped_run_loses_only_the_shape_in_hand(cpu, how, code):
     cpu.assert_whole(5)
 
 
+def test_a_gpus_rows_are_written_while_it_times_the_next_shape(kernelrank, hip_env):
+    gpu = Bench(kernelrank, "hip", hip_env)
+    arguments = gpu.held(shapes=5, at=3)
+    with gpu.started(*arguments) as process:
+        gpu.wait_for_hold()
+        wait_until(lambda: len(pairs(gpu.store)) == 6)
+        process.kill()
+    wait_until(lambda: not processes_in(gpu.command.folder), 30)
+    gpu.release()
+    assert [gpu.run(*arguments)["timed"] for _ in range(2)] == [4, 0]
+    gpu.assert_whole(5)
+
+
 def test_a_worker_that_is_killed_once_blames_no_kernel(cpu):
     with cpu.started(*cpu.held(shapes=2, at=1)) as process:
         cpu.wait_for_hold()

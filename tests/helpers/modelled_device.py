@@ -84,7 +84,7 @@ def in_process(device=ModelledDevice):
     """Within the block, `Bench` runs its worker in this process and on this device, which needs no gate."""
     runners = {}
 
-    def ask(supervisor, verb, argument):
+    def ask(supervisor, verb, argument, meanwhile=None):
         if supervisor not in runners:
             runner = supervisor._setup.open(replace(supervisor.card, cache_bytes=CACHE_BYTES))
             runners[supervisor] = runner.launcher.device.runner = runner

@@ -106,6 +106,14 @@ def test_production_figures_weigh_launches_and_outvote_one_node(tmp_path):
     assert (second.model, second.regret, second.interval) == ("m2", None, None)
 
 
+def test_of_two_nodes_a_loss_names_the_kernel_that_was_faster_on_one(tmp_path):
+    journal = Journal(tmp_path)
+    for source, other_us in (("a", 11.0), ("b", 5.0)):
+        journal.append(batch(shape(128, 1, {"t16": 10.0, "t32": other_us}), source=source))
+    (figures,) = Monitor(journal).figures()
+    assert [(loss.regret, loss.instance, loss.best) for loss in figures.worst] == [(0.25, "t16", "t32")]
+
+
 @pytest.mark.parametrize("skew", [0, 1, 2])
 @pytest.mark.parametrize("share", [0.01, 0.1])
 def test_the_interval_holds_the_true_regret(skew, share):

@@ -203,7 +203,7 @@ class _Maintenance:
             if current:
                 path = model_store.promoted_path(store, self._name)
                 settings = succession.settings_after(current, path, data, settings, Path(scratch))
-            log.info("training on %d problems", len(data))
+            log.info("training on %d problems", len(set(data.problems)))
             model, path = train_on(store, data, splits.HOLDOUT, settings)
         if self._options.mlflow:
             from kernelrank.training.evaluation.report import training_page
