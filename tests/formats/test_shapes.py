@@ -444,3 +444,13 @@ def test_dtype_fills_in_named_scalars_or_is_said_to_be_unused(tmp_path, op, valu
         {"op": op, **values} | ({"dtype": dtype} if dtype else {})
     ]
     assert any("--dtype was not used" in note for note in shapes.notes) == (dtype is None)
+
+
+def test_among_named_scalars_a_row_of_dashes_is_no_problem_and_a_column_of_notes_is_named(tmp_path):
+    (tmp_path / "f.csv").write_text("rows,count,Remarks\n-,-,\n64,12,checked\n")
+    shapes = read_shapes([tmp_path / "f.csv"], "scale", own=True)
+    assert [(dict(p.fields), n) for p, n in shapes.counts.items()] == [
+        ({"op": "scale", "rows": 64, "Remarks": "checked"}, 12)
+    ]
+    assert ["line 2" in str(entry) and "no value" in str(entry) for entry in shapes.unread] == [True]
+    assert ["'Remarks' is taken as part of the problem" in note for note in shapes.notes] == [True]

@@ -24,6 +24,7 @@ _PROFILED = (
     (re.compile("total(time|duration).*"), re.compile("(n|num|of)?calls|instances")),
     (re.compile("(start|begin)(timestamp|ns)"), re.compile("gri?d(size)?x?")),
 )
+_NOTE = re.compile("(note|remark|comment|description)s?")
 _CONV_SIZES = {"input", "hi", "wi", "filter", "weight"}
 
 
@@ -68,7 +69,11 @@ def count_key(record: Record, defaults: Defaults) -> str | None:
     """
     if (key := key_for(record, "count")) not in record:
         return None
-    if f"problem.{key}" in record or family_of(tuple(record), stated(record, "op"), defaults):
+    if (
+        record[key] is None
+        or f"problem.{key}" in record
+        or family_of(tuple(record), stated(record, "op"), defaults)
+    ):
         return key
     if key in defaults.fields:
         return count_key({name: value for name, value in record.items() if name != key}, defaults)
@@ -165,6 +170,12 @@ def problems_from_record(record: Record, defaults: Defaults) -> list[Problem]:
             )
         used = key_for(record, "op"), count_key(record, defaults)
         scalars = {_own_name(k): v for k, v in record.items() if v is not None and k not in used}
+        if op is None and record and all(value is None for value in record.values()):
+            raise InputError("it states no value")
+        for name in (x for x in scalars if _NOTE.fullmatch(squash(x)) and x not in defaults.fields):
+            defaults.notes[
+                f"{brief(name)} is taken as part of the problem: remove it if it is only a note"
+            ] += 1
         if op is None and not defaults.fields:
             check_scalars({name: () for name in scalars if squash(name) in _LOGGED})
         op = defaults.op if op is None else op

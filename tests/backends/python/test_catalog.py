@@ -222,6 +222,7 @@ def test_the_dispatcher_tunes_without_changing_the_callers_data_and_skips_what_r
         ({"serves": lambda problem, chunk: problem["depth"]}, "raised KeyError: 'depth'"),
         ({"run": functools.partial(softmax, threading.Lock())}, "cannot be sent to a worker"),
         ({"inputs": lambda problem: problem["depth"]}, "inputs raised KeyError: 'depth'"),
+        ({"inputs": lambda problem: problem["ROWS"]}, "The shape has op, "),
         ({"reference": lambda x: None}, "reference returned no array"),
     ],
 )

@@ -48,18 +48,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
-def _user_call(name: str, function: Function, *arguments: Any) -> Any:
+def _user_call(name: str, function: Function, *arguments: Any, fields: Iterable[str] = ()) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
         wait_for_gpu()
         kind = OutOfMemory if is_out_of_memory(error) else InputError
-        raise kind(f"{name} raised {error_text(error)}") from None
+        has = ", ".join(fields) if isinstance(error, KeyError) else ""
+        advice = has and f". The shape has {has}: spell its fields as the function does"
+        raise kind(f"{name} raised {error_text(error)}{advice}") from None
 
 
 def draw_arguments(catalog: PythonCatalog, problem: Problem, seed: int, guards: Guards) -> tuple[Any, ...]:
     with seeded(seed), guards.allocating():
-        made = _user_call("inputs", catalog.inputs, problem.to_json())
+        made = _user_call("inputs", catalog.inputs, problem.to_json(), fields=problem.fields)
     if is_array(made):
         return (made,)
     if not isinstance(made, tuple | list):
