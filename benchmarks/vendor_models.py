@@ -113,7 +113,8 @@ def fit(op: str, folder: Path, recipe: str, more: Path | None) -> None:
     catalog = replace(revision.catalog, instances=instances)
     parts = [rows, vendor]
     if more:
-        parts.append(Store(more).read(Store(more).revision("latest").id))
+        store = Store(more)
+        parts.append(store.read(store.revision("latest").id))
     rows = pa.concat_tables(map(conform, parts)).unify_dictionaries().combine_chunks()
     keys = rows["problem"].combine_chunks()
     counts = catalog.serves([*map(problem_from_key, keys.dictionary.to_pylist())]).sum(1)

@@ -91,9 +91,7 @@ def serve(
         for number in _STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: stop.set()))
         gc.freeze()  # or each full collection would walk all that was imported
-        gc.set_threshold(
-            20_000
-        )  # the objects of a batch of reports are freed before they set off a collection
+        gc.set_threshold(20_000)  # a batch of reports is freed before it sets off a collection
         host, port = listener.getsockname()[:2]
         announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
 

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -45,18 +45,11 @@ def dtype_name(dtype: Hashable) -> str:
     return canonical_dtype(str(dtype)) or str(dtype).removeprefix("torch.")
 
 
-@cache
-def _sparse_parts(layout: Hashable) -> tuple[str, ...]:
-    return _SPARSE_PARTS.get(str(layout), ())
-
-
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """What tuples, lists, mappings, dataclasses and sparse tensors hold, each with a path like `out[0].scale`."""
-    if is_tensor(value):
-        parts = _sparse_parts(value.layout)
+    if is_array(value):
+        parts = _SPARSE_PARTS.get(str(value.layout)) if is_tensor(value) else None
         yield from ((f"{path}.{x}", getattr(value, x)()) for x in parts) if parts else [(path, value)]
-    elif isinstance(value, np.ndarray):
-        yield path, value
     elif type(value).__name__ in ("TensorWrapper", "TensorDescriptor") and is_array(value.base):  # Triton's
         yield path, value.base
     elif isinstance(value, Mapping):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any
 
 _KERNEL_CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
@@ -36,7 +36,6 @@ class Launch:
         return math.prod(self.grid)
 
 
-@lru_cache(maxsize=8)
 def _recorder(run: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run)
     def recorded(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
